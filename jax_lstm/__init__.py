@@ -1,0 +1,23 @@
+"""A fast LSTM for JAX and Flax, on Pallas kernels for NVIDIA GPUs."""
+
+import importlib as _importlib
+import types as _types
+import typing as _typing
+
+from jax_lstm._activations import Activation as Activation
+from jax_lstm._config import LSTMConfig as LSTMConfig
+from jax_lstm._lstm import explain as explain
+from jax_lstm._lstm import lstm as lstm
+from jax_lstm._weights import LayerWeights as LayerWeights
+from jax_lstm._weights import LSTMWeights as LSTMWeights
+
+if _typing.TYPE_CHECKING:
+    from jax_lstm import linen as linen
+    from jax_lstm import nnx as nnx
+else:
+
+    def __getattr__(name: str) -> _types.ModuleType:
+        """Imports the Flax modules on first use, so that plain JAX programs do not load Flax."""
+        if name in ("linen", "nnx"):
+            return _importlib.import_module(f"{__name__}.{name}")
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,137 @@
+"""Checks a call's arguments and brings them to the form that the layers take."""
+
+import warnings
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.typing import DTypeLike
+from jaxtyping import Array, ArrayLike, Bool, Float, Int
+
+from jax_lstm._config import LSTMConfig
+from jax_lstm._weights import Carry
+
+type Precision = str | lax.Precision | None
+type Implementation = Literal["mosaic", "xla"] | None
+type Lengths = Int[ArrayLike, " batch"] | Sequence[int]
+
+# The values of `jax.default_matmul_precision` that TF32-grade products satisfy.
+_AT_MOST_TF32 = {None, "default", "high", "bfloat16", "tensorfloat32", "TF32_TF32_F32"}
+_AT_MOST_TF32 |= {"BF16_BF16_BF16", "BF16_BF16_F32", "F16_F16_F16", "F16_F16_F32"}
+
+
+def is_highest(precision: Precision) -> bool:
+    """Whether products must be float32-grade."""
+    if precision is None:
+        return jax.config.jax_default_matmul_precision not in _AT_MOST_TF32  # type: ignore[attr-defined]
+    try:
+        return lax.Precision(precision) == lax.Precision.HIGHEST
+    except (ValueError, TypeError):
+        raise ValueError(
+            f"precision must be None, 'default', 'highest' or a lax.Precision, got {precision!r}."
+        ) from None
+
+
+def check_implementation(implementation: Implementation) -> None:
+    if implementation not in (None, "mosaic", "xla"):
+        raise ValueError(f"implementation must be None, 'mosaic' or 'xla', got {implementation!r}.")
+
+
+def as_floats(name: str, value: Any, dtype: DTypeLike | None = None) -> Array:
+    """`value` as a JAX array, of `dtype` if given, with a warning where that narrows float64."""
+    array = jnp.asarray(value)
+    if not jnp.issubdtype(array.dtype, jnp.floating):
+        raise TypeError(f"{name} must be floating-point, got {array.dtype}. Convert it with .astype('float32').")
+    if dtype is not None:
+        array = array.astype(dtype)
+    if getattr(value, "dtype", None) == np.float64 and array.dtype != np.float64:
+        remedy = "use float64 throughout" if jax.enable_x64.value else "turn on jax_enable_x64"
+        warnings.warn(
+            f"{name} is float64 and is narrowed to {array.dtype}. Convert it yourself, or {remedy}.", stacklevel=2
+        )
+    return array
+
+
+def as_input(x: ArrayLike, time_major: bool, features: int | None) -> Float[Array, "batch time input"]:
+    """The input sequences. `features=None` accepts any width."""
+    x = as_floats("x", x)
+    expected = f"[{'time, batch' if time_major else 'batch, time'}, {features or 'features'}]"
+    if x.ndim != 3:
+        remedy = (
+            "Add an axis of size 1 for one sequence or one step." if x.ndim < 3 else "Merge or vmap the batch axes."
+        )
+        raise ValueError(f"x must have rank 3, {expected}, got shape {x.shape}. {remedy}")
+    if features not in (None, x.shape[-1]):
+        raise ValueError(f"x must have {features} features, {expected}, got {x.shape[-1]} in shape {x.shape}.")
+    return x
+
+
+def carry_shape(config: LSTMConfig, batch: int) -> tuple[int, int, int]:
+    return config.num_layers * config.directions, batch, config.hidden_size
+
+
+def default_carry(config: LSTMConfig, batch: int, dtype: DTypeLike) -> Carry:
+    """The config's constant initial state for a batch, or zeros."""
+    shape = carry_shape(config, batch)
+    if config.initial_carry is None:
+        return jnp.zeros(shape, dtype), jnp.zeros(shape, dtype)
+    c, h = (np.asarray(state, dtype) for state in config.initial_carry)
+    for rows in (c.shape[1], h.shape[1]):
+        if batch and rows not in (1, batch):
+            raise ValueError(
+                f"The model's own initial state has {rows} different rows, so it needs a batch of {rows}, "
+                f"got {batch}. Pass initial_carry to run another batch size."
+            )
+    return jnp.broadcast_to(c[:, :batch], shape), jnp.broadcast_to(h[:, :batch], shape)
+
+
+def as_carry(carry: Carry | None, config: LSTMConfig, batch: int, dtype: DTypeLike) -> Carry | None:
+    """The initial carry, or `None` for zeros."""
+    if carry is None:
+        return None if config.initial_carry is None else default_carry(config, batch, dtype)
+    shape = carry_shape(config, batch)
+    expected = f"initial_carry must be a pair (c, h), each [layers * directions, batch, hidden] = {shape}"
+    if not isinstance(carry, tuple | list) or len(carry) != 2 or any(state is None for state in carry):
+        raise TypeError(f"{expected}, got {jax.tree.map(np.shape, carry)} in a {type(carry).__name__}.")
+    c, h = (as_floats("initial_carry", state, dtype) for state in carry)
+    if c.shape != shape or h.shape != shape:
+        raise ValueError(f"{expected}, got {c.shape} and {h.shape}.")
+    return c, h
+
+
+def _on_host(value: Any) -> np.ndarray | None:
+    """The values, unless they are traced or partly on another host."""
+    for leaf in jax.tree.leaves(value):
+        if isinstance(leaf, jax.core.Tracer) or (isinstance(leaf, jax.Array) and not leaf.is_fully_addressable):
+            return None
+    return np.asarray(value)
+
+
+def as_lengths(seq_lengths: Lengths, batch: int, steps: int) -> Int[Array, " batch"]:
+    """The lengths as int32 in `0..steps`: concrete ones are checked, traced ones clamped."""
+    lengths = jnp.asarray(seq_lengths)
+    if lengths.shape != (batch,):
+        raise ValueError(f"seq_lengths must have shape [batch] = ({batch},), got {lengths.shape}.")
+    if batch and not jnp.issubdtype(lengths.dtype, jnp.integer):
+        raise TypeError(f"seq_lengths must be integers, got {lengths.dtype}.")
+    if (values := _on_host(seq_lengths)) is None:
+        # Clamping comes first, so that a wide or unsigned value cannot wrap around in int32.
+        lengths = jnp.clip(lengths, 0, min(steps, jnp.iinfo(lengths.dtype).max))
+    elif (outside := np.flatnonzero((values < 0) | (values > steps))).size:
+        raise ValueError(
+            f"seq_lengths must be in 0..{steps}, the input's time steps, got {values[outside[0]]} in row {outside[0]}."
+        )
+    return lengths.astype(jnp.int32)
+
+
+def as_resets(resets: ArrayLike, shape: tuple[int, ...], time_major: bool) -> Bool[Array, "batch time"]:
+    resets = jnp.asarray(resets)
+    if resets.shape != shape:
+        axes = "[time, batch]" if time_major else "[batch, time]"
+        raise ValueError(f"resets must have shape {axes} = {shape}, got {resets.shape}.")
+    if resets.dtype != jnp.bool:
+        raise TypeError(f"resets must be boolean, got {resets.dtype}. Convert it with .astype(bool).")
+    return resets

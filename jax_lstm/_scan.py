@@ -1,0 +1,119 @@
+"""One layer as a `lax.scan`: the path that runs on every device and has every kind of cell."""
+
+import functools
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import DTypeLike
+from jaxtyping import Array, Bool, Float, Int
+
+from jax_lstm._activations import STANDARD_ACTIVATIONS
+from jax_lstm._config import LSTMConfig
+from jax_lstm._weights import Carry, LayerWeights, state_dtype
+
+type _Mask = Bool[Array, "directions batch 1"] | None
+
+
+@functools.partial(jax.jit, static_argnames=("config", "time_major", "highest", "out_dtype"))
+def scan_layer(
+    layer: LayerWeights,
+    config: LSTMConfig,
+    x: Float[Array, "batch time input"],
+    carry: Carry | None,
+    seq_lengths: Int[Array, " batch"] | None,
+    resets: Bool[Array, "batch time"] | None,
+    *,
+    time_major: bool,
+    highest: bool,
+    out_dtype: DTypeLike,
+) -> tuple[Carry, Float[Array, "batch time output"]]:
+    """Runs one layer over at least one step, with all its directions in one loop. No carry means zeros."""
+    carry_dtype = state_dtype(x.dtype)
+    dtype = state_dtype(x.dtype, *(array.dtype for array in jax.tree.leaves(layer)))
+    layer, x, carry = jax.tree.map(lambda array: array.astype(dtype), (layer, x, carry))
+    precision = lax.Precision.HIGHEST if highest else None
+    if not time_major:
+        x, resets = jax.tree.map(lambda array: array.swapaxes(0, 1), (x, resets))
+
+    real = None
+    if seq_lengths is not None:
+        real = jnp.arange(len(x), dtype=seq_lengths.dtype)[:, None] < seq_lengths[None]
+        x = jnp.where(real[..., None], x, 0)
+        resets = None if resets is None else resets & real
+
+    def in_running_order(sequences: Sequence[Array]) -> Array:
+        """From one [time, ...] array for each direction to [step, directions, ...]."""
+        return jnp.stack([_flip(s, reverse) for s, reverse in zip(sequences, config.reverse, strict=True)], axis=1)
+
+    projected = jnp.einsum("tdbi,dgi->tdbg", in_running_order([x] * config.directions), layer.w, precision=precision)
+    steps = (
+        projected,
+        None if real is None else in_running_order([real] * config.directions)[..., None],
+        None if resets is None else in_running_order([_starts(resets, r) for r in config.reverse])[..., None],
+    )
+
+    def step(carry: Carry, inputs: tuple[Array, _Mask, _Mask]) -> tuple[Carry, Array]:
+        projected, real, start = inputs
+        c, h = carry
+        if start is not None:
+            c, h = jnp.where(start, 0, c), jnp.where(start, 0, h)
+        z = projected + jnp.einsum("dbh,dgh->dbg", h, layer.r, precision=precision) + layer.b[:, None]
+        new_c, new_h = _cell(config, z, c, layer.p)
+        if real is None:
+            return (new_c, new_h), new_h
+        return (jnp.where(real, new_c, c), jnp.where(real, new_h, h)), jnp.where(real, new_h, 0)
+
+    first = jax.tree.map(lambda array: array[0], steps)
+    if carry is None:
+        carry = (jnp.zeros_like(projected[0, ..., : config.hidden_size]),) * 2
+    after_first, y = step(carry, first)
+    if len(x) == 1:
+        carry, y = after_first, y[None]
+    else:
+        # A loop's carry must start with the sharding and the varying mesh axes that a step gives it.
+        carry = jax.tree.map(lambda state, like: state + jnp.zeros_like(like), carry, after_first)
+        carry, y = lax.scan(step, carry, steps)
+
+    y = jnp.concatenate([_flip(y[:, d], reverse) for d, reverse in enumerate(config.reverse)], axis=-1)
+    c, h = carry
+    return (c.astype(carry_dtype), h.astype(carry_dtype)), (y if time_major else y.swapaxes(0, 1)).astype(out_dtype)
+
+
+def _flip(sequence: Array, reverse: bool) -> Array:
+    return jnp.flip(sequence, 0) if reverse else sequence
+
+
+def _starts(resets: Bool[Array, "time batch"], reverse: bool) -> Bool[Array, "time batch"]:
+    """Where a direction enters a new segment: running backwards, that is one step before each reset."""
+    return jnp.pad(resets[1:], ((0, 1), (0, 0))) if reverse else resets
+
+
+def _cell(
+    config: LSTMConfig,
+    z: Float[Array, "directions batch gates"],
+    c: Float[Array, "directions batch hidden"],
+    peepholes: Float[Array, "directions peepholes"] | None,
+) -> Carry:
+    """The new `(c, h)` from the pre-activations and the old cell state."""
+
+    def activate(role: int, value: Array) -> Array:
+        functions = [triple[role] for triple in config.activations or [STANDARD_ACTIVATIONS]]
+        if len(set(functions)) == 1:
+            return functions[0](value)
+        return jnp.stack([function(value[direction]) for direction, function in enumerate(functions)])
+
+    def clip(value: Array) -> Array:
+        return value if config.clip is None else jnp.clip(value, -config.clip, config.clip)
+
+    def gate(value: Array, peephole: int, c: Array) -> Array:
+        if peepholes is not None:
+            value = value + jnp.split(peepholes[:, None], 3, axis=-1)[peephole] * c
+        return activate(0, clip(value))
+
+    z_i, z_f, z_g, z_o = jnp.split(z, 4, axis=-1)
+    i = gate(z_i, 0, c)
+    f = 1 - i if config.input_forget else gate(z_f, 1, c)
+    c = f * c + i * activate(1, clip(z_g))
+    return c, gate(z_o, 2, c) * activate(2, c)

@@ -1,0 +1,26 @@
+import os
+from pathlib import Path
+
+# PyTorch, onnxruntime and the tests' subprocesses share the GPU with this process.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+os.environ.setdefault("KERAS_BACKEND", "jax")
+
+import jax
+import pytest
+
+jax.config.update("jax_num_cpu_devices", 2)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        device = jax.devices()[0]
+        if getattr(device, "compute_capability", None) != "9.0":
+            pytest.skip(f"needs a Hopper GPU, and the default device is {device.device_kind}")
+
+
+@pytest.fixture(scope="session")
+def data():
+    """The folder of real models and recordings."""
+    if not (folder := os.environ.get("JAX_LSTM_TEST_DATA")):
+        pytest.skip("needs real models: set JAX_LSTM_TEST_DATA to their folder")
+    return Path(folder).resolve()
