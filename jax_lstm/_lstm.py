@@ -124,6 +124,8 @@ def prepare(
     highest = _arguments.is_highest(precision)
     config = weights.config
     weights = jax.tree.map(lambda array: _arguments.as_floats("A weight", array), weights)
+    weights_dtype = state_dtype(*(array.dtype for array in jax.tree.leaves(weights)))
+    weights = jax.tree.map(lambda array: array.astype(weights_dtype), weights)
     x = _arguments.as_input(x, time_major, config.input_size)
     batch, steps = (x.shape[1], x.shape[0]) if time_major else x.shape[:2]
     carry = _arguments.as_carry(initial_carry, config, batch, state_dtype(x.dtype))
@@ -137,6 +139,6 @@ def prepare(
             time_major=time_major,
             highest=highest,
             implementation=implementation,
-            weights_dtype=state_dtype(*(array.dtype for array in jax.tree.leaves(weights))),
+            weights_dtype=weights_dtype,
         )
     return Call(weights, x, carry, lengths, starts, batch, choice)

@@ -1,0 +1,201 @@
+"""The LSTM as a Flax linen module."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Self
+
+import flax.linen as nn
+from jax.nn.initializers import Initializer
+from jax.typing import DTypeLike
+from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray
+
+import jax_lstm
+from jax_lstm import _lstm, _modules
+from jax_lstm._arguments import Implementation, Lengths, Precision
+from jax_lstm._config import LSTMConfig
+from jax_lstm._weights import Carry, LayerWeights, LSTMWeights, check_weights
+
+if TYPE_CHECKING:
+    import os
+
+    import onnx
+
+__all__ = ["LSTM"]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Source:
+    """What a module was made from. It is no pytree and compares layers by identity: Flax never reads the arrays."""
+
+    config: LSTMConfig
+    layers: tuple[LayerWeights, ...] | None = None
+
+    def _key(self) -> tuple[LSTMConfig, int]:
+        return self.config, id(self.layers)
+
+    def __hash__(self) -> int:
+        return hash(self._key())
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Source) and self._key() == other._key()
+
+
+class LSTM(nn.Module):
+    """A stack of LSTM layers over whole sequences.
+
+    >>> import jax, jax.numpy as jnp, jax_lstm
+    >>> model = jax_lstm.linen.LSTM(features=16, num_layers=2, bidirectional=True)
+    >>> x = jnp.ones((4, 10, 8))
+    >>> variables = model.init(jax.random.key(0), x)
+    >>> jax.jit(model.apply)(variables, x).shape
+    (4, 10, 32)
+
+    Attributes:
+        features: The hidden size.
+        num_layers: The number of layers.
+        bidirectional: Whether each layer runs in both directions.
+        precision: `"highest"` for float32-grade products. `None` follows `jax.default_matmul_precision`.
+        implementation: `"mosaic"` for the GPU kernels or an error, `"xla"` for `lax.scan`, `None` to choose.
+        time_major: Whether time is the first axis of the input, `resets` and the output.
+        return_carry: Whether a call returns `(carry, y)` rather than `y`, unless it says otherwise.
+        dropout_rate: Dropout between layers, from the `"dropout"` RNG stream.
+        deterministic: Whether dropout is off. With dropout, give it either here or in the call.
+        kernel_init: Draws one gate's `[input, hidden]` matrix.
+        recurrent_kernel_init: Draws one gate's `[hidden, hidden]` matrix.
+        bias_init: Draws one gate's `[hidden]` bias.
+        dtype: What the input is cast to, and so the output's dtype. `None` leaves the input as it is.
+        param_dtype: The parameters' dtype. `None` is float32, or float64 for imported float64 weights.
+    """
+
+    features: int
+    num_layers: int = 1
+    bidirectional: bool = False
+    precision: Precision = None
+    implementation: Implementation = None
+    time_major: bool = False
+    return_carry: bool = False
+    dropout_rate: float = 0.0
+    deterministic: bool | None = None
+    kernel_init: Initializer = _modules.KERNEL_INIT
+    recurrent_kernel_init: Initializer = _modules.RECURRENT_KERNEL_INIT
+    bias_init: Initializer = _modules.BIAS_INIT
+    dtype: DTypeLike | None = None
+    param_dtype: DTypeLike | None = None
+    _source: _Source | None = dataclasses.field(default=None, repr=False)
+
+    def __post_init__(self) -> None:
+        _modules.check_options(self.precision, self.implementation, self.dropout_rate, self.dtype, self.param_dtype)
+        sizes = self.features, self.num_layers, self.bidirectional
+        if (fixed := _modules.sizes(self._config(input_size=1))) != sizes:
+            raise ValueError(f"The config fixes features, num_layers and bidirectional as {fixed}, got {sizes}.")
+        super().__post_init__()
+
+    @classmethod
+    def from_config(cls, config: LSTMConfig, **options: Any) -> Self:
+        """A module of this config with fresh weights, to train or to apply to a restored checkpoint."""
+        return cls(*_modules.sizes(_modules.check_config(config)), _source=_Source(config), **options)
+
+    @classmethod
+    def from_weights(cls, weights: LSTMWeights, **options: Any) -> Self:
+        """A module whose `init` returns these weights, with `w` and `r` rounded to TF32 at the default precision."""
+        check_weights(weights)
+        return cls(*_modules.sizes(weights.config), _source=_Source(weights.config, weights.layers), **options)
+
+    @classmethod
+    def from_onnx(
+        cls, model: "str | os.PathLike[str] | onnx.ModelProto", node: str | None = None, **options: Any
+    ) -> Self:
+        """`from_weights` of `load_onnx(model, node)`."""
+        return cls.from_weights(jax_lstm.load_onnx(model, node=node), **options)
+
+    @nn.compact
+    def __call__(
+        self,
+        x: Float[ArrayLike, "batch time input"],
+        *,
+        initial_carry: Carry | None = None,
+        seq_lengths: Lengths | None = None,
+        resets: Bool[ArrayLike, "batch time"] | None = None,
+        return_carry: bool | None = None,
+        deterministic: bool | None = None,
+    ) -> Any:
+        """Returns `y`, or `((c, h), y)` with `return_carry`. The arrays are those of `jax_lstm.lstm`."""
+
+        def dropout(y: Array) -> Array:
+            if not self.dropout_rate or nn.merge_param("deterministic", self.deterministic, deterministic):
+                return y
+            return nn.Dropout(self.dropout_rate)(y, deterministic=False)
+
+        carry, y = self._prepare(x, initial_carry, seq_lengths, resets).run(dropout)
+        return (carry, y) if (self.return_carry if return_carry is None else return_carry) else y
+
+    @nn.nowrap
+    def init(self, rngs: Any, *args: Any, method: Any = None, **kwargs: Any) -> Any:
+        """Flax's `init`. It checks the arguments and makes the parameters, but compiles and runs no layer."""
+
+        def prepare(
+            module: LSTM,
+            x: ArrayLike,
+            *,
+            initial_carry: Carry | None = None,
+            seq_lengths: Lengths | None = None,
+            resets: ArrayLike | None = None,
+            return_carry: bool | None = None,
+            deterministic: bool | None = None,
+        ) -> None:
+            module._prepare(x, initial_carry, seq_lengths, resets)
+
+        # A subclass's own `__call__` may make further variables, and intermediates need the real call.
+        if method is None and type(self).__call__ is LSTM.__call__ and not kwargs.get("capture_intermediates"):
+            method = prepare
+        return super().init(rngs, *args, method=method, **kwargs)
+
+    @nn.nowrap
+    def initialize_carry(self, rng: PRNGKeyArray | None, input_shape: Sequence[int]) -> Carry:
+        """The default `(c, h)` for an input of `input_shape`, or for `(batch, features)`. `rng` is unused."""
+        dtype = self.dtype or self.param_dtype
+        return _modules.initial_carry(self._config(input_size=1), input_shape, self.time_major, dtype)
+
+    @nn.nowrap
+    def to_weights(self, variables: Mapping[str, Any]) -> LSTMWeights:
+        """The weights in this module's variables, or in its own subtree of a larger model's parameters."""
+        params = nn.meta.unbox(variables.get("params", variables))
+        names = [_modules.layer_name(index) for index in range(self.num_layers)]
+        if missing := [name for name in names if name not in params]:
+            raise ValueError(
+                f"The parameters have no {missing[0]}, only {list(params)}. "
+                "Inside a larger model, pass this module's subtree: variables['params'][name]."
+            )
+        layers = tuple(LayerWeights(**params[name]) for name in names)
+        return LSTMWeights(layers, self._config(layers[0].w.shape[-1]))
+
+    @nn.nowrap
+    def _config(self, input_size: int) -> LSTMConfig:
+        if self._source is not None:
+            return self._source.config
+        return _modules.plain_config(input_size, self.features, self.num_layers, self.bidirectional)
+
+    @nn.compact
+    def _prepare(
+        self, x: ArrayLike, initial_carry: Carry | None, seq_lengths: Lengths | None, resets: ArrayLike | None
+    ) -> _lstm.Call:
+        x = _modules.module_input(x, self.dtype, self.time_major)
+        params = {}
+        for index in range(self.num_layers):
+            name = _modules.layer_name(index)
+            # `param` would trace the init hook again in every `apply`, only to compare shapes, as `prepare` does.
+            if self.has_variable("params", name):
+                params[name] = self.get_variable("params", name)
+            else:
+                params[name] = self.param(name, self._init_layer, index, x.shape[-1])
+        weights = self.to_weights(params)
+        return _lstm.prepare(
+            weights, x, initial_carry, seq_lengths, resets, self.time_major, self.precision, self.implementation
+        )
+
+    @nn.nowrap
+    def _init_layer(self, key: PRNGKeyArray, index: int, input_size: int) -> _modules.LayerParams:
+        if self._source is not None and self._source.layers is not None:
+            return _modules.packed_params(self._source.layers[index], self.precision, self.param_dtype)
+        initializers = self.kernel_init, self.recurrent_kernel_init, self.bias_init
+        return _modules.fresh_params(key, self._config(input_size), index, initializers, self.param_dtype)

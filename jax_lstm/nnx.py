@@ -1,0 +1,157 @@
+"""The LSTM as a Flax NNX module."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, Self
+
+from flax import nnx
+from jax.nn.initializers import Initializer
+from jax.typing import DTypeLike
+from jaxtyping import Array, ArrayLike, Bool, Float
+
+import jax_lstm
+from jax_lstm import _lstm, _modules
+from jax_lstm._arguments import Implementation, Lengths, Precision
+from jax_lstm._config import LSTMConfig
+from jax_lstm._weights import Carry, LayerWeights, LSTMWeights, check_weights
+
+if TYPE_CHECKING:
+    import os
+
+    import onnx
+
+__all__ = ["LSTM"]
+
+
+class _Layer(nnx.Module):
+    """One layer's parameters, under the names that they have in `LayerWeights`."""
+
+    def __init__(self, params: _modules.LayerParams) -> None:
+        self.names = tuple(sorted(params))
+        for name, array in params.items():
+            setattr(self, name, nnx.Param(array))
+
+    def to_weights(self) -> LayerWeights:
+        return LayerWeights(**{name: getattr(self, name)[...] for name in self.names})
+
+
+class LSTM(nnx.Module):
+    """A stack of LSTM layers over whole sequences.
+
+    >>> import jax.numpy as jnp, jax_lstm
+    >>> from flax import nnx
+    >>> layer = jax_lstm.nnx.LSTM(8, 16, num_layers=2, bidirectional=True, rngs=nnx.Rngs(0))
+    >>> layer(jnp.ones((4, 10, 8))).shape
+    (4, 10, 32)
+
+    Args:
+        in_features: The input's width.
+        hidden_features: The hidden size.
+        num_layers: The number of layers.
+        bidirectional: Whether each layer runs in both directions.
+        precision: `"highest"` for float32-grade products. `None` follows `jax.default_matmul_precision`.
+        implementation: `"mosaic"` for the GPU kernels or an error, `"xla"` for `lax.scan`, `None` to choose.
+        time_major: Whether time is the first axis of the input, `resets` and the output.
+        return_carry: Whether a call returns `(carry, y)` rather than `y`, unless it says otherwise.
+        dropout_rate: Dropout between layers. `train()` and `eval()` turn it on and off.
+        deterministic: Whether dropout starts off.
+        kernel_init: Draws one gate's `[input, hidden]` matrix.
+        recurrent_kernel_init: Draws one gate's `[hidden, hidden]` matrix.
+        bias_init: Draws one gate's `[hidden]` bias.
+        dtype: What the input is cast to, and so the output's dtype. `None` leaves the input as it is.
+        param_dtype: The parameters' dtype. `None` is float32, or float64 for imported float64 weights.
+        rngs: The `params` stream draws fresh weights, and the `dropout` stream the masks.
+    """
+
+    def __init__(
+        self,
+        in_features: int,
+        hidden_features: int,
+        num_layers: int = 1,
+        bidirectional: bool = False,
+        *,
+        precision: Precision = None,
+        implementation: Implementation = None,
+        time_major: bool = False,
+        return_carry: bool = False,
+        dropout_rate: float = 0.0,
+        deterministic: bool = False,
+        kernel_init: Initializer = _modules.KERNEL_INIT,
+        recurrent_kernel_init: Initializer = _modules.RECURRENT_KERNEL_INIT,
+        bias_init: Initializer = _modules.BIAS_INIT,
+        dtype: DTypeLike | None = None,
+        param_dtype: DTypeLike | None = None,
+        rngs: nnx.Rngs | None = None,
+        _config: LSTMConfig | None = None,
+        _layers: Sequence[LayerWeights] | None = None,
+    ) -> None:
+        _modules.check_options(precision, implementation, dropout_rate, dtype, param_dtype)
+        self.config = _config or _modules.plain_config(in_features, hidden_features, num_layers, bidirectional)
+        self.precision = precision
+        self.implementation = implementation
+        self.time_major = time_major
+        self.return_carry = return_carry
+        self.dtype = dtype
+        self.param_dtype = param_dtype
+        # Without dropout there is no RNG state, and a checkpoint holds the layers alone.
+        self.dropout = nnx.Dropout(dropout_rate, deterministic=deterministic, rngs=rngs if dropout_rate else None)
+
+        initializers = kernel_init, recurrent_kernel_init, bias_init
+        for index in range(num_layers):
+            if _layers is not None:
+                params = _modules.packed_params(_layers[index], precision, param_dtype)
+            elif rngs is not None:
+                params = _modules.fresh_params(rngs.params(), self.config, index, initializers, param_dtype)
+            else:
+                raise TypeError("Fresh weights need random numbers: pass rngs=nnx.Rngs(seed).")
+            setattr(self, _modules.layer_name(index), _Layer(params))
+
+    @classmethod
+    def from_config(cls, config: LSTMConfig, **options: Any) -> Self:
+        """A module of this config with fresh weights, to train or to restore a checkpoint into."""
+        return cls(_modules.check_config(config).input_size, *_modules.sizes(config), _config=config, **options)
+
+    @classmethod
+    def from_weights(cls, weights: LSTMWeights, **options: Any) -> Self:
+        """A module that holds these weights, with `w` and `r` rounded to TF32 at the default precision."""
+        check_weights(weights)
+        return cls.from_config(weights.config, _layers=weights.layers, **options)
+
+    @classmethod
+    def from_onnx(
+        cls, model: "str | os.PathLike[str] | onnx.ModelProto", node: str | None = None, **options: Any
+    ) -> Self:
+        """`from_weights` of `load_onnx(model, node)`."""
+        return cls.from_weights(jax_lstm.load_onnx(model, node=node), **options)
+
+    def __call__(
+        self,
+        x: Float[ArrayLike, "batch time input"],
+        *,
+        initial_carry: Carry | None = None,
+        seq_lengths: Lengths | None = None,
+        resets: Bool[ArrayLike, "batch time"] | None = None,
+        return_carry: bool | None = None,
+        deterministic: bool | None = None,
+        rngs: nnx.Rngs | None = None,
+    ) -> Any:
+        """Returns `y`, or `((c, h), y)` with `return_carry`. The arrays are those of `jax_lstm.lstm`.
+
+        `deterministic` and `rngs` override the module's own for this call's dropout.
+        """
+
+        def dropout(y: Array) -> Array:
+            return self.dropout(y, deterministic=deterministic, rngs=rngs)
+
+        x = _modules.module_input(x, self.dtype, self.time_major)
+        options = self.time_major, self.precision, self.implementation
+        carry, y = _lstm.prepare(self.to_weights(), x, initial_carry, seq_lengths, resets, *options).run(dropout)
+        return (carry, y) if (self.return_carry if return_carry is None else return_carry) else y
+
+    def initialize_carry(self, input_shape: Sequence[int], rngs: nnx.Rngs | None = None) -> Carry:
+        """The default `(c, h)` for an input of `input_shape`, or for `(batch, features)`. `rngs` is unused."""
+        return _modules.initial_carry(self.config, input_shape, self.time_major, self.dtype or self.param_dtype)
+
+    def to_weights(self) -> LSTMWeights:
+        """The current parameters, with the config."""
+        layers = (getattr(self, _modules.layer_name(index)) for index in range(self.config.num_layers))
+        return LSTMWeights(tuple(layer.to_weights() for layer in layers), self.config)
