@@ -1,0 +1,1 @@
+"""Weights from other libraries and from ONNX files."""

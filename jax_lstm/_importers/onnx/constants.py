@@ -1,0 +1,258 @@
+"""The shapes and the constant values of a graph, found on demand by ONNX's own inference and evaluator.
+
+Both go one node at a time, so that a result's size is known, and charged to the budget, before it exists.
+"""
+
+import dataclasses
+import math
+from collections.abc import Callable, Mapping, Sequence
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+
+from jax_lstm._importers.onnx.files import ModelFile
+from jax_lstm._importers.onnx.graph import LSTM_OPERATORS, Depends, Graph, Node, Value
+from jax_lstm._importers.onnx.limits import MAX_RANK, Budget, LimitError
+
+# Operators whose output has only elements of their first input. Concat takes them from every input.
+MOVES = frozenset(
+    {"Cast", "CastLike", "Concat", "Expand", "Flatten", "Gather", "Reshape"}
+    | {"Slice", "Split", "Squeeze", "Tile", "Transpose", "Unsqueeze"}
+)
+# The operators that are evaluated. Each one's time and memory follow from its operands' sizes.
+_EVALUATED = MOVES | {
+    *("Constant", "ConstantOfShape", "Range", "Pad", "Where", "DequantizeLinear", "QuantizeLinear", "MatMul", "Gemm"),
+    *("Add", "Sub", "Mul", "Div", "Mod", "Neg", "Abs", "Sign", "Pow", "Sqrt", "Reciprocal", "Exp", "Log", "Sum"),
+    *("Min", "Max", "Clip", "Round", "Floor", "Ceil", "Relu", "Sigmoid", "Tanh"),
+    *("Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual", "Not", "And", "Or"),
+    *("ReduceL1", "ReduceL2", "ReduceMax", "ReduceMin", "ReduceMean", "ReduceProd", "ReduceSum", "ReduceSumSquare"),
+}
+# The evaluator has these only from this opset, which computes the same for the operands of the earlier ones.
+_QUANTIZATION = ("DequantizeLinear", "QuantizeLinear")
+_QUANTIZATION_OPSET = 21
+# Inference is shown the elements of operands up to this size: shapes, axes and bounds.
+_SHOWN_SIZE = 1024
+# A product is charged one byte for this many multiplications.
+_PRODUCTS_PER_BYTE = 64
+
+type Dims = tuple[int | str, ...]
+type Sizes = Callable[[Value], Sequence[int]]
+
+
+class Unevaluable(ValueError):
+    """A value that loading cannot compute. The message completes "it comes from ..."."""
+
+
+@dataclasses.dataclass(frozen=True)
+class TensorType:
+    """An ONNX element type, or 0, and a shape, or None. Sizes with the same name are equal at run time."""
+
+    dtype: int = 0
+    dims: Dims | None = None
+
+    @classmethod
+    def of(cls, array: np.ndarray | None) -> "TensorType":
+        return cls() if array is None else cls(onnx.helper.np_dtype_to_tensor_dtype(array.dtype), array.shape)
+
+    @property
+    def size(self) -> int | None:
+        """The number of elements, if it is known."""
+        numbers = [size for size in self.dims or () if isinstance(size, int) and size >= 0]
+        return math.prod(numbers) if self.dims is not None and len(numbers) == len(self.dims) else None
+
+    def fits(self, limit: int) -> bool:
+        return self.size is not None and self.size <= limit
+
+
+class Constants:
+    def __init__(self, graph: Graph, file: ModelFile, budget: Budget) -> None:
+        self.graph = graph
+        self.budget = budget
+        self.stored = file.read
+        self._file = file
+        self._arrays: dict[Value, np.ndarray] = {}
+        self._types: dict[Value, TensorType] = {}
+
+    def evaluate(self, value: Value, sizes: Sizes | None = None) -> np.ndarray:
+        """Computes a value from stored tensors. `sizes` stands in for the shapes of tensors that depend on inputs."""
+        sized: dict[Value, np.ndarray] = {}
+
+        def known(value: Value) -> np.ndarray | None:
+            if value.tensor is not None:
+                return self._file.read(value.tensor)
+            return (sized if value.depends else self._arrays).get(value)
+
+        def get(value: Value) -> np.ndarray:
+            if (array := known(value)) is None:
+                raise Unevaluable(f"{value.name!r}, which is known only at run time")
+            return array
+
+        def operands(node: Node) -> list[Value]:
+            if all(known(output) is not None for output in node.outputs):
+                return []
+            if node.op in ("Shape", "Size"):
+                return [value for value in node.inputs if value and not value.depends]
+            return node.element_inputs()
+
+        if value.depends == Depends.INPUTS:
+            return get(value)
+        for node in self.graph.upstream([value], operands):
+            if any(known(output) is None for output in node.outputs):
+                results = self._run(node, get, sizes or self._fixed_sizes)
+                for output, array in zip(node.outputs, results, strict=False):
+                    (sized if output.depends else self._arrays)[output] = array
+        return get(value)
+
+    def type_of(self, value: Value) -> TensorType:
+        """What the file declares of a value and inference adds."""
+        for node in self.graph.upstream([value], lambda node: [v for v in node.inputs if v not in self._types]):
+            if node.outputs[0] not in self._types:
+                inferred = self._infer_lstm(node) if node.op in LSTM_OPERATORS else self._infer_stored(node)
+                for index, output in enumerate(node.outputs):
+                    self._types[output] = _merge(output, inferred[index] if index < len(inferred) else TensorType())
+        return self._known_type(value)
+
+    def infer(self, node: Node, types: Sequence[TensorType], arrays: Sequence[np.ndarray | None]) -> list[TensorType]:
+        """The types of a node's outputs, given its inputs' types and those of their values that are known."""
+        self.budget.operate()
+        proto, opset = _proto(node, self._file)
+        input_types = {f"in{i}": onnx.helper.make_tensor_type_proto(t.dtype, t.dims) for i, t in enumerate(types)}
+        shown = {
+            f"in{i}": onnx.numpy_helper.from_array(array)
+            for i, array in enumerate(arrays)
+            if array is not None and array.size <= _SHOWN_SIZE
+        }
+        try:
+            schema = onnx.defs.get_schema(proto.op_type, opset)
+            imports = [onnx.helper.make_opsetid("", opset)]
+            outputs = onnx.shape_inference.infer_node_outputs(schema, proto, input_types, shown, None, imports)
+        except Exception as error:  # The checker's C++ exceptions share no other base.
+            raise Unevaluable(f"{node}, which is invalid ({error})") from error
+        tensors = [outputs.get(name, onnx.TypeProto()).tensor_type for name in proto.output]
+        return [TensorType(tensor.elem_type, _dims(tensor)) for tensor in tensors]
+
+    def _known_type(self, value: Value | None) -> TensorType:
+        if value is None:
+            return TensorType()
+        return self._types.get(value) or self._types.setdefault(value, _merge(value, TensorType()))
+
+    def _fixed_sizes(self, value: Value) -> Sequence[int]:
+        dims = self.type_of(value).dims
+        if dims is None or not all(isinstance(size, int) for size in dims):
+            raise Unevaluable(f"the shape of {value.name!r}, which is known only at run time")
+        return [int(size) for size in dims]
+
+    def _infer_stored(self, node: Node) -> list[TensorType]:
+        """Inference from the input types and the small constants. Nothing is known where it fails."""
+        types = [self._known_type(value) for value in node.inputs]
+        if node.op in ("If", "Loop", "Scan") or "." in node.op:
+            return []
+        if node.op in ("Reshape", "Expand", "ConstantOfShape") and types and not types[-1].fits(MAX_RANK):
+            return [TensorType(types[0].dtype if node.op != "ConstantOfShape" else 0)]
+        try:
+            arrays = [
+                self.evaluate(value) if value and not value.depends and type_.fits(MAX_RANK) else None
+                for value, type_ in zip(node.inputs, types, strict=True)
+            ]
+            return [] if node.outputs[0].tensor is not None else self.infer(node, types, arrays)
+        except Unevaluable:
+            return []
+
+    def _infer_lstm(self, node: Node) -> list[TensorType]:
+        x = self._known_type(node.input(0))
+        if x.dims is None or len(x.dims) != 3:
+            x = TensorType(x.dtype, tuple(f"{id(node.input(0))}:{axis}" for axis in range(3)))
+            if (value := node.input(0)) is not None:
+                self._types[value] = x
+        first, second, _ = x.dims or ()
+        directions, hidden = 1 + (node.attribute("direction") == "bidirectional"), node.attribute("hidden_size", "")
+        if node.attribute("layout"):
+            shapes = [(first, second, directions, hidden), *[(first, directions, hidden)] * 2]
+        else:
+            shapes = [(first, directions, second, hidden), *[(directions, second, hidden)] * 2]
+        return [TensorType(x.dtype or self._known_type(node.input(3)).dtype, shape) for shape in shapes]
+
+    def _run(self, node: Node, get: Callable[[Value], np.ndarray], sizes: Sizes) -> Sequence[np.ndarray]:
+        first = node.input(0)
+        if node.op in ("Shape", "Size") and first:
+            shape = np.array(sizes(first) if first.depends else get(first).shape, np.int64)
+            return [shape.prod() if node.op == "Size" else shape[node.attribute("start") : node.attribute("end")]]
+        if node.op == "If" and first and not first.depends:
+            branch = node.inputs[1 + len(node.outputs) * bool(get(first).all()) :]  # else_branch comes first
+            return [get(value) for value in branch[: len(node.outputs)] if value]
+        if _operator(node) not in _EVALUATED:
+            raise Unevaluable(f"{node}, which loading does not evaluate")
+
+        read = node.element_inputs()
+        arrays = [value and (get(value) if value in read else self._empty_like(value)) for value in node.inputs]
+        types = [TensorType.of(array) for array in arrays]
+        if node.op in ("Reshape", "Expand", "ConstantOfShape") and types and not types[-1].fits(MAX_RANK):
+            raise LimitError(f"In the model, {node} asks for a tensor with over {MAX_RANK} axes")
+        for output in self.infer(node, types, arrays):
+            if (count := output.size) is None or output.dtype in (0, onnx.TensorProto.STRING):
+                raise Unevaluable(f"{node}, whose size is not known beforehand")
+            if node.op in ("MatMul", "Gemm") and arrays[0] is not None and arrays[0].ndim:
+                count += count * arrays[0].shape[-1 - bool(node.attribute("transA"))] // (4 * _PRODUCTS_PER_BYTE)
+            # Narrow types are computed in float32, and an operand may be a view of far fewer elements.
+            count = max(count, sum(a.size for a in arrays if a is not None and node.op not in MOVES))
+            self.budget.allocate(count * max(4, ir.DataType(output.dtype).numpy().itemsize), f"In the model, {node}")
+        return _compute(node, *_proto(node, self._file), {f"in{i}": a for i, a in enumerate(arrays) if a is not None})
+
+    def _empty_like(self, value: Value) -> np.ndarray:
+        if not (dtype := self.type_of(value).dtype):
+            raise Unevaluable(f"the type of {value.name!r}, which the model does not state")
+        return np.empty(0, ir.DataType(dtype).numpy())
+
+
+def _compute(node: Node, proto: onnx.NodeProto, opset: int, feeds: Mapping[str, np.ndarray]) -> list[np.ndarray]:
+    from onnx.reference import ReferenceEvaluator  # Slow to import, and most files store their weights as they are.
+
+    untyped = onnx.helper.make_empty_tensor_value_info
+    graph = onnx.helper.make_graph([proto], "constant", list(map(untyped, feeds)), list(map(untyped, proto.output)))
+    try:
+        return [np.asarray(array) for array in ReferenceEvaluator(graph, opsets={"": opset}).run(None, dict(feeds))]
+    except Exception as error:  # The evaluator passes on whatever NumPy raises.
+        raise Unevaluable(f"{node}, which fails ({error})") from error
+
+
+def _operator(node: Node) -> str:
+    """onnxruntime's quantizer may write its own twins of the quantization operators."""
+    twin = node.op.removeprefix("com.microsoft.")
+    return twin if twin in _QUANTIZATION else node.op
+
+
+def _proto(node: Node, file: ModelFile) -> tuple[onnx.NodeProto, int]:
+    """A node on its own, with its inputs named `in0`, `in1`..., and the opset to read it by."""
+    op = _operator(node)
+    inputs = [f"in{i}" if value else "" for i, value in enumerate(node.inputs)]
+    proto = onnx.helper.make_node(op, inputs, [f"out{i}" for i in range(len(node.outputs))])
+    for name, attribute in node.attributes.items():
+        # A tensor goes through the file's checks: the evaluator would open external data by itself.
+        value = ir.Tensor(file.read(attribute.value)) if attribute.type == ir.AttributeType.TENSOR else attribute.value
+        proto.attribute.append(ir.serde.serialize_attribute(ir.Attr(name, attribute.type, value)))
+    return proto, max(node.scope.opset, _QUANTIZATION_OPSET) if op in _QUANTIZATION else node.scope.opset
+
+
+def _dims(tensor: onnx.TypeProto.Tensor) -> Dims | None:
+    if not tensor.HasField("shape"):
+        return None
+    return tuple(dim.dim_value if dim.HasField("dim_value") else dim.dim_param for dim in tensor.shape.dim)
+
+
+def _merge(value: Value, inferred: TensorType) -> TensorType:
+    """For each axis, a number before a name, and inferred before declared. An unknown size gets a new name."""
+    source = value.tensor if value.tensor is not None else value.declared
+    dtype = inferred.dtype or int(0 if source is None else source.dtype or 0)
+    shapes = [inferred.dims]
+    if source is not None and source.shape is not None:
+        shapes.append(tuple(size if isinstance(size, int) else size.value or "" for size in source.shape.dims))
+    known = [shape for shape in shapes if shape is not None]
+    if not known or len(known[0]) > MAX_RANK:
+        return TensorType(dtype)
+    dims: list[int | str] = []
+    for axis, sizes in enumerate(zip(*(shape for shape in known if len(shape) == len(known[0])), strict=True)):
+        numbers = [size for size in sizes if isinstance(size, int) and size >= 0]
+        names = [size for size in sizes if isinstance(size, str) and size not in ("", "?")]
+        dims.append([*numbers, *names, f"{id(value)}:{axis}"][0])
+    return TensorType(dtype, tuple(dims))

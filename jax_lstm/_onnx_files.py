@@ -1,0 +1,61 @@
+"""The public functions that read ONNX files. They import the reader when called."""
+
+import dataclasses
+import os
+from typing import TYPE_CHECKING
+
+from jax_lstm._config import Direction
+from jax_lstm._weights import LSTMWeights
+
+if TYPE_CHECKING:
+    import onnx
+
+type OnnxSource = str | os.PathLike[str] | onnx.ModelProto
+
+
+@dataclasses.dataclass(frozen=True)
+class OnnxStack:
+    """A stack of LSTM nodes in an ONNX model.
+
+    Attributes:
+        node: The name of its first node, which `load_onnx` takes.
+        location: The branches, loop bodies and functions that hold it. Empty in the main graph.
+        runtime_inputs: What the model computes for it besides `x`, and a caller must pass to get the
+            same result: `"initial_carry"`, `"seq_lengths"`, both or neither.
+        boundary: If it reads another LSTM's output, why it is not part of that one's stack.
+    """
+
+    node: str
+    input_size: int
+    hidden_size: int
+    num_layers: int
+    direction: Direction
+    location: str
+    runtime_inputs: tuple[str, ...]
+    boundary: str
+
+    def __str__(self) -> str:
+        parts = [f"{self.num_layers} {self.direction} layer(s), input {self.input_size}, hidden {self.hidden_size}"]
+        parts += [f"in {self.location}"] * bool(self.location)
+        parts += [f"given {' and '.join(self.runtime_inputs)} at run time"] * bool(self.runtime_inputs)
+        parts += [self.boundary] * bool(self.boundary)
+        return f"{self.node!r}: {'; '.join(parts)}"
+
+
+def load_onnx(path_or_model_proto: OnnxSource, node: str | None = None) -> LSTMWeights:
+    """Reads a stack of LSTM layers from an ONNX model, without running the model.
+
+    Args:
+        path_or_model_proto: An ONNX file, with its external data in its folder, or an `onnx.ModelProto`.
+        node: The name of the stack's first node, from `list_onnx`. `None` takes the only stack.
+    """
+    from jax_lstm._importers.onnx import stacks
+
+    return stacks.load(path_or_model_proto, node)
+
+
+def list_onnx(path_or_model_proto: OnnxSource) -> list[OnnxStack]:
+    """Describes every stack of LSTM layers in an ONNX model, in the model's order. Without one, it is empty."""
+    from jax_lstm._importers.onnx import stacks
+
+    return stacks.describe_all(path_or_model_proto)
