@@ -1,0 +1,8 @@
+"""The LSTM's Mosaic GPU kernels for Hopper: arrays in, arrays out. Not public."""
+
+from pallas_kernels.backward import Backward, backward
+from pallas_kernels.forward import Forward, Saved, forward
+from pallas_kernels.geometry import Device, Geometry, Options
+from pallas_kernels.plan import plan, refusal
+
+__all__ = ["Backward", "Device", "Forward", "Geometry", "Options", "Saved", "backward", "forward", "plan", "refusal"]

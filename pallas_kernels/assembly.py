@@ -1,0 +1,89 @@
+"""Inline PTX for Pallas kernels that think in threads. The only user of Mosaic's lower level."""
+
+import dataclasses
+import itertools
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental.mosaic import gpu as mgpu
+from jax.experimental.mosaic.gpu import utils
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.typing import DTypeLike
+from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import vector
+from jaxtyping import Array, Shaped
+
+WARP = 32
+WARPGROUP = 128
+
+type Lanes = Shaped[Array, "128"]
+"""One register of every thread in a warpgroup."""
+type Ref = Any
+"""A Pallas reference to shared or device memory."""
+
+_LANES = plgpu.Layout.WG_STRIDED((WARPGROUP,), vec_size=1)
+
+
+def spread(value: Any, dtype: DTypeLike) -> Lanes:
+    """The same scalar in every thread."""
+    return plgpu.layout_cast(jnp.full((WARPGROUP,), value, dtype), _LANES)
+
+
+@dataclasses.dataclass(frozen=True)
+class Assembly:
+    """PTX statements whose `$n` are the results and then the operands."""
+
+    statements: tuple[str, ...]
+    results: tuple[DTypeLike, ...]
+    pure: bool
+
+    def __call__(self, _: Any, *operands: Any) -> list[mgpu.FragmentedArray] | None:
+        values = utils.inline_ptx(
+            "{\n" + ";\n".join(self.statements) + ";\n}",
+            *map(_register, operands),
+            result_types=[utils.dtype_to_ir_type(dtype) for dtype in self.results],
+            has_side_effects=not self.pure,
+            convergent=True,
+        )
+        return list(map(_lanes, values, self.results)) if self.results else None
+
+
+def assemble(
+    write: Callable[..., Iterable[str]], *operands: Any, results: Sequence[DTypeLike] = (), pure: bool = False
+) -> list[Lanes]:
+    """Runs the statements that `write(results, *operands)` gives, called with the operands' names.
+
+    An operand is a pytree of lanes, scalars and references, which stand for their address.
+    A Python integer is written as it is.
+    """
+    leaves, tree = jax.tree.flatten(operands)
+    names = (f"${n}" for n in itertools.count())
+    outputs = [next(names) for _ in results]
+    inputs = tree.unflatten([str(leaf) if isinstance(leaf, int) else next(names) for leaf in leaves])
+    registers = [leaf for leaf in leaves if not isinstance(leaf, int)]
+    return plgpu.inline_mgpu(
+        arg_types=[_operand_type(leaf) for leaf in registers],
+        return_type=[plgpu.ShapeDtypeStruct((WARPGROUP,), dtype, layout=_LANES) for dtype in results] or None,
+    )(Assembly(tuple(write(outputs, *inputs)), tuple(results), pure))(*registers)
+
+
+def _operand_type(operand: Any) -> Any:
+    if isinstance(jax.typeof(operand), jax.ref.AbstractRef):
+        return plgpu.RefType()
+    return _LANES if operand.shape else plgpu.Layout.WG_SPLAT(())
+
+
+def _register(operand: Any) -> ir.Value:
+    if not isinstance(operand, mgpu.FragmentedArray):
+        return utils.memref_ptr(operand)
+    register = operand.registers.item()
+    return vector.extract(register, [], [0]) if operand.shape else register
+
+
+def _lanes(value: ir.Value, dtype: DTypeLike) -> mgpu.FragmentedArray:
+    registers = np.empty((1,), object)
+    registers[0] = vector.broadcast(ir.VectorType.get((1,), value.type), value)
+    return mgpu.FragmentedArray(_registers=registers, _layout=_LANES.to_mgpu(), _is_signed=utils.is_signed(dtype))

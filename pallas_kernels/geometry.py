@@ -1,0 +1,115 @@
+"""How one layer's recurrence is laid over blocks, warps and threads.
+
+A team of blocks serves a few tiles of eight sequences from the first step to the last. A warp holds
+the recurrent weights of eight hidden units, and a thread the cells of one unit in two sequences.
+"""
+
+import dataclasses
+from typing import Literal
+
+from pallas_kernels.assembly import WARP, WARPGROUP
+
+GATES = 4  # i, f, g, o
+TILE = 8  # sequences in a tile: the columns of one tensor-core product
+GROUP = 8  # hidden units of a warp: with their gates, two products' worth of rows
+FRAGMENT = 32  # contraction length of one load from shared memory
+
+
+@dataclasses.dataclass(frozen=True)
+class Device:
+    """What the plan needs to know of a Hopper GPU. The default is an H100 SXM."""
+
+    multiprocessors: int = 132
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    """The static arguments of a layer. `reverse` has an entry for each direction."""
+
+    reverse: tuple[bool, ...]
+    time_major: bool
+    highest: bool
+    device: Device
+
+
+@dataclasses.dataclass(frozen=True)
+class Geometry:
+    """A team and its share of the work.
+
+    Attributes:
+        kind: Where the team exchanges h: in one block's shared memory, in a cluster's, or in device memory.
+        blocks: The blocks of a team.
+        warpgroups: The warpgroups of a block.
+        slices: The warps that share a group of units, each with a slice of the contraction.
+        tiles: The tiles multiplied together. Each slice then runs the cells of one.
+        streams: Sets of tiles that take turns, so that one is multiplied while the other's h travels.
+        planes: The float16 terms of an operand: one for TF32's precision, two for float32's.
+    """
+
+    kind: Literal["block", "cluster", "wide"]
+    blocks: int
+    warpgroups: int
+    slices: int = 1
+    tiles: int = 1
+    streams: int = 1
+    planes: int = 1
+
+    def __post_init__(self) -> None:
+        assert (self.kind == "block") == (self.blocks == 1)
+        assert self.warps % self.slices == 0 and self.slices % self.tiles == 0 and self.blocks % self.twins == 0
+        assert self.hidden % (FRAGMENT * self.slices) == 0
+
+    @property
+    def threads(self) -> int:
+        return WARPGROUP * self.warpgroups
+
+    @property
+    def warps(self) -> int:
+        return self.threads // WARP
+
+    @property
+    def groups(self) -> int:
+        """The groups of units in a block."""
+        return self.warps // self.slices
+
+    @property
+    def units(self) -> int:
+        """The hidden units of a block."""
+        return GROUP * self.groups
+
+    @property
+    def hidden(self) -> int:
+        """The hidden size, padded."""
+        return self.units * self.blocks
+
+    @property
+    def twins(self) -> int:
+        """The warps that compute the same cells."""
+        return self.slices // self.tiles
+
+    @property
+    def sequences(self) -> int:
+        """The sequences of a team."""
+        return TILE * self.tiles * self.streams
+
+    @property
+    def weight_registers(self) -> int:
+        """The registers that each thread gives to the weights."""
+        return self.planes * GATES * self.units * self.hidden // (2 * self.threads)
+
+    @property
+    def backward_slices(self) -> int:
+        """The parts into which a block cuts its gates, so that each warp gets whole 16-row products of dh."""
+        return 1 if self.hidden % (16 * self.warps) == 0 else 2
+
+    def teams(self, batch: int) -> int:
+        """The teams for one direction of a batch."""
+        return -(-batch // self.sequences)
+
+    def __str__(self) -> str:
+        team = {
+            "block": "one block",
+            "cluster": f"a cluster of {self.blocks} blocks",
+            "wide": f"a wide team of {self.blocks} blocks",
+        }[self.kind]
+        return f"{team} of {self.threads} threads for every {self.sequences} sequences"

@@ -1,0 +1,108 @@
+"""Where each step of a sequence lies in memory, given its length, its direction and its resets.
+
+Every sequence counts its own steps. Step 0 of the reverse direction is the last real element, so all
+sequences of a team start together, and those that end early idle in their padding.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Int
+
+from pallas_kernels import ptx
+from pallas_kernels.assembly import Lanes, Ref
+from pallas_kernels.geometry import TILE
+from pallas_kernels.prefetch import Field
+from pallas_kernels.team import Layer, Place
+
+type Step = Int[Array, ""]
+
+
+def operands(layer: Layer, lengths: Int[Array, "members batch"] | None, resets: Bool[Array, "members _ _"] | None) -> dict[str, Array]:
+    """The kernel's inputs for the masks that are given."""
+    inputs = {}
+    if lengths is not None:
+        geometry = layer.geometry
+        padded = jnp.pad(lengths, ((0, 0), (0, -layer.batch % geometry.sequences)))
+        inputs["lengths"] = lengths
+        inputs["longest"] = padded.reshape(layer.members, -1, geometry.sequences).max(axis=2)
+    if resets is not None:
+        inputs["resets"] = resets.reshape(-1, 1).astype(jnp.int32)
+    return inputs
+
+
+def team_steps(place: Place, refs: Mapping[str, Ref]) -> Step:
+    """The steps of the team's longest sequence."""
+    return refs["longest"][place.member, place.part] if "lengths" in refs else jnp.int32(place.layer.steps)
+
+
+def fill_padding(place: Place, refs: Mapping[str, Ref], fill: Callable[[Step], None]) -> None:
+    """Calls `fill` for the steps past the team's longest sequence."""
+    if "lengths" in refs:
+        lax.fori_loop(team_steps(place, refs), jnp.int32(place.layer.steps), lambda step, _: fill(step), None)
+
+
+class Track:
+    """One of a thread's two sequences in a stream."""
+
+    def __init__(self, place: Place, refs: Mapping[str, Ref], stream: int, which: int) -> None:
+        layer, geometry = place.layer, place.geometry
+        sequence = (place.part * geometry.streams + stream) * (TILE * geometry.tiles) + place.tile * TILE + 2 * place.pair + which
+        self.place, self.resets, self.ragged = place, refs.get("resets"), "lengths" in refs
+        self.exists = (sequence < layer.batch) & (place.unit < layer.hidden)
+        self.owned = self.exists & (place.twin == 0)
+        self.carry_row = place.weight_set * layer.batch + sequence
+        self.length: Any = layer.steps
+        if self.ragged:
+            (self.length,) = ptx.load(refs["lengths"], place.member, sequence, when=self.exists)
+        self._live_steps = jnp.where(self.exists, self.length, 0).astype(jnp.uint32)
+
+        self._stride, spacing = (layer.batch, 1) if layer.options.time_major else (1, layer.steps)
+        self._first = place.member * (layer.batch * layer.steps) + sequence * spacing
+        self._reverse = jnp.where(place.direction == 0, *(jnp.int32(layer.options.reverse[d]) for d in (0, -1)))
+        self._start = self._first + self._reverse * ((self.length - 1) * self._stride)
+        self._delta = (1 - 2 * self._reverse) * self._stride
+
+    def live(self, step: Step) -> Lanes:
+        """Whether the cell has this step, which may be negative."""
+        return step.astype(jnp.uint32) < self._live_steps
+
+    def row(self, step: Step) -> Lanes:
+        """The matrix row of a live step."""
+        return self._start + step * self._delta
+
+    def output_row(self, step: Step) -> Lanes:
+        """The row of a live step, and after the last the rows of the padding."""
+        return self.if_live(step, self.row(step), self._first + step * self._stride)
+
+    def if_live(self, step: Step, value: Lanes, otherwise: Lanes | float) -> Lanes:
+        """Selects, and never multiplies, so that a NaN in the padding goes nowhere."""
+        return jnp.where(self.live(step), value, otherwise) if self.ragged else value
+
+    def field(self, matrix: Ref, column: Lanes, words: int = 1, first_row: Any = 0) -> Field:
+        """The cell's part of a matrix with a row for each step."""
+        return Field(matrix, words, lambda step: (self.row(step) + first_row, column, self.live(step)))
+
+    def reset_field(self) -> Field | None:
+        """Whether a boundary lies just before the step. In reverse, it is flagged on the step before."""
+        if self.resets is None:
+            return None
+        return Field(self.resets, 1, lambda step: (self.row(step - self._reverse), 0, self.live(step) & (step >= self._reverse)))
+
+    def load_carry(self, matrix: Ref) -> Lanes:
+        return ptx.load(matrix, self.carry_row, self.place.unit, when=self.exists)[0]
+
+    def store_carry(self, matrix: Ref, value: Lanes, first_column: int = 0) -> None:
+        ptx.store(matrix, self.carry_row, self.place.unit + first_column, [value], self.owned)
+
+
+def tracks(place: Place, refs: Mapping[str, Ref]) -> list[list[Track]]:
+    """The thread's two sequences in each stream."""
+    return [[Track(place, refs, stream, which) for which in range(2)] for stream in range(place.geometry.streams)]
+
+
+def unless_reset(reset: list[Lanes] | None, value: Lanes) -> Lanes:
+    """Zero where the words of `Track.reset_field` say so."""
+    return value if reset is None else jnp.where(reset[0] != 0, 0.0, value)

@@ -1,0 +1,323 @@
+"""The GPU instructions that the kernels use by name, one value for each thread.
+
+Shared memory is a flat array of 32-bit words. Device memory is a matrix, addressed by row and
+column in 64 bits, so that an array may pass 2**31 elements. `when` is a predicate for each thread.
+"""
+
+from collections.abc import Iterator, Sequence
+from itertools import batched
+
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+from pallas_kernels.assembly import Lanes, Ref, assemble
+
+F32, I32 = jnp.float32, jnp.int32
+type Index = Lanes | int
+
+
+def _vector(names: Sequence[str]) -> tuple[str, str]:
+    """The type suffix and the operand of an access of one, two or four words."""
+    return (f"v{len(names)}.b32", "{" + ", ".join(names) + "}") if len(names) > 1 else ("b32", names[0])
+
+
+def _guard(when: str | None) -> str:
+    return f"@{when} " if when else ""
+
+
+def _shared_address(ref: str, index: str, name: str = "s") -> tuple[str, ...]:
+    return f".reg .b32 {name}", f"mad.lo.s32 {name}, {index}, 4, {ref}"
+
+
+def _global_address(matrix: Ref, ref: str, row: str, column: str) -> tuple[str, ...]:
+    size = matrix.dtype.itemsize
+    return ".reg .b64 a", f"mad.wide.s32 a, {column}, {size}, {ref}", f"mad.wide.s32 a, {row}, {size * matrix.shape[1]}, a"
+
+
+# Threads and arithmetic
+
+
+def thread_index() -> Lanes:
+    """The thread's index in its block."""
+    return assemble(lambda out: [f"mov.u32 {out[0]}, %tid.x"], results=[I32], pure=True)[0]
+
+
+def shuffle_xor(value: Lanes, distance: int) -> Lanes:
+    """The value of the warp's thread whose index differs in the bits of `distance`."""
+    return assemble(
+        lambda out, x: [f"shfl.sync.bfly.b32 {out[0]}, {x}, {distance}, 31, -1"], value, results=[value.dtype]
+    )[0]
+
+
+def largest(values: Sequence[Lanes]) -> Lanes:
+    """The largest magnitude. A NaN does not count."""
+
+    def write(out: list[str], names: list[str]) -> Iterator[str]:
+        yield f".reg .f32 m<{len(names)}>"
+        yield from (f"abs.f32 m{n}, {name}" for n, name in enumerate(names))
+        yield from (f"max.f32 m{n // 2}, m{n // 2}, m{n}" for n in range(len(names) - 1, 0, -1))
+        yield f"mov.b32 {out[0]}, m0"
+
+    return assemble(write, list(values), results=[F32], pure=True)[0]
+
+
+def pack(values: Sequence[Lanes], dtype: DTypeLike = jnp.float16, scales: Sequence[Lanes] = ()) -> list[Lanes]:
+    """Rounds pairs of floats, times their `scales`, to words of two 16-bit floats, the first in the low half."""
+    kind = "f16x2" if dtype == jnp.float16 else "bf16x2"
+
+    def write(out: list[str], names: list[str], factors: list[str]) -> Iterator[str]:
+        if factors:
+            yield f".reg .f32 x<{len(names)}>"
+            yield from (f"mul.f32 x{n}, {name}, {factors[n % len(factors)]}" for n, name in enumerate(names))
+            names = [f"x{n}" for n in range(len(names))]
+        yield from (f"cvt.rn.{kind}.f32 {word}, {high}, {low}" for word, (low, high) in zip(out, batched(names, 2)))
+
+    return assemble(write, list(values), list(scales), results=[I32] * (len(values) // 2), pure=True)
+
+
+def pack_remainder(values: Sequence[Lanes], scales: Sequence[Lanes], words: Sequence[Lanes]) -> list[Lanes]:
+    """What `words = pack(values, scales=scales)` left out, packed in turn. An infinity leaves nothing."""
+
+    def write(out: list[str], names: list[str], factors: list[str], rounded: list[str]) -> Iterator[str]:
+        yield from (f".reg .f32 x<{len(names)}>", ".reg .pred finite")
+        for n, (name, part) in enumerate(zip(names, rounded)):
+            yield from (f"neg.f32 x{n}, {part}", f"fma.rn.f32 x{n}, {name}, {factors[n % len(factors)]}, x{n}")
+            yield from (f"testp.finite.f32 finite, x{n}", f"selp.b32 x{n}, x{n}, 0, finite")
+        yield from (f"cvt.rn.f16x2.f32 {word}, x{2 * n + 1}, x{2 * n}" for n, word in enumerate(out))
+
+    return assemble(write, list(values), list(scales), unpack(words), results=[I32] * len(words), pure=True)
+
+
+def round_to_tf32(value: Lanes) -> Lanes:
+    """The nearest TF32 value."""
+    return assemble(lambda out, x: [f"cvt.rn.tf32.f32 {out[0]}, {x}"], value, results=[F32], pure=True)[0]
+
+
+def unpack(words: Sequence[Lanes], dtype: DTypeLike = jnp.float16) -> list[Lanes]:
+    """The two 16-bit floats of each word, as float32."""
+    kind = "f16" if dtype == jnp.float16 else "bf16"
+
+    def write(out: list[str], names: list[str]) -> Iterator[str]:
+        yield ".reg .b16 low, high"
+        for word, (first, second) in zip(names, batched(out, 2)):
+            yield f"mov.b32 {{low, high}}, {word}"
+            yield f"cvt.f32.{kind} {first}, low"
+            yield f"cvt.f32.{kind} {second}, high"
+
+    return assemble(write, list(words), results=[F32] * (2 * len(words)), pure=True)
+
+
+def mma(terms: Sequence[tuple[Sequence[Lanes], Sequence[Lanes]]]) -> list[Lanes]:
+    """The sum of a warp's float16 products of 16x16 and 16x8 fragments, in one chain of float32 sums."""
+
+    def write(out: list[str], names: list[tuple[list[str], list[str]]]) -> Iterator[str]:
+        total, start = _vector(out)[1], _vector(["0f00000000"] * 4)[1]
+        for left, right in names:
+            operands = total, _vector(left)[1], _vector(right)[1], start
+            yield "mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 " + ", ".join(operands)
+            start = total
+
+    return assemble(write, list(terms), results=[F32] * 4, pure=True)
+
+
+# Device memory
+
+
+def load(
+    matrix: Ref, row: Index, column: Index, offsets: Sequence[int] = (0,), width: int = 1, when: Lanes | None = None
+) -> list[Lanes]:
+    """`width` elements of a read-only matrix at each of the `offsets`, zero where not `when`.
+
+    16-bit elements come as words: packed in pairs, or in the low half if `width` is one.
+    """
+    size = matrix.dtype.itemsize
+    words = max(1, width * size // 4)
+
+    def write(out: list[str], ref: str, row: str, column: str, when: str | None) -> Iterator[str]:
+        yield from _global_address(matrix, ref, row, column)
+        yield from (f"mov.b32 {name}, 0" for name in out if when)
+        for offset, names in zip(offsets, batched(out, words)):
+            kind, target = _vector(names) if width * size > 2 else ("u16", names[0])
+            yield f"{_guard(when)}ld.global.nc.{kind} {target}, [a+{offset * size}]"
+
+    dtype = matrix.dtype if size == 4 else I32
+    return assemble(write, matrix, row, column, when, results=[dtype] * (words * len(offsets)))
+
+
+def store(
+    matrix: Ref, row: Index, column: Index, words: Sequence[Lanes], when: Lanes, offsets: Sequence[int] = (0,)
+) -> None:
+    """Stores an equal share of the `words` at each of the `offsets`."""
+
+    def write(_: list[str], ref: str, row: str, column: str, names: list[str], when: str) -> Iterator[str]:
+        yield from _global_address(matrix, ref, row, column)
+        for offset, share in zip(offsets, batched(names, len(names) // len(offsets))):
+            kind, source = _vector(share)
+            yield f"@{when} st.global.{kind} [a+{offset * matrix.dtype.itemsize}], {source}"
+
+    assemble(write, matrix, row, column, list(words), when)
+
+
+def store_element(matrix: Ref, row: Index, column: Index, value: Lanes, when: Lanes) -> None:
+    """Stores one float32 in the matrix's own type."""
+    if matrix.dtype == F32:
+        return store(matrix, row, column, [value], when)
+
+    def write(_: list[str], ref: str, row: str, column: str, word: str, when: str) -> Iterator[str]:
+        yield from _global_address(matrix, ref, row, column)
+        yield f"@{when} st.global.b16 [a], {word}"
+
+    assemble(write, matrix, row, column, *pack([value, value], matrix.dtype), when)
+
+
+def start_copy(matrix: Ref, row: Index, column: Index, shared: Ref, index: Lanes, words: int, when: Lanes) -> None:
+    """Starts a thread's copy to shared memory, of zeros where not `when`."""
+
+    def write(_: list[str], ref: str, row: str, column: str, shared: str, index: str, when: str) -> Iterator[str]:
+        yield from _global_address(matrix, ref, row, column)
+        yield from _shared_address(shared, index)
+        yield from (".reg .pred skip", f"not.pred skip, {when}")
+        yield f"cp.async.{'cg' if words == 4 else 'ca'}.shared.global [s], [a], {4 * words}, skip"
+
+    assemble(write, matrix, row, column, shared, index, when)
+
+
+def commit_copies() -> None:
+    """Closes the thread's current group of copies."""
+    assemble(lambda _: ["cp.async.commit_group"])
+
+
+def await_copies(pending: int) -> None:
+    """Waits for all but the thread's last `pending` groups of copies."""
+    assemble(lambda _: [f"cp.async.wait_group {pending}"])
+
+
+def post(matrix: Ref, row: Index, column: Index, pair: Sequence[Lanes], tag: Lanes, when: Lanes | None = None) -> None:
+    """Shows two words to the whole device in one atomic store. `tag` replaces the second's lowest bit."""
+
+    def write(_: list[str], ref: str, row: str, column: str, pair: list[str], tag: str, when: str) -> Iterator[str]:
+        yield from _global_address(matrix, ref, row, column)
+        yield from (".reg .b32 tagged", f"and.b32 tagged, {pair[1]}, -2", f"or.b32 tagged, tagged, {tag}")
+        yield from (".reg .b64 both", f"mov.b64 both, {{{pair[0]}, tagged}}")
+        yield f"{_guard(when)}st.relaxed.gpu.global.b64 [a], both"
+
+    assemble(write, matrix, row, column, list(pair), tag, when)
+
+
+def poll(
+    matrix: Ref, row: Index, column: Index, offsets: Sequence[int], pairs: int, tag: Lanes, tries: Lanes, dtype: DTypeLike
+) -> tuple[list[Lanes], Lanes]:
+    """Reads one or two posted `pairs` at each offset until all bear `tag`, at most `tries` times.
+
+    Returns the words, without their tags, and a word that is not zero where the tries ran out.
+    """
+
+    def write(out: list[str], ref: str, row: str, column: str, tag: str, tries: str) -> Iterator[str]:
+        *words, missing = out
+        count = len(words) // 2
+        yield from _global_address(matrix, ref, row, column)
+        yield from (f".reg .b64 both<{count}>", ".reg .b32 left, wrong", ".reg .pred again", f"mov.b32 left, {tries}")
+        yield f"READ: mov.b32 {missing}, 0"
+        for offset, numbers in zip(offsets, batched(range(count), pairs)):
+            kind, target = _vector([f"both{n}" for n in numbers])
+            yield f"ld.relaxed.gpu.global.{kind.replace('32', '64')} {target}, [a+{4 * offset}]"
+        for n, (first, second) in enumerate(batched(words, 2)):
+            yield f"mov.b64 {{{first}, {second}}}, both{n}"
+            yield from (f"xor.b32 {second}, {second}, {tag}", f"or.b32 {missing}, {missing}, {second}")
+        yield from (f"and.b32 {missing}, {missing}, 1", "add.s32 left, left, -1", f"min.s32 wrong, {missing}, left")
+        yield from ("setp.gt.s32 again, wrong, 0", "@again bra READ")
+
+    *words, missing = assemble(write, matrix, row, column, tag, tries, results=[dtype] * (2 * pairs * len(offsets)) + [I32])
+    return words, missing
+
+
+# Shared memory
+
+
+def load_shared(shared: Ref, index: Lanes, offsets: Sequence[int] = (0,), words: int = 1, dtype: DTypeLike = F32) -> list[Lanes]:
+    """`words` adjacent words at each of the `offsets`."""
+
+    def write(out: list[str], ref: str, index: str) -> Iterator[str]:
+        yield from _shared_address(ref, index)
+        for offset, names in zip(offsets, batched(out, words)):
+            yield "ld.shared.{} {}, [s+{}]".format(*_vector(names), 4 * offset)
+
+    return assemble(write, shared, index, results=[dtype] * (words * len(offsets)))
+
+
+def store_shared(
+    shared: Ref, index: Lanes, words: Sequence[Lanes], offsets: Sequence[int] = (0,), when: Lanes | None = None
+) -> None:
+    """Stores an equal share of the `words` at each of the `offsets`."""
+
+    def write(_: list[str], ref: str, index: str, names: list[str], when: str | None) -> Iterator[str]:
+        yield from _shared_address(ref, index)
+        for offset, share in zip(offsets, batched(names, len(names) // len(offsets))):
+            kind, source = _vector(share)
+            yield f"{_guard(when)}st.shared.{kind} [s+{4 * offset}], {source}"
+
+    assemble(write, shared, index, list(words), when)
+
+
+def load_fragments(shared: Ref, index: Lanes, offsets: Sequence[int]) -> list[Lanes]:
+    """Right operands for `mma`: four words for each 32 rows of eight float16. A thread names one row."""
+
+    def write(out: list[str], ref: str, index: str) -> Iterator[str]:
+        yield from _shared_address(ref, index)
+        for offset, names in zip(offsets, batched(out, 4)):
+            yield f"ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {_vector(names)[1]}, [s+{4 * offset}]"
+
+    return assemble(write, shared, index, results=[I32] * (4 * len(offsets)))
+
+
+def sync_block() -> None:
+    """Waits for every thread of the block, and for their accesses to shared memory."""
+    assemble(lambda _: ["bar.sync 0"])
+
+
+# Clusters
+
+
+def open_barriers(barriers: Ref, count: int, when: Lanes) -> None:
+    """Sets up `count` barriers of two words, each for one arrival, and waits for the whole cluster."""
+
+    def write(_: list[str], ref: str, when: str) -> Iterator[str]:
+        yield from (f"@{when} mbarrier.init.shared::cta.b64 [{ref}+{8 * n}], 1" for n in range(count))
+        yield from ("fence.mbarrier_init.release.cluster", "barrier.cluster.arrive.aligned", "barrier.cluster.wait.aligned")
+
+    assemble(write, barriers, when)
+
+
+def expect_words(barriers: Ref, index: Index, words: int, when: Lanes) -> None:
+    """Arrives at a barrier, whose phase then ends once that many words have come."""
+
+    def write(_: list[str], ref: str, index: str, when: str) -> Iterator[str]:
+        yield from _shared_address(ref, index)
+        yield f"@{when} mbarrier.arrive.expect_tx.shared::cta.b64 _, [s], {4 * words}"
+
+    assemble(write, barriers, index, when)
+
+
+def await_phase(barriers: Ref, index: Index, parity: Index) -> None:
+    """Waits for the end of a barrier's phase."""
+
+    def write(_: list[str], ref: str, index: str, parity: str) -> Iterator[str]:
+        yield from _shared_address(ref, index)
+        yield from (".reg .pred done", f"WAIT: mbarrier.try_wait.parity.shared::cta.b64 done, [s], {parity}")
+        yield "@!done bra WAIT"
+
+    assemble(write, barriers, index, parity)
+
+
+def send(shared: Ref, index: Lanes, words: Sequence[Lanes], barriers: Ref, barrier: Index, blocks: Sequence[Index]) -> None:
+    """Stores words in the shared memory of the cluster's `blocks`, and counts them at a barrier there."""
+
+    def write(_: list[str], ref: str, index: str, names: list[str], barriers: str, barrier: str, blocks: list[str]) -> Iterator[str]:
+        kind, source = _vector(names)
+        yield from _shared_address(ref, index) + _shared_address(barriers, barrier, "b")
+        yield ".reg .b32 target, counter"
+        for block in blocks:
+            yield from (f"mapa.shared::cluster.u32 target, s, {block}", f"mapa.shared::cluster.u32 counter, b, {block}")
+            yield f"st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.{kind} [target], {source}, [counter]"
+
+    assemble(write, shared, index, list(words), barriers, barrier, list(blocks))
