@@ -6,6 +6,8 @@ import typing as _typing
 
 from jax_lstm._activations import Activation as Activation
 from jax_lstm._config import LSTMConfig as LSTMConfig
+from jax_lstm._importers.flax import from_flax as from_flax
+from jax_lstm._importers.keras import from_keras as from_keras
 from jax_lstm._importers.torch import from_torch as from_torch
 from jax_lstm._importers.torch import to_torch as to_torch
 from jax_lstm._lstm import explain as explain

@@ -128,7 +128,8 @@ class Graph:
         if op not in LSTM_OPERATORS and (function := self._functions.get(node.op_identifier())) is not None:
             return self._add_call(node, function, inputs, attributes, scope)
 
-        for name in sorted(name for name, attribute in attributes.items() if attribute.type == ir.AttributeType.GRAPH):
+        results = {}
+        for name in [name for name, attribute in attributes.items() if attribute.type == ir.AttributeType.GRAPH]:
             body = attributes.pop(name).as_graph()
             inner = dataclasses.replace(
                 scope, location=(*scope.location, f"{name} of {op} {node.name!r}"), block=object()
@@ -137,7 +138,8 @@ class Graph:
             for source in body.inputs:
                 values.pop(source, None)
             values.update(_invariants(op, body, inputs, attributes))
-            inputs = inputs + self._add_graph(body, values, inner)
+            results[name] = self._add_graph(body, values, inner)
+        inputs += [value for name in sorted(results) for value in results[name]]
 
         added = Node(op, node.name or node.op_type, inputs, [], attributes, scope, len(self.nodes))
         depends = _depends(added)
