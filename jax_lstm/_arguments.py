@@ -1,5 +1,6 @@
 """Checks a call's arguments and brings them to the form that the layers take."""
 
+import os
 import warnings
 from collections.abc import Sequence
 from typing import Any, Literal
@@ -18,6 +19,8 @@ type Precision = str | lax.Precision | None
 type Implementation = Literal["mosaic", "xla"] | None
 type Lengths = Int[ArrayLike, " batch"] | Sequence[int]
 
+# A warning points at the first frame outside these.
+_LIBRARIES = (os.path.dirname(__file__) + os.sep, os.path.dirname(jax.__file__) + os.sep)
 # The values of `jax.default_matmul_precision` that TF32-grade products satisfy.
 _AT_MOST_TF32 = {None, "default", "high", "bfloat16", "tensorfloat32", "TF32_TF32_F32"}
 _AT_MOST_TF32 |= {"BF16_BF16_BF16", "BF16_BF16_F32", "F16_F16_F16", "F16_F16_F32"}
@@ -50,7 +53,8 @@ def as_floats(name: str, value: Any, dtype: DTypeLike | None = None) -> Array:
     if getattr(value, "dtype", None) == np.float64 and array.dtype != np.float64:
         remedy = "use float64 throughout" if jax.enable_x64.value else "turn on jax_enable_x64"
         warnings.warn(
-            f"{name} is float64 and is narrowed to {array.dtype}. Convert it yourself, or {remedy}.", stacklevel=2
+            f"{name} is float64 and is narrowed to {array.dtype}. Convert it yourself, or {remedy}.",
+            skip_file_prefixes=_LIBRARIES,
         )
     return array
 

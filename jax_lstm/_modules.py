@@ -75,11 +75,10 @@ def fresh_params(
     shapes = layer_shapes(config, index)
 
     def draw(key: PRNGKeyArray, initializer: Initializer, shape: tuple[int, ...]) -> Array:
-        def gate(key: PRNGKeyArray) -> Array:
-            # Drawn in at least float32, since the orthogonal initializer has no 16-bit form.
-            return jnp.transpose(initializer(key, (*shape[2:], config.hidden_size), state_dtype(dtype)))
-
-        return jax.vmap(gate)(jax.random.split(key, 4 * config.directions)).reshape(shape).astype(dtype)
+        # Drawn in at least float32, since the orthogonal initializer has no 16-bit form.
+        keys = jax.random.split(key, 4 * config.directions)
+        gates = jnp.stack([initializer(key, (*shape[2:], config.hidden_size), state_dtype(dtype)) for key in keys])
+        return jnp.moveaxis(gates, -1, 1).reshape(shape).astype(dtype)
 
     params = {
         name: draw(jax.random.fold_in(key, position), initializer, shapes[name])

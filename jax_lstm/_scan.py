@@ -36,6 +36,9 @@ def scan_layer(
     precision = lax.Precision.HIGHEST if highest else None
     if not time_major:
         x, resets = jax.tree.map(lambda array: array.swapaxes(0, 1), (x, resets))
+    if carry is None:
+        carry = (jnp.zeros((config.directions, x.shape[1], config.hidden_size), dtype),) * 2
+    layer, x, carry, seq_lengths, resets = _shard_by_rows(layer, x, carry, seq_lengths, resets)
 
     real = None
     if seq_lengths is not None:
@@ -65,20 +68,30 @@ def scan_layer(
             return (new_c, new_h), new_h
         return (jnp.where(real, new_c, c), jnp.where(real, new_h, h)), jnp.where(real, new_h, 0)
 
-    first = jax.tree.map(lambda array: array[0], steps)
-    if carry is None:
-        carry = (jnp.zeros_like(projected[0, ..., : config.hidden_size]),) * 2
-    after_first, y = step(carry, first)
+    after_first, y = step(carry, jax.tree.map(lambda array: array[0], steps))
     if len(x) == 1:
         carry, y = after_first, y[None]
     else:
-        # A loop's carry must start with the sharding and the varying mesh axes that a step gives it.
+        # Under `shard_map`, a loop's carry must vary from the start over the mesh axes that a step makes it vary over.
         carry = jax.tree.map(lambda state, like: state + jnp.zeros_like(like), carry, after_first)
         carry, y = lax.scan(step, carry, steps)
 
     y = jnp.concatenate([_flip(y[:, d], reverse) for d, reverse in enumerate(config.reverse)], axis=-1)
     c, h = carry
     return (c.astype(carry_dtype), h.astype(carry_dtype)), (y if time_major else y.swapaxes(0, 1)).astype(out_dtype)
+
+
+def _shard_by_rows(
+    layer: LayerWeights, x: Array, carry: Carry, seq_lengths: Array | None, resets: Array | None
+) -> tuple[LayerWeights, Array, Carry, Array | None, Array | None]:
+    """With explicit mesh axes, splits every argument as the time-major `x` splits its batch, and in no other way."""
+    arguments = layer, x, carry, seq_lengths, resets
+    meshes = [mesh for array in jax.tree.leaves(arguments) if (mesh := jax.typeof(array).sharding.mesh).explicit_axes]
+    if not meshes:
+        return arguments
+    rows = jax.typeof(x).sharding.spec[1]
+    specs = jax.P(), jax.P(None, rows), jax.P(None, rows), jax.P(rows), jax.P(None, rows)
+    return jax.sharding.reshard(arguments, tuple(jax.NamedSharding(meshes[0], spec) for spec in specs))
 
 
 def _flip(sequence: Array, reverse: bool) -> Array:

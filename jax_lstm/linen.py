@@ -132,22 +132,9 @@ class LSTM(nn.Module):
     @nn.nowrap
     def init(self, rngs: Any, *args: Any, method: Any = None, **kwargs: Any) -> Any:
         """Flax's `init`. It checks the arguments and makes the parameters, but compiles and runs no layer."""
-
-        def prepare(
-            module: LSTM,
-            x: ArrayLike,
-            *,
-            initial_carry: Carry | None = None,
-            seq_lengths: Lengths | None = None,
-            resets: ArrayLike | None = None,
-            return_carry: bool | None = None,
-            deterministic: bool | None = None,
-        ) -> None:
-            module._prepare(x, initial_carry, seq_lengths, resets)
-
         # A subclass's own `__call__` may make further variables, and intermediates need the real call.
         if method is None and type(self).__call__ is LSTM.__call__ and not kwargs.get("capture_intermediates"):
-            method = prepare
+            method = LSTM._initialize
         return super().init(rngs, *args, method=method, **kwargs)
 
     @nn.nowrap
@@ -176,10 +163,25 @@ class LSTM(nn.Module):
         return _modules.plain_config(input_size, self.features, self.num_layers, self.bidirectional)
 
     @nn.compact
+    def _initialize(
+        self,
+        x: ArrayLike,
+        *,
+        initial_carry: Carry | None = None,
+        seq_lengths: Lengths | None = None,
+        resets: ArrayLike | None = None,
+        return_carry: bool | None = None,
+        deterministic: bool | None = None,
+    ) -> None:
+        self._prepare(x, initial_carry, seq_lengths, resets)
+
+    @nn.nowrap
     def _prepare(
         self, x: ArrayLike, initial_carry: Carry | None, seq_lengths: Lengths | None, resets: ArrayLike | None
     ) -> _lstm.Call:
         x = _modules.module_input(x, self.dtype, self.time_major)
+        if self.has_variable("params", extra := _modules.layer_name(self.num_layers)):
+            raise ValueError(f"The parameters hold {extra}, but this module has {self.num_layers} layer(s).")
         params = {}
         for index in range(self.num_layers):
             name = _modules.layer_name(index)

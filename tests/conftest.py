@@ -24,3 +24,11 @@ def data():
     if not (folder := os.environ.get("JAX_LSTM_TEST_DATA")):
         pytest.skip("needs real models: set JAX_LSTM_TEST_DATA to their folder")
     return Path(folder).resolve()
+
+
+@pytest.fixture
+def strict_cpu():
+    """Runs a test on the CPU, even beside a GPU, with implicit dtype and rank promotion forbidden."""
+    cpu = jax.devices("cpu")[0]
+    with jax.default_device(cpu), jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
+        yield
