@@ -1,6 +1,7 @@
 """ONNX's LSTM operator: its attributes and layouts in terms of ours. Nothing here needs the onnx package."""
 
 import dataclasses
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -29,6 +30,8 @@ ATTRIBUTES = (
 # Where our gates (i, f, g, o) are among ONNX's (i, o, f, c), and our peepholes (i, f, o) among its (i, o, f).
 _GATES = (0, 2, 3, 1)
 _PEEPHOLES = (0, 2, 1)
+# onnxruntime takes 0 for all three. The specification has 1 for the first and is silent on the others.
+_DISPUTED_DEFAULTS = {"thresholdedrelu": 1.0, "affine": 0.0, "scaledtanh": 0.0}
 
 
 def onnx_lstm(
@@ -150,6 +153,13 @@ def _activations(attributes: Mapping[str, Any], directions: int) -> Any:
     for name in names:
         default = Activation(_text(name))
         taken = {key: next(values, None) for key, values in constants.items() if getattr(default, key) is not None}
+        if None in taken.values() and (value := _DISPUTED_DEFAULTS.get(default.name)) is not None:
+            warnings.warn(
+                f"{_text(name)} lacks its activation_alpha or activation_beta, on whose defaults runtimes differ. "
+                f"It gets {value}: set the attribute if that is not what the model means.",
+                stacklevel=4,
+            )
+            taken = {key: value if given is None else given for key, given in taken.items()}
         functions.append(Activation(default.name, **taken))
     return tuple(zip(functions[0::3], functions[1::3], functions[2::3], strict=True))
 

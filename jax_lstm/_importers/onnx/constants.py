@@ -5,7 +5,7 @@ Both go one node at a time, so that a result's size is known, and charged to the
 
 import dataclasses
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import onnx
@@ -14,34 +14,15 @@ import onnx_ir as ir
 from jax_lstm._importers.onnx.files import ModelFile
 from jax_lstm._importers.onnx.graph import LSTM_OPERATORS, Depends, Graph, Node, Value
 from jax_lstm._importers.onnx.limits import MAX_RANK, Budget, LimitError
+from jax_lstm._importers.onnx.operators import Unevaluable, as_proto, compute, cost, is_evaluated
 
-# Operators whose output has only elements of their first input. Concat takes them from every input.
-MOVES = frozenset(
-    {"Cast", "CastLike", "Concat", "Expand", "Flatten", "Gather", "Reshape"}
-    | {"Slice", "Split", "Squeeze", "Tile", "Transpose", "Unsqueeze"}
-)
-# The operators that are evaluated. Each one's time and memory follow from its operands' sizes.
-_EVALUATED = MOVES | {
-    *("Constant", "ConstantOfShape", "Range", "Pad", "Where", "DequantizeLinear", "QuantizeLinear", "MatMul", "Gemm"),
-    *("Add", "Sub", "Mul", "Div", "Mod", "Neg", "Abs", "Sign", "Pow", "Sqrt", "Reciprocal", "Exp", "Log", "Sum"),
-    *("Min", "Max", "Clip", "Round", "Floor", "Ceil", "Relu", "Sigmoid", "Tanh"),
-    *("Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual", "Not", "And", "Or"),
-    *("ReduceL1", "ReduceL2", "ReduceMax", "ReduceMin", "ReduceMean", "ReduceProd", "ReduceSum", "ReduceSumSquare"),
-}
-# The evaluator has these only from this opset, which computes the same for the operands of the earlier ones.
-_QUANTIZATION = ("DequantizeLinear", "QuantizeLinear")
-_QUANTIZATION_OPSET = 21
+# Their last input is a shape, whose length becomes a rank.
+_TAKE_SHAPES = ("Reshape", "Expand", "ConstantOfShape")
 # Inference is shown the elements of operands up to this size: shapes, axes and bounds.
 _SHOWN_SIZE = 1024
-# A product is charged one byte for this many multiplications.
-_PRODUCTS_PER_BYTE = 64
 
 type Dims = tuple[int | str, ...]
 type Sizes = Callable[[Value], Sequence[int]]
-
-
-class Unevaluable(ValueError):
-    """A value that loading cannot compute. The message completes "it comes from ..."."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,8 +55,12 @@ class Constants:
         self._arrays: dict[Value, np.ndarray] = {}
         self._types: dict[Value, TensorType] = {}
 
-    def evaluate(self, value: Value, sizes: Sizes | None = None) -> np.ndarray:
-        """Computes a value from stored tensors. `sizes` stands in for the shapes of tensors that depend on inputs."""
+    def evaluate(self, value: Value, sizes: Sizes | None = None, largest: float = math.inf) -> np.ndarray:
+        """Computes a value from stored tensors.
+
+        `sizes` stands in for the shapes of tensors that depend on inputs. What is computed from those may
+        have `largest` elements.
+        """
         sized: dict[Value, np.ndarray] = {}
 
         def known(value: Value) -> np.ndarray | None:
@@ -99,7 +84,7 @@ class Constants:
             return get(value)
         for node in self.graph.upstream([value], operands):
             if any(known(output) is None for output in node.outputs):
-                results = self._run(node, get, sizes or self._fixed_sizes)
+                results = self._run(node, get, sizes or self._fixed_sizes, largest)
                 for output, array in zip(node.outputs, results, strict=False):
                     (sized if output.depends else self._arrays)[output] = array
         return get(value)
@@ -116,7 +101,7 @@ class Constants:
     def infer(self, node: Node, types: Sequence[TensorType], arrays: Sequence[np.ndarray | None]) -> list[TensorType]:
         """The types of a node's outputs, given its inputs' types and those of their values that are known."""
         self.budget.operate()
-        proto, opset = _proto(node, self._file)
+        proto, opset = as_proto(node, self._file)
         input_types = {f"in{i}": onnx.helper.make_tensor_type_proto(t.dtype, t.dims) for i, t in enumerate(types)}
         shown = {
             f"in{i}": onnx.numpy_helper.from_array(array)
@@ -148,7 +133,7 @@ class Constants:
         types = [self._known_type(value) for value in node.inputs]
         if node.op in ("If", "Loop", "Scan") or "." in node.op:
             return []
-        if node.op in ("Reshape", "Expand", "ConstantOfShape") and types and not types[-1].fits(MAX_RANK):
+        if node.op in _TAKE_SHAPES and types and not types[-1].fits(MAX_RANK):
             return [TensorType(types[0].dtype if node.op != "ConstantOfShape" else 0)]
         try:
             arrays = [
@@ -173,7 +158,9 @@ class Constants:
             shapes = [(first, directions, second, hidden), *[(directions, second, hidden)] * 2]
         return [TensorType(x.dtype or self._known_type(node.input(3)).dtype, shape) for shape in shapes]
 
-    def _run(self, node: Node, get: Callable[[Value], np.ndarray], sizes: Sizes) -> Sequence[np.ndarray]:
+    def _run(
+        self, node: Node, get: Callable[[Value], np.ndarray], sizes: Sizes, largest: float
+    ) -> Sequence[np.ndarray]:
         first = node.input(0)
         if node.op in ("Shape", "Size") and first:
             shape = np.array(sizes(first) if first.depends else get(first).shape, np.int64)
@@ -181,57 +168,29 @@ class Constants:
         if node.op == "If" and first and not first.depends:
             branch = node.inputs[1 + len(node.outputs) * bool(get(first).all()) :]  # else_branch comes first
             return [get(value) for value in branch[: len(node.outputs)] if value]
-        if _operator(node) not in _EVALUATED:
+        if not is_evaluated(node):
             raise Unevaluable(f"{node}, which loading does not evaluate")
 
-        read = node.element_inputs()
+        read = set(node.element_inputs())
         arrays = [value and (get(value) if value in read else self._empty_like(value)) for value in node.inputs]
         types = [TensorType.of(array) for array in arrays]
-        if node.op in ("Reshape", "Expand", "ConstantOfShape") and types and not types[-1].fits(MAX_RANK):
+        if node.op in _TAKE_SHAPES and types and not types[-1].fits(MAX_RANK):
             raise LimitError(f"In the model, {node} asks for a tensor with over {MAX_RANK} axes")
-        for output in self.infer(node, types, arrays):
-            if (count := output.size) is None or output.dtype in (0, onnx.TensorProto.STRING):
-                raise Unevaluable(f"{node}, whose size is not known beforehand")
-            if node.op in ("MatMul", "Gemm") and arrays[0] is not None and arrays[0].ndim:
-                count += count * arrays[0].shape[-1 - bool(node.attribute("transA"))] // (4 * _PRODUCTS_PER_BYTE)
-            # Narrow types are computed in float32, and an operand may be a view of far fewer elements.
-            count = max(count, sum(a.size for a in arrays if a is not None and node.op not in MOVES))
-            self.budget.allocate(count * max(4, ir.DataType(output.dtype).numpy().itemsize), f"In the model, {node}")
-        return _compute(node, *_proto(node, self._file), {f"in{i}": a for i, a in enumerate(arrays) if a is not None})
+        outputs = self.infer(node, types, arrays)
+        if any(output.size is None or output.dtype in (0, onnx.TensorProto.STRING) for output in outputs):
+            raise Unevaluable(f"{node}, whose size is not known beforehand")
+        count, dtype = sum(output.size or 0 for output in outputs), ir.DataType(outputs[0].dtype).numpy()
+        if count > largest and node.outputs[0].depends:
+            raise Unevaluable(f"{node}, which grows with the input")
+        if not count:  # The evaluator may build a huge tensor on its way to an empty one.
+            return [np.empty(tuple(map(int, output.dims or ())), dtype) for output in outputs]
+        self.budget.allocate(cost(node, arrays, count, dtype), f"In the model, {node}")
+        return compute(node, self._file, arrays)
 
     def _empty_like(self, value: Value) -> np.ndarray:
         if not (dtype := self.type_of(value).dtype):
             raise Unevaluable(f"the type of {value.name!r}, which the model does not state")
         return np.empty(0, ir.DataType(dtype).numpy())
-
-
-def _compute(node: Node, proto: onnx.NodeProto, opset: int, feeds: Mapping[str, np.ndarray]) -> list[np.ndarray]:
-    from onnx.reference import ReferenceEvaluator  # Slow to import, and most files store their weights as they are.
-
-    untyped = onnx.helper.make_empty_tensor_value_info
-    graph = onnx.helper.make_graph([proto], "constant", list(map(untyped, feeds)), list(map(untyped, proto.output)))
-    try:
-        return [np.asarray(array) for array in ReferenceEvaluator(graph, opsets={"": opset}).run(None, dict(feeds))]
-    except Exception as error:  # The evaluator passes on whatever NumPy raises.
-        raise Unevaluable(f"{node}, which fails ({error})") from error
-
-
-def _operator(node: Node) -> str:
-    """onnxruntime's quantizer may write its own twins of the quantization operators."""
-    twin = node.op.removeprefix("com.microsoft.")
-    return twin if twin in _QUANTIZATION else node.op
-
-
-def _proto(node: Node, file: ModelFile) -> tuple[onnx.NodeProto, int]:
-    """A node on its own, with its inputs named `in0`, `in1`..., and the opset to read it by."""
-    op = _operator(node)
-    inputs = [f"in{i}" if value else "" for i, value in enumerate(node.inputs)]
-    proto = onnx.helper.make_node(op, inputs, [f"out{i}" for i in range(len(node.outputs))])
-    for name, attribute in node.attributes.items():
-        # A tensor goes through the file's checks: the evaluator would open external data by itself.
-        value = ir.Tensor(file.read(attribute.value)) if attribute.type == ir.AttributeType.TENSOR else attribute.value
-        proto.attribute.append(ir.serde.serialize_attribute(ir.Attr(name, attribute.type, value)))
-    return proto, max(node.scope.opset, _QUANTIZATION_OPSET) if op in _QUANTIZATION else node.scope.opset
 
 
 def _dims(tensor: onnx.TypeProto.Tensor) -> Dims | None:

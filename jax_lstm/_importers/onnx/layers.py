@@ -9,8 +9,9 @@ import onnx_ir as ir
 
 from jax_lstm._config import LSTMConfig
 from jax_lstm._importers.arrays import as_floats
-from jax_lstm._importers.onnx.constants import MOVES, Constants, TensorType, Unevaluable
+from jax_lstm._importers.onnx.constants import Constants, TensorType
 from jax_lstm._importers.onnx.graph import QUANTIZED_LSTM, Depends, Node, Value
+from jax_lstm._importers.onnx.operators import MOVES, Unevaluable
 from jax_lstm._onnx_operator import is_batch_major, operator_config, operator_layer
 from jax_lstm._weights import LayerWeights
 

@@ -1,11 +1,11 @@
 """What reading one model may cost, so that a small file cannot take unbounded time or memory."""
 
 BASE_BYTES = 256 * 2**20
-BYTES_PER_STORED_BYTE = 8
+BYTES_PER_STORED_BYTE = 16
 MAX_NESTING = 32
 MAX_RANK = 16
-MAX_EXPANDED_NODES = 100_000
-MAX_OPERATIONS = 20_000
+MAX_EXPANDED_NODES = 50_000
+MAX_OPERATIONS = 10_000
 MAX_VISITS = 2_000_000
 
 

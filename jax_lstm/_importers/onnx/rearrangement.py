@@ -13,9 +13,11 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from jax_lstm._importers.onnx.constants import Constants, TensorType, Unevaluable
+from jax_lstm._importers.onnx.constants import Constants, TensorType
 from jax_lstm._importers.onnx.graph import Node, Value
 from jax_lstm._importers.onnx.layers import Layer
+from jax_lstm._importers.onnx.limits import MAX_RANK
+from jax_lstm._importers.onnx.operators import Unevaluable
 
 _RESHAPES = ("Reshape", "Squeeze", "Unsqueeze", "Flatten")
 _SELECTIONS = ("Slice", "Gather", "Split")
@@ -109,7 +111,9 @@ class _Trace:
             like = node.input(1)
             self._require_lossless(self._constants.type_of(like).dtype if like else node.attribute("to"))
             return [view]
-        operands = [value and self._constants.evaluate(value, self._sizes_of) for value in node.inputs[len(views) :]]
+        operands = [
+            value and self._constants.evaluate(value, self._sizes_of, MAX_RANK) for value in node.inputs[len(views) :]
+        ]
         if node.op == "Dropout":
             if len(operands) > 1 and np.any(operands[1]) and (operands[0] is None or np.any(operands[0])):
                 raise _Unproven  # It is in training mode.

@@ -20,8 +20,9 @@ from jax_lstm._onnx_files import OnnxSource, OnnxStack
 from jax_lstm._weights import LSTMWeights
 
 _SHARED = ("hidden_size", "direction", "peepholes", "activations", "clip", "input_forget")
-# Whoever called load_onnx.
-_CALLER = 4
+_UNDECOMPOSE = "Use an export that keeps the LSTM operator, or read the original model with from_torch or from_keras."
+# From _warn up to the code that called load_onnx.
+_CALLER = 5
 
 
 @dataclasses.dataclass
@@ -94,6 +95,8 @@ class _Model:
                 f"{first.name!r} is a DynamicQuantizeLSTM. Its weights are dequantized, so the result is the float "
                 "model's: onnxruntime also quantizes the activations, and differs by that error."
             )
+        if _resembles_cell(_in_loops(self._graph.nodes)):
+            _warn(f"A loop in the model looks like a further, decomposed LSTM, which is not loaded. {_UNDECOMPOSE}")
         lengths = first.lengths(self._constants)
         if isinstance(lengths, tuple):
             _warn(
@@ -208,15 +211,25 @@ def _unique(names: Sequence[str]) -> list[str]:
 
 
 def _instead_of_lstm(nodes: Sequence[Node]) -> str:
-    counts = collections.Counter(node.op for node in nodes)
-    if others := [op for op in counts if op in ("GRU", "RNN") or ("." in op and "lstm" in op.lower())]:
+    operators = sorted({node.op for node in nodes})
+    if others := [op for op in operators if op in ("GRU", "RNN") or ("." in op and "lstm" in op.lower())]:
         return f"Its recurrent layers are {' and '.join(others)} nodes, which need another library."
-    if counts["Sigmoid"] + counts["HardSigmoid"] and counts["Tanh"] >= 2 and counts["Mul"] >= 3:
+    if _resembles_cell(nodes) or any(node.op in ("MatMul", "Gemm") for node in _in_loops(nodes)):
         return (
-            "It has the sigmoids, tanhs and products of one, so its exporter probably decomposed the LSTM. "
-            "Use an export that keeps the LSTM operator, or read the original model with from_torch or from_keras."
+            f"It has the arithmetic of a recurrent cell, so its exporter probably decomposed the LSTM. {_UNDECOMPOSE}"
         )
     return "Check that it is the right file: a model may come in several parts."
+
+
+def _resembles_cell(nodes: Sequence[Node]) -> bool:
+    counts = collections.Counter(node.op for node in nodes)
+    return (
+        counts["Sigmoid"] + counts["HardSigmoid"] + counts["Clip"] >= 1 and counts["Tanh"] >= 2 and counts["Mul"] >= 3
+    )
+
+
+def _in_loops(nodes: Sequence[Node]) -> list[Node]:
+    return [node for node in nodes if any(place.startswith("body of") for place in node.scope.location)]
 
 
 @contextlib.contextmanager
@@ -228,4 +241,4 @@ def _naming(name: str) -> Iterator[None]:
 
 
 def _warn(message: str) -> None:
-    warnings.warn(message, stacklevel=_CALLER + 1)
+    warnings.warn(message, stacklevel=_CALLER)
