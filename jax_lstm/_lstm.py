@@ -56,14 +56,14 @@ def explain(
 
     It raises what `lstm` would raise. A `jax.ShapeDtypeStruct` may stand for any array.
     """
-    arguments = (weights, x, initial_carry, seq_lengths, resets)
+    arguments = weights, x, initial_carry, seq_lengths, resets, time_major, precision, implementation
     leaves, tree = jax.tree.flatten(arguments)
     abstract = {index: leaf for index, leaf in enumerate(leaves) if isinstance(leaf, jax.ShapeDtypeStruct)}
     choices = []
 
     def choose(tracers: dict[int, Array]) -> None:
-        arrays = tree.unflatten(tracers.get(index, leaf) for index, leaf in enumerate(leaves))
-        choices.append(prepare(*arrays, time_major, precision, implementation).choice)  # type: ignore[call-arg]
+        arrays = jax.tree.unflatten(tree, (tracers.get(index, leaf) for index, leaf in enumerate(leaves)))
+        choices.append(prepare(*arrays).choice)
 
     jax.eval_shape(choose, abstract)
     return "nothing to run: the input is empty" if choices[0] is None else str(choices[0])

@@ -108,8 +108,8 @@ def _pack(arrays: LayerParams, dtype: DTypeLike, to_tf32: bool) -> LayerParams:
 
 def module_input(x: ArrayLike, dtype: DTypeLike | None, time_major: bool) -> Float[Array, "batch time input"]:
     """The input in the module's `dtype`. Narrowing that was asked for gets no warning."""
-    if dtype is not None and jnp.issubdtype((x := jnp.asarray(x)).dtype, jnp.floating):
-        x = x.astype(dtype)
+    if dtype is not None and jnp.issubdtype((array := jnp.asarray(x)).dtype, jnp.floating):
+        x = array.astype(dtype)
     return _arguments.as_input(x, time_major, features=None)
 
 

@@ -2,23 +2,18 @@
 
 import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 import flax.linen as nn
 from jax.nn.initializers import Initializer
 from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray
 
-import jax_lstm
 from jax_lstm import _lstm, _modules
 from jax_lstm._arguments import Implementation, Lengths, Precision
 from jax_lstm._config import LSTMConfig
+from jax_lstm._onnx_files import OnnxSource, load_onnx
 from jax_lstm._weights import Carry, LayerWeights, LSTMWeights, check_weights
-
-if TYPE_CHECKING:
-    import os
-
-    import onnx
 
 __all__ = ["LSTM"]
 
@@ -102,11 +97,9 @@ class LSTM(nn.Module):
         return cls(*_modules.sizes(weights.config), _source=_Source(weights.config, weights.layers), **options)
 
     @classmethod
-    def from_onnx(
-        cls, model: "str | os.PathLike[str] | onnx.ModelProto", node: str | None = None, **options: Any
-    ) -> Self:
-        """`from_weights` of `load_onnx(model, node)`."""
-        return cls.from_weights(jax_lstm.load_onnx(model, node=node), **options)
+    def from_onnx(cls, path_or_model_proto: OnnxSource, node: str | None = None, **options: Any) -> Self:
+        """`from_weights` of what `load_onnx` reads."""
+        return cls.from_weights(load_onnx(path_or_model_proto, node), **options)
 
     @nn.compact
     def __call__(
@@ -182,7 +175,7 @@ class LSTM(nn.Module):
         x = _modules.module_input(x, self.dtype, self.time_major)
         if self.has_variable("params", extra := _modules.layer_name(self.num_layers)):
             raise ValueError(f"The parameters hold {extra}, but this module has {self.num_layers} layer(s).")
-        params = {}
+        params: dict[str, _modules.LayerParams] = {}
         for index in range(self.num_layers):
             name = _modules.layer_name(index)
             # `param` would trace the init hook again in every `apply`, only to compare shapes, as `prepare` does.

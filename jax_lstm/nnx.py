@@ -1,23 +1,18 @@
 """The LSTM as a Flax NNX module."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 from flax import nnx
 from jax.nn.initializers import Initializer
 from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Bool, Float
 
-import jax_lstm
 from jax_lstm import _lstm, _modules
 from jax_lstm._arguments import Implementation, Lengths, Precision
 from jax_lstm._config import LSTMConfig
+from jax_lstm._onnx_files import OnnxSource, load_onnx
 from jax_lstm._weights import Carry, LayerWeights, LSTMWeights, check_weights
-
-if TYPE_CHECKING:
-    import os
-
-    import onnx
 
 __all__ = ["LSTM"]
 
@@ -117,11 +112,9 @@ class LSTM(nnx.Module):
         return cls.from_config(weights.config, _layers=weights.layers, **options)
 
     @classmethod
-    def from_onnx(
-        cls, model: "str | os.PathLike[str] | onnx.ModelProto", node: str | None = None, **options: Any
-    ) -> Self:
-        """`from_weights` of `load_onnx(model, node)`."""
-        return cls.from_weights(jax_lstm.load_onnx(model, node=node), **options)
+    def from_onnx(cls, path_or_model_proto: OnnxSource, node: str | None = None, **options: Any) -> Self:
+        """`from_weights` of what `load_onnx` reads."""
+        return cls.from_weights(load_onnx(path_or_model_proto, node), **options)
 
     def __call__(
         self,

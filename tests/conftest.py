@@ -11,11 +11,13 @@ import pytest
 jax.config.update("jax_num_cpu_devices", 2)
 
 
+def has_hopper():
+    return getattr(jax.devices()[0], "compute_capability", None) == "9.0"
+
+
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu"):
-        device = jax.devices()[0]
-        if getattr(device, "compute_capability", None) != "9.0":
-            pytest.skip(f"needs a Hopper GPU, and the default device is {device.device_kind}")
+    if item.get_closest_marker("gpu") and not has_hopper():
+        pytest.skip(f"needs a Hopper GPU, and the default device is {jax.devices()[0].device_kind}")
 
 
 @pytest.fixture(scope="session")

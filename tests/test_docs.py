@@ -1,0 +1,60 @@
+"""Runs the Python blocks of the README and of every page under docs/.
+
+A page's blocks run in order, in one namespace that starts empty, in a temporary folder. The folder holds the files of
+JAX_LSTM_TEST_DATA or, without them, a `segmentation-3.0.onnx` with random weights. A block inside an HTML comment runs
+too, which serves for set-up that a reader need not see. A line `<!-- needs: gpu -->` just before a block leaves it out
+where there is no Hopper GPU; `data` stands for the real models, and any other word for a module that must be installed.
+"""
+
+import doctest
+import importlib.util
+import os
+import re
+import shutil
+import textwrap
+from pathlib import Path
+
+import pytest
+
+import jax_lstm
+import quickstart
+from conftest import has_hopper
+
+ROOT = Path(__file__).parents[1]
+BLOCK = re.compile(r"(?:<!-- needs: ([\w, ]+) -->\s*)?^ *```py(?:thon)?\n(.*?)^ *```", re.MULTILINE | re.DOTALL)
+PAGES = [page for page in [*ROOT.glob("README.md"), *sorted(ROOT.glob("docs/*.md"))] if BLOCK.search(page.read_text())]
+DATA = os.environ.get("JAX_LSTM_TEST_DATA")
+
+
+def available(need):
+    if need == "gpu":
+        return has_hopper()
+    return bool(DATA) if need == "data" else importlib.util.find_spec(need) is not None
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_page(page, tmp_path, monkeypatch):
+    if DATA:
+        for file in filter(Path.is_file, Path(DATA).iterdir()):
+            shutil.copyfile(file, tmp_path / file.name)
+    else:
+        quickstart.write_model(tmp_path / "segmentation-3.0.onnx")
+    monkeypatch.chdir(tmp_path)
+
+    text, namespace, lacking = page.read_text(), {"__name__": "__main__"}, set()
+    for block in BLOCK.finditer(text):
+        if missing := {need for need in re.findall(r"\w+", block[1] or "") if not available(need)}:
+            lacking |= missing
+            continue
+        # Blank lines in front make a traceback give the page's own line numbers.
+        code = "\n" * text.count("\n", 0, block.start(2)) + textwrap.dedent(block[2])
+        exec(compile(code, page, "exec"), namespace)
+    if lacking:
+        pytest.skip(f"ran all but the blocks that need {', '.join(sorted(lacking))}")
+
+
+@pytest.mark.usefixtures("strict_cpu")
+@pytest.mark.parametrize("name", ["linen", "nnx"])
+def test_docstring_examples(name):
+    results = doctest.testmod(getattr(jax_lstm, name))
+    assert results.attempted and not results.failed
