@@ -1,66 +1,158 @@
 """Which implementation runs a layer, and why."""
 
 import dataclasses
-from typing import Literal
+import functools
+import pathlib
+import warnings
 
+import jax
+import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int
 
+import pallas_kernels
+from jax_lstm._activations import STANDARD_ACTIVATIONS
+from jax_lstm._arguments import Implementation
 from jax_lstm._config import LSTMConfig
+from jax_lstm._fused import fused_layer
+from jax_lstm._passes import Launch
 from jax_lstm._scan import scan_layer
-from jax_lstm._weights import LayerWeights
+from jax_lstm._weights import Carry, LayerWeights
 
-type Implementation = Literal["mosaic", "xla"]
-type Carry = tuple[Float[Array, "directions batch hidden"], Float[Array, "directions batch hidden"]]
+# Up to this many steps, loading the weights on chip costs more than keeping them there saves.
+FEW_STEPS = 2
+# The kernels use Hopper's own instructions, which neither earlier nor later GPUs have.
+COMPUTE_CAPABILITY = "9.0"
+KERNEL_DTYPES = (jnp.float32, jnp.bfloat16, jnp.float16)
 
 
 @dataclasses.dataclass(frozen=True)
-class Choice:
-    """The static decision for one call. Its text is what `explain` shows."""
+class Scan:
+    """The choice of the scan path. It `warns` when a GPU was to run the call and the kernels cannot."""
 
     time_major: bool
     highest: bool
     reason: str
+    warns: bool = False
 
     def __str__(self) -> str:
-        return f"xla: {self.reason}"
+        return f"xla: lax.scan, because {self.reason}"
+
+
+@dataclasses.dataclass(frozen=True)
+class Kernels:
+    """The choice of the kernels. A `portable` call becomes a scan if it is compiled for a device other than a GPU."""
+
+    options: pallas_kernels.Options
+    geometry: pallas_kernels.Geometry
+    portable: bool
+
+    def __str__(self) -> str:
+        return f"mosaic: {self.geometry}"
+
+
+type Choice = Scan | Kernels
 
 
 def choose(
     config: LSTMConfig,
-    x: Float[Array, "_ _ input"],
+    x: Float[Array, "batch time input"],
     *,
     time_major: bool,
     highest: bool,
-    implementation: Implementation | None,
+    implementation: Implementation,
     weights_dtype: DTypeLike,
 ) -> Choice:
-    """Decide from shapes, dtypes and the device how the layers of a stack run."""
-    if implementation == "mosaic":
-        raise ValueError('implementation="mosaic" cannot run this call: there are no kernels yet.')
-    return Choice(time_major, highest, "the scan path")
+    """Decides from shapes, dtypes and the device how the layers of a stack run, for an input that is not empty."""
+    scan = functools.partial(Scan, time_major, highest)
+    if implementation == "xla":
+        return scan('implementation="xla" asks for it')
+
+    steps, batch = x.shape[:2] if time_major else x.shape[1::-1]
+    gpus = _gpus(x)
+    if implementation is None and not gpus:
+        return scan("the call does not run on a GPU")
+    if implementation is None and steps <= FEW_STEPS:
+        return scan(f"it is the faster for {FEW_STEPS} steps or fewer")
+
+    reason = _gpu_refusal(gpus) or _cell_refusal(config) or _dtype_refusal(x.dtype, weights_dtype)
+    if reason is None:
+        device = pallas_kernels.Device(min(gpu.core_count for gpu in gpus)) if gpus else pallas_kernels.Device()
+        reason = pallas_kernels.refusal(config.hidden_size, highest, device)
+    if reason is None:
+        geometry = pallas_kernels.plan(config.hidden_size, batch, config.directions, highest, device)
+        options = pallas_kernels.Options(config.reverse, time_major, highest, device)
+        return Kernels(options, geometry, portable=implementation is None)
+    if implementation is None:
+        return scan(reason, warns=True)
+    raise ValueError(f'implementation="mosaic" cannot run this call: {reason}. Pass implementation="xla" or None.')
 
 
 def run_layer(
     choice: Choice,
     layer: LayerWeights,
     config: LSTMConfig,
-    x: Float[Array, "_ _ input"],
+    x: Float[Array, "batch time input"],
     carry: Carry | None,
     seq_lengths: Int[Array, " batch"] | None,
-    resets: Bool[Array, "_ _"] | None,
+    resets: Bool[Array, "batch time"] | None,
     *,
     out_dtype: DTypeLike,
-) -> tuple[Carry, Float[Array, "_ _ output"]]:
-    """Run one layer, in all its directions, as `choice` says."""
+) -> tuple[Carry, Float[Array, "batch time output"]]:
+    """Runs one layer, in all its directions, as `choice` says."""
+    out_dtype = jnp.dtype(out_dtype)
+    if isinstance(choice, Kernels):
+        launch = Launch(config, choice.options, out_dtype, choice.portable)
+        return fused_layer(layer, x, carry, seq_lengths, resets, launch=launch)
+    if choice.warns:
+        _warn_once(choice.reason)
+    time_major, highest = choice.time_major, choice.highest
     return scan_layer(
-        layer,
-        config,
-        x,
-        carry,
-        seq_lengths,
-        resets,
-        time_major=choice.time_major,
-        highest=choice.highest,
-        out_dtype=out_dtype,
+        layer, config, x, carry, seq_lengths, resets, time_major=time_major, highest=highest, out_dtype=out_dtype
+    )
+
+
+def _gpus(x: Float[Array, "batch time input"]) -> list[jax.Device]:
+    """The GPUs that may run a call on `x`: those that hold it, or any of this process's if it is being traced."""
+    if isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer):
+        devices = list(x.sharding.addressable_devices)
+    else:
+        devices = jax.local_devices()
+    return [device for device in devices if device.platform == "gpu"]
+
+
+def _gpu_refusal(gpus: list[jax.Device]) -> str | None:
+    for gpu in gpus:
+        if gpu.compute_capability != COMPUTE_CAPABILITY:
+            return (
+                f"the kernels need a Hopper GPU (compute capability {COMPUTE_CAPABILITY}), "
+                f"and {gpu.device_kind} has {gpu.compute_capability}"
+            )
+    return None
+
+
+def _cell_refusal(config: LSTMConfig) -> str | None:
+    extras = {
+        "peepholes": config.peepholes,
+        "other activations": any(triple != STANDARD_ACTIVATIONS for triple in config.activations or ()),
+        "clip": config.clip is not None,
+        "input_forget": config.input_forget,
+    }
+    present = [name for name, has in extras.items() if has]
+    return f"the kernels compute the standard cell only, and this one has {' and '.join(present)}" if present else None
+
+
+def _dtype_refusal(input_dtype: DTypeLike, weights_dtype: DTypeLike) -> str | None:
+    for name, dtype in (("the input is", input_dtype), ("the weights are", weights_dtype)):
+        if jnp.dtype(dtype) not in KERNEL_DTYPES:
+            return f"the kernels take float32, bfloat16 and float16, and {name} {jnp.dtype(dtype)}"
+    return None
+
+
+@functools.cache
+def _warn_once(reason: str) -> None:
+    warnings.warn(
+        f"jax_lstm runs this LSTM as a lax.scan, which is much slower than its GPU kernels: {reason}. "
+        'Pass implementation="xla" to ask for that without a warning.',
+        skip_file_prefixes=(str(pathlib.Path(__file__).parent),),
     )

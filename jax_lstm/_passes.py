@@ -1,0 +1,173 @@
+"""The forward and backward passes: the kernels, or the scan path wherever those cannot give the result.
+
+That is when the wide kernels stall, and when a call traced for a GPU is compiled for another device. The
+choice is made on each shard and below `vmap`, so it needs no communication and stays a real branch.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple, NoReturn
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+from jaxtyping import Array, Bool, Float, Int
+
+import pallas_kernels
+from jax_lstm._batching import Batched, RowAxes
+from jax_lstm._config import LSTMConfig
+from jax_lstm._mesh_types import Arrays
+from jax_lstm._scan import scan_layer
+from jax_lstm._weights import Carry, LayerWeights
+
+
+class Inputs(NamedTuple):
+    """What a layer reads. With `time_major`, time and batch change places."""
+
+    x: Float[Array, "*members batch time input"]
+    w: Float[Array, "*members directions gates input"]
+    r: Float[Array, "*members directions gates hidden"]
+    b: Float[Array, "*members directions gates"]
+    carry: Carry | None
+    lengths: Int[Array, "*members batch"] | None
+    resets: Bool[Array, "*members batch time"] | None
+
+
+class Tape(NamedTuple):
+    """What the forward pass leaves for the backward pass."""
+
+    saved: pallas_kernels.Saved | None
+    stalled: Bool[Array, "*members batch"] | None
+
+
+type Forward = tuple[Carry, Float[Array, "*members batch time output"], Tape]
+# The cotangents of the pre-activations, of the same summed over time, and of the initial carry.
+type Backward = tuple[
+    Float[Array, "*members batch time directions gates"], Float[Array, "*members directions batch gates"], Carry
+]
+
+
+@dataclasses.dataclass(frozen=True)
+class Launch:
+    """All that is static about a layer on the kernels. A `portable` one also compiles for devices other than GPUs."""
+
+    config: LSTMConfig
+    options: pallas_kernels.Options
+    out_dtype: DTypeLike
+    portable: bool
+
+    @property
+    def row_axis(self) -> int:
+        return 1 if self.options.time_major else 0
+
+    @property
+    def time_axis(self) -> int:
+        return 1 - self.row_axis
+
+    @property
+    def input_axes(self) -> RowAxes:
+        axes: Any = (self.row_axis, None, None, None, 1, 0, self.row_axis)
+        return Inputs(*axes)
+
+    @property
+    def tape_axes(self) -> RowAxes:
+        axes: Any = (self.row_axis, 0)
+        return Tape(*axes)
+
+
+def forward(launch: Launch, inputs: Inputs, *, save: bool) -> Forward:
+    """The final carry, the output, and a tape that is empty unless `save` is set."""
+    run = Batched(functools.partial(_forward, launch, save), launch.input_axes, (1, launch.row_axis, launch.tape_axes))
+    return _without_derivative(run, inputs)
+
+
+def backward(launch: Launch, inputs: Inputs, tape: Tape, dcarry: Carry, dy: Float[Array, "_ _ output"]) -> Backward:
+    """Takes the outputs' cotangents back through the recurrence."""
+    in_axes = (launch.input_axes, launch.tape_axes, 1, launch.row_axis)
+    run = Batched(functools.partial(_backward, launch), in_axes, (launch.row_axis, 1, 1))
+    return _without_derivative(run, (inputs, tape, dcarry, dy))
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _without_derivative(function: Callable[[Arrays], Arrays], arguments: Arrays) -> Arrays:
+    return function(arguments)
+
+
+@_without_derivative.defjvp
+def _refuse_derivative(*_: object) -> NoReturn:
+    raise NotImplementedError(
+        "The LSTM kernels have first derivatives in reverse mode only. "
+        'For forward mode or second derivatives, pass implementation="xla".'
+    )
+
+
+def _forward(launch: Launch, save: bool, inputs: Inputs) -> Forward:
+    def scan() -> tuple[Carry, Array]:
+        return jax.vmap(functools.partial(_scan_forward, launch))(inputs)
+
+    x, w, r, b, carry, lengths, resets = inputs
+
+    def kernels() -> Forward:
+        result = pallas_kernels.forward(
+            w, r, b, x, carry, lengths, resets, options=launch.options, out_dtype=launch.out_dtype, save=save
+        )
+        outputs = _unless_stalled([result.stalled], (tuple(result.carry), result.y), scan)
+        return *outputs, Tape(result.saved, result.stalled if save else None)
+
+    def elsewhere() -> Forward:
+        unread = jax.tree.map(lambda like: jnp.zeros(like.shape, like.dtype), jax.eval_shape(kernels)[2])
+        return *scan(), unread
+
+    return jax.lax.platform_dependent(cuda=kernels, default=elsewhere) if launch.portable else kernels()
+
+
+def _backward(launch: Launch, arguments: tuple[Inputs, Tape, Carry, Array]) -> Backward:
+    inputs, tape, dcarry, dy = arguments
+
+    def scan() -> Backward:
+        return jax.vmap(functools.partial(_scan_backward, launch))(inputs, dcarry, dy)
+
+    def kernels() -> Backward:
+        result = pallas_kernels.backward(
+            inputs.r, tape.saved, dy, dcarry, inputs.lengths, inputs.resets, options=launch.options
+        )
+        return _unless_stalled([tape.stalled, result.stalled], (result.gates, result.bias, tuple(result.carry)), scan)
+
+    return jax.lax.platform_dependent(cuda=kernels, default=scan) if launch.portable else kernels()
+
+
+def _unless_stalled[T](flags: list[Bool[Array, "members batch"] | None], results: T, scan: Callable[[], T]) -> T:
+    stalled = [flag for flag in flags if flag is not None]
+    return jax.lax.cond(jnp.stack(stalled).any(), scan, lambda: results) if stalled else results
+
+
+def _scan_forward(launch: Launch, inputs: Inputs) -> tuple[Carry, Float[Array, "_ _ output"]]:
+    x, w, r, b, carry, lengths, resets = inputs
+    return scan_layer(
+        LayerWeights(w, r, b),
+        launch.config,
+        x,
+        carry,
+        lengths,
+        resets,
+        time_major=launch.options.time_major,
+        highest=launch.options.highest,
+        out_dtype=launch.out_dtype,
+    )
+
+
+def _scan_backward(launch: Launch, inputs: Inputs, dcarry: Carry, dy: Float[Array, "_ _ output"]) -> Backward:
+    """The backward kernel's results, from a scan that takes the projected input through an identity matrix."""
+    directions, gates = inputs.b.shape
+    width = directions * gates
+    identity = jnp.eye(width, dtype=jnp.float32).reshape(directions, gates, width)
+    exact = dataclasses.replace(launch, options=dataclasses.replace(launch.options, highest=True))
+
+    def recur(z: Float[Array, "_ _ directions gates"], carry: Carry) -> tuple[Carry, Array]:
+        return _scan_forward(exact, inputs._replace(x=jax.lax.collapse(z, 2), w=identity, carry=carry))
+
+    z = jnp.einsum("abi,dgi->abdg", inputs.x.astype(jnp.float32), inputs.w, precision="highest")
+    _, pull_back = jax.vjp(recur, z, inputs.carry or jax.tree.map(jnp.zeros_like, dcarry))
+    dz, dcarry = pull_back((dcarry, dy))
+    return dz, dz.sum(launch.time_axis).swapaxes(0, 1), dcarry

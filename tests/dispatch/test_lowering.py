@@ -1,0 +1,40 @@
+"""The real kernels under each transformation, lowered for Hopper. No GPU is needed."""
+
+import functools
+import re
+
+import jax
+import pytest
+from jax.sharding import AxisType
+from problems import mesh_of, outputs, place, problem, row_specs, share, solve, with_gradients
+
+
+def lower(function, argument):
+    return jax.jit(function).trace(argument).lower(lowering_platforms=("cuda",)).as_text()
+
+
+def launches(text):
+    """The operand and result types of each kernel launch."""
+    return re.findall(r"custom_call @mosaic_gpu.* : (\(.*)", text)
+
+
+def test_inference_holds_no_xla_product_and_no_loop_and_equal_layers_are_lowered_once():
+    two, four = (lower(outputs, problem(hidden=64, num_layers=layers)) for layers in (2, 4))
+    assert len(launches(two)) == len(launches(four)) > 0
+    assert not re.search("dot_general|stablehlo.while", four)
+
+
+def test_vmap_of_grad_launches_no_more_kernels_than_grad():
+    problems, stacked, _ = share([problem(seed, hidden=64) for seed in range(3)])
+    alone, mapped = lower(solve, problems[0]), lower(jax.vmap(solve), stacked)
+    assert len(launches(alone)) == len(launches(mapped)) > 0
+    assert "stablehlo.while" not in mapped
+
+
+@pytest.mark.parametrize("manual", [False, True], ids=["explicit", "shard_map"])
+def test_a_sharded_gradient_launches_the_kernels_of_one_shard(manual):
+    mesh, specs = mesh_of(AxisType.Explicit), row_specs()
+    function = jax.shard_map(outputs, mesh=mesh, in_specs=(specs,), out_specs=specs.cotangents) if manual else outputs
+    text = lower(functools.partial(with_gradients, function), place(problem(hidden=64, batch=8), mesh, specs))
+    assert sorted(launches(text)) == sorted(launches(lower(solve, problem(hidden=64, batch=4))))
+    assert "all_gather" not in text
