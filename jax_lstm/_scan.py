@@ -1,7 +1,6 @@
 """One layer as a `lax.scan`: the path that runs on every device and has every kind of cell."""
 
 import functools
-from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +12,9 @@ from jax_lstm._activations import STANDARD_ACTIVATIONS
 from jax_lstm._config import LSTMConfig
 from jax_lstm._weights import Carry, LayerWeights, state_dtype
 
-type _Mask = Bool[Array, "directions batch 1"] | None
+# What one direction reads at a step: its projected input, which rows are real, and which start a segment.
+type _Mask = Bool[Array, "*time batch 1"] | None
+type _Step = tuple[Float[Array, "*time batch gates"], _Mask, _Mask]
 
 
 @functools.partial(jax.jit, static_argnames=("config", "time_major", "highest", "out_dtype"))
@@ -46,23 +47,21 @@ def scan_layer(
         x = jnp.where(real[..., None], x, 0)
         resets = None if resets is None else resets & real
 
-    def in_running_order(sequences: Sequence[Array]) -> Array:
-        """From one [time, ...] array for each direction to [step, directions, ...]."""
-        return jnp.stack([_flip(s, reverse) for s, reverse in zip(sequences, config.reverse, strict=True)], axis=1)
+    def direction_steps(w: Float[Array, "gates input"], reverse: bool) -> _Step:
+        projected = jnp.einsum("tbi,gi->tbg", _flip(x, reverse), w, precision=precision)
+        masks = real, None if resets is None else _starts(resets, reverse)
+        return projected, *jax.tree.map(lambda mask: _flip(mask, reverse)[..., None], masks)
 
-    projected = jnp.einsum("tdbi,dgi->tdbg", in_running_order([x] * config.directions), layer.w, precision=precision)
-    steps = (
-        projected,
-        None if real is None else in_running_order([real] * config.directions)[..., None],
-        None if resets is None else in_running_order([_starts(resets, r) for r in config.reverse])[..., None],
-    )
+    # The directions are stacked a step at a time: stacking whole sequences would copy the largest array.
+    steps = [direction_steps(w, reverse) for w, reverse in zip(layer.w, config.reverse, strict=True)]
+    recurrent = layer.r.mT
 
-    def step(carry: Carry, inputs: tuple[Array, _Mask, _Mask]) -> tuple[Carry, Array]:
-        projected, real, start = inputs
+    def step(carry: Carry, directions: list[_Step]) -> tuple[Carry, Float[Array, "directions batch hidden"]]:
+        projected, real, start = jax.tree.map(lambda *arrays: jnp.stack(arrays), *directions)
         c, h = carry
         if start is not None:
             c, h = jnp.where(start, 0, c), jnp.where(start, 0, h)
-        z = projected + jnp.einsum("dbh,dgh->dbg", h, layer.r, precision=precision) + layer.b[:, None]
+        z = projected + jnp.matmul(h, recurrent, precision=precision) + layer.b[:, None]
         new_c, new_h = _cell(config, z, c, layer.p)
         if real is None:
             return (new_c, new_h), new_h

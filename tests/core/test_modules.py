@@ -82,7 +82,8 @@ def test_every_argument_reaches_the_layers(make):
     dweights, dx, _ = reference_gradients(weights, X, outputs, time_major=True, **arguments)
     dparams = {f"layer_{n}": {"w": d.w, "r": d.r, "b": d.b} for n, d in enumerate(dweights.layers)}
     assert relative_error(vjp(outputs), (dparams, dx)) < 1e-5
-    np.testing.assert_array_equal(model.apply(model.params, X, return_carry=False, **arguments), outputs[1])
+    y = model.apply(model.params, X, return_carry=False, **arguments)
+    np.testing.assert_array_equal(y, model.apply(model.params, X, **arguments)[1])
 
 
 def test_fresh_modules_have_the_same_parameter_tree():

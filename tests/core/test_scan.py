@@ -99,7 +99,7 @@ def test_one_step_has_no_loop():
     options = {"seq_lengths": np.array([1, 0, 1, 1]), "resets": RESETS[:, :1]}
     assert_matches_reference(weights, x, carry, cotangents, **options)
     text = jax.jit(functools.partial(lstm, **options)).lower(weights, x, carry).as_text()
-    assert ("while" in text, text.count("dot_general")) == (False, 2)
+    assert ("while" in text, text.count("dot_general")) == (False, 3)  # two projections, one recurrent product
 
 
 def test_the_loop_holds_only_the_recurrent_product():
