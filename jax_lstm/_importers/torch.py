@@ -87,7 +87,7 @@ def to_torch(weights: LSTMWeights, prefix: str = "") -> dict[str, Any]:
         warnings.warn(
             "A state dict has no initial state: pass config.initial_carry to PyTorch as (h, c).", stacklevel=2
         )
-    state_dict = {}
+    state_dict: dict[str, Any] = {}
     for index, layer in enumerate(weights.layers):
         w, r, b = (as_floats("A weight", array) for array in (layer.w, layer.r, layer.b))
         for d, suffix in enumerate(_DIRECTIONS[: config.directions]):

@@ -66,7 +66,7 @@ def test_go_backwards():
         (lambda: [lstm(), lstm(activation="relu")], "not one stack.*activations"),
         (lambda: [lstm(return_sequences=False), lstm()], "not one stack.*return_sequences"),
         (lambda: [layers.Bidirectional(lstm(), merge_mode="sum")], "merge_mode='sum'"),
-        (lambda: [layers.Bidirectional(lstm(go_backwards=True))], "one forward cell"),
+        (lambda: [layers.Bidirectional(lstm(go_backwards=True), backward_layer=lstm())], "one forward cell"),
         (lambda: [lstm(activation="gelu")], "activation 'gelu'"),
         (lambda: [lstm(activation="relu6")], "activation 'relu6'"),
         (lambda: [layers.GRU(HIDDEN)], "got GRU"),

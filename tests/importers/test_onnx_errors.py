@@ -88,6 +88,7 @@ def test_weights_that_are_inputs_are_listed_and_not_loaded():
         ({"forget_bias": 1.0}, "no attribute.*forget_bias"),
         ({"w": lambda b: W.astype(np.int8)}, "W must hold floating-point"),
         ({"w": lambda b: b.RandomNormal(shape=W.shape)}, "W comes from the RandomNormal node.*Fold"),
+        ({"w": lambda b: b.Where(b.Less(b.Shape("x", end=1), 99), W, -W)}, "W comes from the Less node.*run time"),
         ({"w": lambda b: b.Reshape(W, [1, 7, -1])}, "W comes from the Reshape node"),
     ],
 )
@@ -208,7 +209,6 @@ EXCESSIVE = {
     "product": lambda: model_with(lambda b: b.MatMul(*[b.ConstantOfShape([4000, 4000])] * 2)),
     "doubling": lambda: model_with(repeated(lambda b, w: b.Concat(w, w, axis=1), 60)),
     "axes": lambda: model_with(lambda b: b.ConstantOfShape(b.Expand([1], [HUGE]))),
-    "functions": lambda: doubling_functions(30, 2),
     "deep functions": lambda: doubling_functions(2000, 1),
     "deep branches": nested_branches,
     "tied layers": tied_layers,
@@ -230,6 +230,11 @@ def test_a_small_file_cannot_ask_for_much(name):
     model = EXCESSIVE[name]()
     with bounded_memory(), pytest.raises(ValueError, match=r"past the limit|nested too deeply"):
         jax_lstm.load_onnx(model)
+
+
+def test_functions_cannot_expand_without_end():
+    with pytest.raises(ValueError, match=r"functions expand.*past the limit"):
+        jax_lstm.load_onnx(doubling_functions(30, 2))
 
 
 def column(b, dtype=np.float32):

@@ -63,6 +63,7 @@ COMPUTED = {
     "cast like the input": lambda b: b.CastLike(W.astype(np.float64), "x"),
     "constant node": lambda b: b.Constant(value=numpy_helper.from_array(W)),
     "list of floats": lambda b: b.Reshape(b.Constant(value_floats=W.ravel().tolist()), b.Shape(W)),
+    "sized by the input's width": lambda b: b.Reshape(W, b.Concat([1, -1], b.Gather(b.Shape("x"), [2]), axis=0)),
     "gathered": lambda b: b.Gather(W, b.Range(GATES - 1, -1, -1), axis=1),
     "dequantized": lambda b: b.DequantizeLinear(QUANTIZED, np.float32(0.02), np.int8(3)),
     "dequantized by row": lambda b: b.DequantizeLinear(QUANTIZED, b.random(GATES) / 20, QUANTIZED[0, :, 0], axis=1),
@@ -162,6 +163,16 @@ def test_fixed_lengths_are_not_dropped_silently():
         with pytest.warns(UserWarning, match=rf"pass seq_lengths=\{lengths}"):
             assert_loads(one_layer(lambda b, n=lengths: {"lengths": np.int32(n)}), seq_lengths=lengths)
     assert_loads(one_layer(lambda b: {"lengths": np.int32([TIME] * BATCH)}, shape=X.shape))
+
+
+@pytest.mark.parametrize(("op", "bound"), [("Min", 1000), ("Max", 2), ("Sub", 1)])
+def test_lengths_that_only_resemble_the_whole_input(op, bound):
+    def lengths(b):
+        length = getattr(b, op)(b.Shape("x", end=1), [bound])
+        return {"lengths": b.Cast(b.Expand(length, b.Shape("x", start=1, end=2)), to=onnx.TensorProto.INT32)}
+
+    with pytest.warns(UserWarning, match="pass it in seq_lengths"):
+        jax_lstm.load_onnx(one_layer(lengths))
 
 
 def test_in_the_branches_of_an_if():

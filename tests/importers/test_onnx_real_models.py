@@ -164,7 +164,8 @@ def test_kokoros_peak_memory(kokoro):
         def read(field): return 1024 * int(re.search(field + r":\\s+(\\d+)", open("/proc/self/status").read())[1])
         jax.numpy.zeros(1).block_until_ready()
         before = read("VmRSS")
-        jax_lstm.load_onnx(sys.argv[1], "/encoder/shared/LSTM")
+        for stack in jax_lstm.list_onnx(sys.argv[1])[:2]:
+            jax_lstm.load_onnx(sys.argv[1], stack.node)
         print((read("VmHWM") - before) / os.path.getsize(sys.argv[1]))
     """
     ratio = float(subprocess.run([sys.executable, "-c", program, kokoro], capture_output=True, check=True).stdout)

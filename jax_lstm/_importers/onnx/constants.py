@@ -20,6 +20,8 @@ from jax_lstm._importers.onnx.operators import Unevaluable, as_proto, compute, c
 _TAKE_SHAPES = ("Reshape", "Expand", "ConstantOfShape")
 # Inference is shown the elements of operands up to this size: shapes, axes and bounds.
 _SHOWN_SIZE = 1024
+# In a shape, a size that the file leaves open. The other sizes may be picked out from beside it.
+_OPEN = np.iinfo(np.int64).min + 12345
 
 type Dims = tuple[int | str, ...]
 type Sizes = Callable[[Value], Sequence[int]]
@@ -123,10 +125,9 @@ class Constants:
         return self._types.get(value) or self._types.setdefault(value, _merge(value, TensorType()))
 
     def _fixed_sizes(self, value: Value) -> Sequence[int]:
-        dims = self.type_of(value).dims
-        if dims is None or not all(isinstance(size, int) for size in dims):
+        if (dims := self.type_of(value).dims) is None:
             raise Unevaluable(f"the shape of {value.name!r}, which is known only at run time")
-        return [int(size) for size in dims]
+        return [size if isinstance(size, int) else _OPEN for size in dims]
 
     def _infer_stored(self, node: Node) -> list[TensorType]:
         """Inference from the input types and the small constants. Nothing is known where it fails."""
@@ -164,7 +165,9 @@ class Constants:
         first = node.input(0)
         if node.op in ("Shape", "Size") and first:
             shape = np.array(sizes(first) if first.depends else get(first).shape, np.int64)
-            return [shape.prod() if node.op == "Size" else shape[node.attribute("start") : node.attribute("end")]]
+            if node.op == "Size":
+                return [np.array(_OPEN if _OPEN in shape else shape.prod())]
+            return [shape[node.attribute("start") : node.attribute("end")]]
         if node.op == "If" and first and not first.depends:
             branch = node.inputs[1 + len(node.outputs) * bool(get(first).all()) :]  # else_branch comes first
             return [get(value) for value in branch[: len(node.outputs)] if value]
@@ -172,7 +175,10 @@ class Constants:
             raise Unevaluable(f"{node}, which loading does not evaluate")
 
         read = set(node.element_inputs())
-        arrays = [value and (get(value) if value in read else self._empty_like(value)) for value in node.inputs]
+        arrays = [None if v is None else get(v) if v in read else self._empty_like(v) for v in node.inputs]
+        used = arrays[1:] if node.op in ("Gather", "Slice") else arrays
+        if node.outputs[0].depends and any(a is not None and a.dtype == np.int64 and _OPEN in a for a in used):
+            raise Unevaluable(f"{node}, which takes a size that is known only at run time")
         types = [TensorType.of(array) for array in arrays]
         if node.op in _TAKE_SHAPES and types and not types[-1].fits(MAX_RANK):
             raise LimitError(f"In the model, {node} asks for a tensor with over {MAX_RANK} axes")
@@ -213,5 +219,5 @@ def _merge(value: Value, inferred: TensorType) -> TensorType:
     for axis, sizes in enumerate(zip(*(shape for shape in known if len(shape) == len(known[0])), strict=True)):
         numbers = [size for size in sizes if isinstance(size, int) and size >= 0]
         names = [size for size in sizes if isinstance(size, str) and size not in ("", "?")]
-        dims.append([*numbers, *names, f"{id(value)}:{axis}"][0])
+        dims.append(numbers[0] if numbers else names[0] if names else f"{id(value)}:{axis}")
     return TensorType(dtype, tuple(dims))

@@ -1,5 +1,6 @@
 """A model and its tensors from the disk, with a plain error for each way in which that fails."""
 
+import gc
 import os
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from google.protobuf.message import DecodeError
 from jax_lstm._importers.onnx.limits import Budget
 from jax_lstm._onnx_files import OnnxSource
 
+_LARGE_FILE = 32 * 2**20
 _LFS_POINTER = b"version https://git-lfs"
 _IS_LFS = "is a Git LFS pointer, not the file itself. Run `git lfs pull`, or download it from the model's hub."
 # What a file is if it has these bytes at this offset.
@@ -95,6 +97,8 @@ def _parse(path: Path) -> onnx.ModelProto:
         raise FileNotFoundError(
             f"Expected an ONNX file, but {path} {'is not a file' if path.exists() else 'does not exist'}."
         )
+    if path.stat().st_size > _LARGE_FILE:
+        gc.collect()  # A graph is full of reference cycles, which keep the last load's copy of the file alive.
     try:
         return onnx.load(path, format="protobuf", load_external_data=False)
     except DecodeError as error:

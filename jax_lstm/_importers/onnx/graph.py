@@ -80,8 +80,9 @@ class Graph:
         self._budget = budget
         self._expanded = 0
         try:
-            for graph in (model.graph, *model.functions.values()):
-                graph.sort()
+            model.graph.sort()
+            for function in model.functions.values():
+                function.sort()
         except ValueError as error:
             raise ValueError("The model's graph has a cycle, so it is not valid ONNX. Export it again.") from error
         self._add_graph(model.graph, {}, Scope(_opset(model.opset_imports, 1)))

@@ -21,7 +21,9 @@ _STATES = {"initial_c": 6, "initial_h": 5}
 # DynamicQuantizeLSTM's scale and zero point of W and of R.
 _QUANTIZATION = {"W": (8, 9), "R": (10, 11)}
 # What stands in for the open time and batch sizes, and for any other, to see how a value depends on them.
-_TRIAL_SIZES = ((5, 2, 11), (7, 3, 13))
+# The times are extreme, to show a bound on either side. No state is as large as the longer one.
+_TRIAL_SIZES = ((1, 2, 11), (2**24 - 3, 3, 13))
+_LARGEST_TRIAL = 2**23
 # A config keeps a state as Python floats, and copies them.
 BYTES_PER_PYTHON_NUMBER = 64
 
@@ -137,7 +139,7 @@ class Layer:
                 return [size(dim) for dim in (("",) * 3 if dims is None else dims)]
 
             try:
-                trials.append(((size(time), size(batch)), constants.evaluate(value, sizes)))
+                trials.append(((size(time), size(batch)), constants.evaluate(value, sizes, _LARGEST_TRIAL)))
             except Unevaluable:
                 return []
         return trials
@@ -158,12 +160,12 @@ def _weight(constants: Constants, role: str, value: Value) -> np.ndarray:
 
 
 def _is_zeros(constants: Constants, value: Value) -> bool:
-    """Whether a value only copies zeros, whatever its shape. Exporters build the default state so."""
+    """Whether a value only copies or sums zeros, whatever its shape. Exporters build the default state so."""
 
     def sources(node: Node) -> list[Value | None]:
         if node.op == "If":
             return node.inputs[1:]
-        return node.inputs if node.op == "Concat" else node.inputs[:1] if node.op in MOVES else []
+        return node.inputs if node.op == "Concat" else node.inputs[:1] if node.op in (*MOVES, "ReduceSum") else []
 
     values = [value, *(source for node in constants.graph.upstream([value], sources) for source in sources(node))]
     for origin in values:

@@ -112,11 +112,13 @@ class _Trace:
             self._require_lossless(self._constants.type_of(like).dtype if like else node.attribute("to"))
             return [view]
         operands = [
-            value and self._constants.evaluate(value, self._sizes_of, MAX_RANK) for value in node.inputs[len(views) :]
+            None if value is None else self._constants.evaluate(value, self._sizes_of, MAX_RANK)
+            for value in node.inputs[len(views) :]
         ]
         if node.op == "Dropout":
-            if len(operands) > 1 and np.any(operands[1]) and (operands[0] is None or np.any(operands[0])):
-                raise _Unproven  # It is in training mode.
+            ratio, training = [*operands, None, None][:2]
+            if training is not None and training.any() and (ratio is None or ratio.any()):
+                raise _Unproven
             return [view]
 
         # Inference validates the node, and gives its shapes by the rules of its opset.
