@@ -1,11 +1,14 @@
 """The backward recurrence: the cotangent of every pre-activation, from the last step to the first.
 
 A block holds the same gate rows as in the forward pass, transposed. So it multiplies only its own
-cotangents, and what it sends are float32 partial sums of dh.
+cotangents, and what it sends are float32 partial sums of dh. Here a thread has two adjacent units of
+one sequence, which is the form of a right operand, and of whole sectors of memory.
 """
 
 import functools
-from collections.abc import Mapping, Sequence
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import batched
 from typing import Any, NamedTuple
 
 import jax
@@ -14,15 +17,13 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from pallas_kernels import cell, exchange, masking, prefetch, product, ptx, scaling
-from pallas_kernels.assembly import Lanes, Ref, spread
+from pallas_kernels.assembly import WARP, Lanes, Ref, spread
 from pallas_kernels.forward import Carry, Saved
 from pallas_kernels.geometry import GATES, GROUP, TILE, Geometry, Options
 from pallas_kernels.masking import Step, Track, unless_reset
+from pallas_kernels.geometry import TUNE
 from pallas_kernels.plan import plan
-from pallas_kernels.product import ROW_WORDS
 from pallas_kernels.team import Layer, Place, divide, launch
-
-_GROUP_ROWS = GATES * GROUP
 
 
 class Backward(NamedTuple):
@@ -35,13 +36,13 @@ class Backward(NamedTuple):
 
 
 class _State(NamedTuple):
-    dc: Lanes
-    dh: Lanes  # stands in for the sums that are on their way, where they are not `linked`
+    dc: Sequence[Lanes]
+    dh: Sequence[Lanes]  # stands in for the sums that are on their way, where they are not `linked`
     linked: Lanes  # whether the step just done used the h before it
     bias: Sequence[Lanes]
 
-    def with_sums(self, sums: Lanes) -> Lanes:
-        return jnp.where(self.linked != 0, sums, self.dh)
+    def with_sums(self, sums: Sequence[Lanes]) -> list[Lanes]:
+        return [jnp.where(self.linked != 0, total, dh) for total, dh in zip(sums, self.dh)]
 
 
 @functools.partial(jax.jit, static_argnames=("options", "geometry"))
@@ -60,25 +61,25 @@ def backward(
     members, directions, batch, hidden = dcarry[0].shape
     geometry = geometry or plan(hidden, batch, members * directions, options.highest, options.device, backward=True)
     layer = Layer(members, batch, dy.shape[1 if options.time_major else 2], hidden, options, geometry)
-    if dy.shape[-1] % 2:  # a thread copies whole words, which an odd row of 16-bit elements would not align
+    if hidden % 2:  # a thread copies whole words, which odd rows of 16-bit elements would not align
         dy = dy.astype(jnp.float32)
     mail = exchange.mail(layer, backward=True)
     inputs = {
         "r": layer.pad_weights(r),
-        "gates": saved.gates.reshape(-1, directions * hidden * GATES),
-        "cells": saved.cells.reshape(-1, directions * hidden),
+        "gates": saved.gates.reshape(-1, directions * layer.stored_hidden * GATES),
+        "cells": saved.cells.reshape(-1, directions * layer.stored_hidden),
         "dy": dy.reshape(-1, directions * hidden),
         "dc": dcarry[0].reshape(-1, hidden),
         "dh": dcarry[1].reshape(-1, hidden),
     }
     inputs |= masking.operands(layer, lengths, resets) | mail
     outputs = {
-        "dz": layer.per_step(GATES, jnp.float32),
+        "dz": layer.per_step(GATES * hidden, jnp.float32),
         "db": layer.per_sequence(GATES),
         "dc0": layer.per_sequence(),
         "dh0": layer.per_sequence(),
     }
-    shared = prefetch.shared_words(geometry, saved.gates.dtype.itemsize + 2 + (resets is not None))
+    shared = prefetch.shared_words(geometry, 2 * saved.gates.dtype.itemsize + 4 + (resets is not None))
     shared |= exchange.shared_words(geometry, backward=True) | _Operand.shared_words(geometry)
 
     out = launch(_kernel, layer, "lstm_backward", inputs, outputs, shared)
@@ -92,68 +93,78 @@ def backward(
 
 def _kernel(place: Place, refs: Mapping[str, Ref]) -> None:
     geometry, highest = place.geometry, place.layer.options.highest
-    streams, steps = masking.tracks(place, refs), masking.team_steps(place, refs)
-    fields = [[_fields(track, refs) for track in tracks] for tracks in streams]
+    unit, steps = place.first_unit + 2 * place.pair, masking.team_steps(place, refs)
+    streams = [[Track(place, refs, stream, place.row, unit + n) for n in range(2)] for stream in range(geometry.streams)]
+    fields = [_fields(tracks, refs) for tracks in streams]
     prefetcher = prefetch.Prefetcher(place, refs["ring"], fields, lambda turn: steps - 1 - turn)
     operand = _Operand(place, refs)
     weights = _Weights(place, refs["r"])
     team = exchange.connect(place, refs)
     zero = spread(0, jnp.float32)
 
-    def retreat(stream: int, turn: Step, states: Sequence[_State], fetched: Sequence[Any]) -> list[_State]:
-        step, tracks = steps - 1 - turn, streams[stream]
-        slopes = [cell.differentiate(each["gates"] if highest else ptx.unpack(each["gates"]), *each["c"], highest) for each in fetched]
-        outputs = [_output_cotangent(place, refs["dy"], *each["dy"]) for each in fetched]
-        sums = team.collect(stream, turn)
-        pulled = [s.pull_back(state.dc, dy + state.with_sums(dh)) for s, state, dy, dh in zip(slopes, states, outputs, sums)]
-        dz = [[track.if_live(step, value, 0.0) for value in gates] for track, (gates, _) in zip(tracks, pulled)]
+    def retreat(stream: int, turn: Step, state: _State, fetched: Mapping[str, Any]) -> _State:
+        step, track = steps - 1 - turn, streams[stream][0]
+        z, c, dy = _decode(streams[stream], refs, fetched)
+        slopes = [cell.differentiate(*each, highest) for each in zip(z, c)]
+        if TUNE.get("pin"):
+            ptx.settle(jax.tree.leaves(slopes))
+        dh = state.with_sums(team.collect(stream, turn))
+        dz, dc = zip(*(slopes[n].pull_back(state.dc[n], dy[n] + dh[n]) for n in range(2)))
+        by_gate = [track.if_live(step, value, 0.0) for pair in zip(*dz) for value in pair]
 
         slot = (turn * geometry.streams + stream) & 1
-        operand.write(slot, dz)
+        operand.write(slot, by_gate)
         for tile in range(geometry.tiles):
-            for unit, pair in weights.multiply(operand.read(slot, tile, weights.first_group, weights.groups)):
-                team.scatter(stream, turn + 1, weights.source, tile, unit, pair)
+            groups = operand.read(slot, tile, weights.first_group, weights.groups)
+            if stream == tile == 0 and TUNE.get("late"):
+                prefetcher.refill(turn)
+            for target, sums in weights.multiply(groups):
+                team.scatter(stream, turn + 1, weights.source, tile, target, sums)
 
-        results = []
-        for track, state, each, gates, (_, dc) in zip(tracks, states, fetched, dz, pulled):
-            _store_gates(track, refs["dz"], step, gates if highest else [ptx.round_to_tf32(value) for value in gates])
-            linked = track.if_live(step, unless_reset(each["reset"], spread(1, jnp.float32)), 0.0)
-            dc = track.if_live(step, unless_reset(each["reset"], dc), state.dc)
-            bias = [total + value for total, value in zip(state.bias, gates)]
-            results.append(_State(dc, track.if_live(step, zero, state.dh), linked, bias))
-        return results
+        if TUNE.get("fence"):
+            ptx.settle()
+        _store_gates(streams[stream], refs["dz"], step, by_gate if highest else [*map(ptx.round_to_tf32, by_gate)])
+        (reset,) = fetched.get("resets", [None])
+        return _State(
+            dc=[track.if_live(step, unless_reset(reset, new), old) for new, old in zip(dc, state.dc)],
+            dh=[track.if_live(step, zero, old) for old in state.dh],
+            linked=track.if_live(step, unless_reset(reset, spread(1, jnp.float32)), 0.0),
+            bias=[total + value for total, value in zip(state.bias, by_gate)],
+        )
 
-    def run_step(turn: Step, states: list[list[_State]]) -> list[list[_State]]:
+    def run_step(turn: Step, states: list[_State]) -> list[_State]:
         fetched = prefetcher.read(turn)
+        if not TUNE.get("late"):
+            prefetcher.refill(turn)
         return [retreat(stream, turn, states[stream], fetched[stream]) for stream in range(geometry.streams)]
 
-    for stream in range(geometry.streams):  # the first turn waits like any other, for sums that it ignores
-        for tile in range(geometry.tiles):
-            for unit in weights.units:
-                team.scatter(stream, jnp.int32(0), weights.source, tile, unit, [zero, zero])
-    states = [
-        [_State(track.load_carry(refs["dc"]), track.load_carry(refs["dh"]), zero, [zero] * GATES) for track in tracks]
-        for tracks in streams
-    ]
+    states = []
+    for stream, tracks in enumerate(streams):
+        dc, dh = ([track.load_carry(refs[name]) for track in tracks] for name in ("dc", "dh"))
+        states.append(_State(dc, dh, linked=zero, bias=[zero] * (2 * GATES)))
+        for tile, target in itertools.product(range(geometry.tiles), weights.units):  # the first turn waits too
+            team.scatter(stream, jnp.int32(0), weights.source, tile, target, [zero] * 4)
     states = lax.fori_loop(jnp.int32(0), steps, run_step, states)
 
     prefetcher.close()
-    for stream, (tracks, pair) in enumerate(zip(streams, states)):
-        for track, state, sums in zip(tracks, pair, team.collect(stream, steps)):
-            track.store_carry(refs["dc0"], state.dc)
-            track.store_carry(refs["dh0"], state.with_sums(sums))
-            for gate, total in enumerate(state.bias):
+    for stream, (tracks, state) in enumerate(zip(streams, states)):
+        dh = state.with_sums(team.collect(stream, steps))
+        ptx.sync_block()
+        for n, track in enumerate(tracks):
+            track.store_carry(refs["dc0"], state.dc[n])
+            track.store_carry(refs["dh0"], dh[n])
+            for gate, total in enumerate(state.bias[n::2]):
                 track.store_carry(refs["db"], total, gate * place.layer.hidden)
 
     def zero_gates(step: Step) -> None:
-        for track in jax.tree.leaves(streams):
-            _store_gates(track, refs["dz"], step, [zero] * GATES)
+        for tracks in streams:
+            _store_gates(tracks, refs["dz"], step, [zero] * (2 * GATES))
 
     masking.fill_padding(place, refs, zero_gates)
 
 
 class _Operand:
-    """The block's cotangents as a right operand: a row for each gate of each unit, by groups.
+    """The block's cotangents as a right operand, by groups of units.
 
     They have no bound and can vanish, so each group has a scale for each sequence, anew at every step.
     """
@@ -161,34 +172,35 @@ class _Operand:
     @staticmethod
     def shared_words(geometry: Geometry) -> dict[str, int]:
         groups = 2 * geometry.tiles * geometry.groups
-        return {"operand": geometry.planes * groups * _GROUP_ROWS * ROW_WORDS, "downs": groups * TILE}
+        return {"operand": groups * geometry.planes * WARP * GATES, "downs": groups * TILE}
 
     def __init__(self, place: Place, refs: Mapping[str, Ref]) -> None:
-        self._place, self._rows, self._downs = place, refs["operand"], refs["downs"]
-        self._plane_words = self._rows.shape[0] // place.geometry.planes
+        self._place, self._words, self._downs = place, refs["operand"], refs["downs"]
+        self._group_words = place.geometry.planes * WARP * GATES
+        self._planes = range(0, self._group_words, WARP * GATES)
 
-    def _group(self, slot: Any, tile: Any, group: Lanes) -> Lanes:
-        return (slot * self._place.geometry.tiles + tile) * self._place.geometry.groups + group
-
-    def write(self, slot: Any, dz: Sequence[Sequence[Lanes]]) -> None:
-        """Shows the gates of the thread's two cells to the block."""
+    def _locate(self, slot: Any, tile: Any, group: Lanes) -> tuple[Lanes, Lanes]:
+        """The thread's first word of a group, and the group's first scale."""
         place = self._place
-        up, down = zip(*(scaling.scales(scaling.largest_among(ptx.largest(gates), (4, 8, 16))) for gates in dz))
-        planes = scaling.to_planes([value for pair in zip(*dz) for value in pair], up, place.geometry.planes)
-        group, first = self._group(slot, place.tile, place.group), place.twin == 0
-        offsets = [plane * self._plane_words + gate * GROUP * ROW_WORDS for plane in range(len(planes)) for gate in range(GATES)]
-        index = (group * _GROUP_ROWS + place.row) * ROW_WORDS + place.pair
-        ptx.store_shared(self._rows, index, [word for plane in planes for word in plane], offsets, first)
-        ptx.store_shared(self._downs, group * TILE + 2 * place.pair, down, when=first & (place.row == 0))
+        group = (slot * place.geometry.tiles + tile) * place.geometry.groups + group
+        return group * self._group_words + (place.thread & (WARP - 1)) * GATES, group * TILE
+
+    def write(self, slot: Any, by_gate: Sequence[Lanes]) -> None:
+        """Shows the thread's cotangents to the block. Twins store the same words."""
+        place = self._place
+        planes, down = product.hold(by_gate, place.geometry.planes)
+        index, first_scale = self._locate(slot, place.tile, place.group)
+        ptx.store_shared(self._words, index, [word for plane in planes for word in plane], self._planes)
+        ptx.store_shared(self._downs, first_scale + place.row, [down])
         ptx.sync_block()
 
     def read(self, slot: Any, tile: int, first: Lanes, count: int) -> list[tuple[product.Planes, Sequence[Lanes]]]:
-        """For `count` groups, their rows and the scales that restore the thread's two sequences."""
-        place, group = self._place, self._group(slot, tile, first)
-        start = group * (_GROUP_ROWS * ROW_WORDS)
-        planes = product.load_operand(self._rows, start, place.thread, count * _GROUP_ROWS, place.geometry.planes, self._plane_words)
-        downs = ptx.load_shared(self._downs, group * TILE + 2 * place.pair, range(0, count * TILE, TILE), 2)
-        return [(_of_group(planes, n), downs[2 * n : 2 * n + 2]) for n in range(count)]
+        """For `count` groups, their planes and the scales of the two sequences that a product gives the thread."""
+        index, first_scale = self._locate(slot, tile, first)
+        offsets = [n * self._group_words + plane for n in range(count) for plane in self._planes]
+        planes = batched(ptx.load_shared(self._words, index, offsets, GATES, jnp.int32), GATES)
+        downs = ptx.load_shared(self._downs, first_scale + 2 * self._place.pair, range(0, count * TILE, TILE), 2)
+        return list(zip(batched(planes, len(self._planes)), batched(downs, 2)))
 
 
 class _Weights:
@@ -200,48 +212,65 @@ class _Weights:
         part, position = divide(place.warp, geometry.warps // slices)
         self.groups = geometry.groups // slices
         self.first_group, self.source = part * self.groups, place.block * slices + part
-        self.units = [position * span + place.row + offset for offset in range(0, span, GROUP)]
+        self.units = [position * span + 2 * place.row + offset for offset in range(0, span, 2 * GROUP)]
 
         row = place.weight_row(place.block * geometry.units + self.first_group * GROUP + 2 * place.pair)
-        rows = [gate * geometry.hidden + group * GROUP + n for group in range(self.groups) for gate in range(GATES) for n in range(2)]
-        offsets = [n * geometry.hidden for n in rows]
-        self._rows = [product.hold(ptx.load(r, row, unit, offsets), geometry.planes) for unit in self.units]
+        rows = itertools.product(range(self.groups), range(GATES), range(2))
+        offsets = [(gate * geometry.hidden + group * GROUP + n) * geometry.hidden for group, gate, n in rows]
+        self._rows = []
+        for unit in self.units:
+            values = ptx.load(r, row, unit, offsets, width=2)
+            self._rows.append([product.hold(values[n::2], geometry.planes) for n in range(2)])
 
-    def multiply(self, groups: Sequence[tuple[product.Planes, Sequence[Lanes]]]) -> list[tuple[Lanes, list[Lanes]]]:
-        """For each of the thread's units, the partial sums of dh for its two sequences."""
-        pairs = []
-        for top, bottom in zip(self._rows[::2], self._rows[1::2]):
+    def multiply(self, groups: Sequence[tuple[product.Planes, Sequence[Lanes]]]) -> Iterator[tuple[Lanes, list[Lanes]]]:
+        """For each of the thread's pairs of units, their partial sums of dh for one sequence and for the other."""
+        for unit, (top, bottom) in zip(self.units, self._rows):
             terms = []
             for n, (operand, downs) in enumerate(groups):
                 sums = product.multiply(_of_group(top.planes, n), _of_group(bottom.planes, n), operand, chain=2)
                 terms.append([value * down for value, down in zip(sums, 2 * list(downs))])
             sums = [product.total(values) for values in zip(*terms)]
-            pairs += [[value * top.down for value in sums[:2]], [value * bottom.down for value in sums[2:]]]
-        return list(zip(self.units, pairs))
+            yield unit, [sums[0] * top.down, sums[2] * bottom.down, sums[1] * top.down, sums[3] * bottom.down]
 
 
 def _of_group(planes: product.Planes, group: int) -> product.Planes:
     return [plane[GATES * group : GATES * (group + 1)] for plane in planes]
 
 
-def _fields(track: Track, refs: Mapping[str, Ref]) -> dict[str, prefetch.Field | None]:
-    column = track.place.column
-    return {
-        "gates": track.field(refs["gates"], column * GATES, refs["gates"].dtype.itemsize),
-        "c": track.field(refs["cells"], column),
-        "dy": track.field(refs["dy"], column if refs["dy"].dtype == jnp.float32 else column & -2),
-        "reset": track.reset_field(),
+def _fields(tracks: Sequence[Track], refs: Mapping[str, Ref]) -> dict[str, Any]:
+    track, gates, dy = tracks[0], refs["gates"], refs["dy"]
+    place, hidden = track.place, track.place.layer.hidden
+    stored = place.column(track.unit, place.layer.stored_hidden)
+    gate_columns = [GATES * (stored + n) for n in range(gates.dtype.itemsize // 2)]
+    fields: dict[str, Any] = {
+        "gates": prefetch.own(place, gates, track.locate, gate_columns, 4),
+        "c": prefetch.own(place, refs["cells"], track.locate, [stored], 2),
+        "dy": [
+            prefetch.own(place, dy, each.locate, [place.column(each.unit, hidden)], units * dy.dtype.itemsize // 4)
+            for each, units in _accesses(tracks)
+        ],
     }
+    if "resets" in refs:
+        fields["resets"] = prefetch.per_sequence(place, refs["resets"], track.locate_reset, place.row, place.row, 1)
+    return fields
 
 
-def _output_cotangent(place: Place, dy: Ref, word: Lanes) -> Lanes:
-    if dy.dtype == jnp.float32:
-        return word
-    even, odd = ptx.unpack([word], dy.dtype)
-    return jnp.where((place.column & 1) == 0, even, odd)
+def _decode(tracks: Sequence[Track], refs: Mapping[str, Ref], fetched: Mapping[str, Any]) -> tuple[Any, Any, Any]:
+    """The pre-activations, the previous c and the output's cotangent, for each of the two units."""
+    z, c, dy = fetched["gates"], fetched["c"], [word for words in fetched["dy"] for word in words]
+    z = z if refs["gates"].dtype == jnp.float32 else ptx.unpack(z)
+    if tracks[0].place.layer.hidden % 2:  # the last pair's second unit was copied with the first, but never written
+        z[GATES:], c[1:] = ([jnp.where(tracks[1].exists, x, 0.0) for x in values] for values in (z[GATES:], c[1:]))
+    return (z[:GATES], z[GATES:]), c, dy if refs["dy"].dtype == jnp.float32 else ptx.unpack(dy, refs["dy"].dtype)
 
 
-def _store_gates(track: Track, dz: Ref, step: Step, gates: Sequence[Lanes]) -> None:
-    place, row = track.place, track.output_row(step)
-    hidden = place.layer.hidden
-    ptx.store(dz, row, place.direction * (GATES * hidden) + place.unit, gates, track.owned, range(0, GATES * hidden, hidden))
+def _accesses(tracks: Sequence[Track]) -> list[tuple[Track, int]]:
+    """Two units go in one access to a caller's array, unless an odd hidden size spoils their alignment."""
+    return [(track, 1) for track in tracks] if tracks[0].place.layer.hidden % 2 else [(tracks[0], 2)]
+
+
+def _store_gates(tracks: Sequence[Track], dz: Ref, step: Step, by_gate: Sequence[Lanes]) -> None:
+    hidden = tracks[0].place.layer.hidden
+    for n, (track, units) in enumerate(_accesses(tracks)):
+        column, offsets = track.place.column(track.unit, GATES * hidden), range(0, GATES * hidden, hidden)
+        ptx.store(dz, track.output_row(step), column, by_gate[n :: 2 // units], track.owned, offsets)

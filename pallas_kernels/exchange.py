@@ -18,7 +18,7 @@ from jaxtyping import Array, Bool, Int
 
 from pallas_kernels import product, ptx
 from pallas_kernels.assembly import WARP, Lanes, Ref, spread
-from pallas_kernels.geometry import TILE, Geometry
+from pallas_kernels.geometry import GROUP, TILE, Geometry
 from pallas_kernels.product import ROW_WORDS
 from pallas_kernels.team import Layer, Place, divide
 
@@ -39,7 +39,7 @@ def _sources(geometry: Geometry) -> int:
 
 
 def _inbox_words(geometry: Geometry) -> int:
-    """The size of a block's partial sums, which are `[sources, tiles, units, TILE]` float32."""
+    """The size of a block's partial sums, which are `units * TILE` float32 for each source and tile."""
     return _sources(geometry) * geometry.tiles * geometry.units * TILE
 
 
@@ -74,10 +74,13 @@ class Exchange:
 
     def __init__(self, place: Place, refs: Mapping[str, Ref]) -> None:
         self.place, self.geometry, self.refs = place, place.geometry, refs
-        self._h_index = (place.tile * self.geometry.hidden + place.unit) * ROW_WORDS + place.pair
+        self._h_index = (place.tile * self.geometry.hidden + place.first_unit + place.row) * ROW_WORDS + place.pair
 
     def combine(self, tiles: Sequence[Sequence[Lanes]]) -> Sequence[Lanes]:
-        """From each slice's partial sums for every tile, the total for the thread's own tile."""
+        """From each slice's partial sums for every tile, the total for the thread's own tile.
+
+        The block must synchronize between two calls.
+        """
         place, geometry = self.place, self.geometry
         if geometry.slices == 1:
             return tiles[0]
@@ -85,7 +88,6 @@ class Exchange:
         chunks, chunk_words = len(tiles[0]) // words, geometry.threads * words
         slice_words = geometry.groups * WARP * words
         home = place.thread * words
-        ptx.sync_block()
         offsets = [n * chunk_words for n in range(len(tiles) * chunks)]
         ptx.store_shared(self.refs["partials"], home, [value for tile in tiles for value in tile], offsets)
         ptx.sync_block()
@@ -94,17 +96,23 @@ class Exchange:
         return _totals(ptx.load_shared(self.refs["partials"], first, offsets, words), len(tiles[0]))
 
     def _destination(self, source: Lanes, tile: int, unit: Lanes) -> tuple[Lanes, Lanes]:
-        """The block that owns a unit, and the place for its partial sums there."""
+        """The block that owns a pair of units, and the place for its partial sums there."""
         block, unit = divide(unit, self.geometry.units)
-        return block, ((source * self.geometry.tiles + tile) * self.geometry.units + unit) * TILE + 2 * self.place.pair
+        first = (source * self.geometry.tiles + tile) * (self.geometry.units * TILE)
+        return block, first + _in_tile(unit, 2 * self.place.pair)
 
     def _inbox(self) -> tuple[Lanes, list[list[int]]]:
         """The partial sums that the thread's slice adds up: an index, and the offsets for each tile."""
         place, geometry = self.place, self.geometry
         tile_words = geometry.units * TILE
-        first = place.slice * (geometry.tiles * tile_words) + (place.thread - place.slice * (geometry.groups * WARP)) * 2
+        first = place.slice * (geometry.tiles * tile_words) + _in_tile(place.group * GROUP + 2 * place.pair, place.row)
         sources = range(0, _sources(geometry), geometry.slices)
         return first, [[(s * geometry.tiles + tile) * tile_words for s in sources] for tile in range(geometry.tiles)]
+
+
+def _in_tile(unit: Lanes, sequence: Lanes) -> Lanes:
+    """The place of a pair of units' sums for one sequence, swizzled against bank conflicts."""
+    return unit * TILE + 2 * (sequence ^ (unit & 4))
 
 
 def _totals(values: Sequence[Lanes], count: int) -> list[Lanes]:
@@ -146,12 +154,14 @@ class OnChip(Exchange):
 
     def gather(self, stream: int, round_: Round) -> Any:
         """Waits for all of h, and returns where it starts in `slots`."""
+        if self.geometry.slices > 1:
+            ptx.sync_block()  # for `combine`, while there is nothing else to do
         return self._await(stream, round_)
 
-    def scatter(self, stream: int, round_: Round, source: Lanes, tile: int, unit: Lanes, pair: Sequence[Lanes]) -> None:
-        """Sends a unit's partial sums for two sequences to its block."""
+    def scatter(self, stream: int, round_: Round, source: Lanes, tile: int, unit: Lanes, sums: Sequence[Lanes]) -> None:
+        """Sends the partial sums of `unit` and the next to their block: both for one sequence, then for the other."""
         block, index = self._destination(source, tile, unit)
-        self._store(2 * stream + (round_ & 1), index, pair, [block])
+        self._store(2 * stream + (round_ & 1), index, sums, [block])
 
     def collect(self, stream: int, round_: Round) -> Sequence[Lanes]:
         """Waits for all partial sums, and returns the totals for the thread's two cells."""
@@ -206,9 +216,9 @@ class Wide(Exchange):
         ptx.sync_block()
         return 0
 
-    def scatter(self, stream: int, round_: Round, source: Lanes, tile: int, unit: Lanes, pair: Sequence[Lanes]) -> None:
+    def scatter(self, stream: int, round_: Round, source: Lanes, tile: int, unit: Lanes, sums: Sequence[Lanes]) -> None:
         (slot, tag), (block, index) = self._slot(stream, round_), self._destination(source, tile, unit)
-        ptx.post(self.refs["mail"], slot * self.geometry.blocks + block, index, pair, tag)
+        ptx.post(self.refs["mail"], slot * self.geometry.blocks + block, index, sums, tag)
 
     def collect(self, stream: int, round_: Round) -> Sequence[Lanes]:
         (slot, tag), (first, tiles) = self._slot(stream, round_), self._inbox()

@@ -14,6 +14,7 @@ from pallas_kernels import cell, exchange, masking, prefetch, product, projectio
 from pallas_kernels.assembly import Lanes, Ref, spread
 from pallas_kernels.geometry import GATES, Geometry, Options
 from pallas_kernels.masking import Step, Track, unless_reset
+from pallas_kernels.geometry import TUNE
 from pallas_kernels.plan import plan
 from pallas_kernels.team import Layer, Place, launch
 
@@ -23,10 +24,10 @@ _H_UP = 2.0**scaling.TOP  # |h| <= 1 after the first step, so one scale serves t
 
 
 class Saved(NamedTuple):
-    """Each live step's pre-activations and the c that it started from. The padding is left unwritten."""
+    """Each live step's pre-activations and the c that it started from. Padded steps and units are left unwritten."""
 
-    gates: Float[Array, "members _ _ directions hidden 4"]
-    cells: Float[Array, "members _ _ directions hidden"]
+    gates: Float[Array, "members _ _ directions stored 4"]
+    cells: Float[Array, "members _ _ directions stored"]
 
 
 class Forward(NamedTuple):
@@ -63,7 +64,7 @@ def forward(
     members, directions, _, hidden = r.shape
     steps, batch = x.shape[1:3] if options.time_major else x.shape[2:0:-1]
     geometry = geometry or plan(hidden, batch, members * directions, options.highest, options.device)
-    gates = projection.project(w, b, x.reshape(members, batch * steps, -1), options.highest)
+    gates = projection.project(w, b, x.reshape(members, batch * steps, -1), options.highest, options.device)
     layer = Layer(members, batch, steps, hidden, options, geometry)
     return _recur(gates, r, carry, lengths, resets, layer, jnp.dtype(out_dtype), save)
 
@@ -86,15 +87,15 @@ def _recur(
     if carry is not None:
         inputs["c0"], inputs["h0"] = (state.reshape(-1, layer.hidden) for state in carry)
         inputs["h0_largest"] = jnp.max(jnp.abs(inputs["h0"]), axis=1, keepdims=True, initial=1.0)
-    outputs = {"y": layer.per_step(1, out_dtype), "c": layer.per_sequence(), "h": layer.per_sequence()}
+    outputs = {"y": layer.per_step(layer.hidden, out_dtype), "c": layer.per_sequence(), "h": layer.per_sequence()}
     if save:
-        outputs["saved_gates"] = layer.per_step(GATES, jnp.float32 if layer.options.highest else jnp.float16)
-        outputs["saved_cells"] = layer.per_step(1, jnp.float32)
-    fetched = gates.values.dtype.itemsize + (gates.scales is not None) + (resets is not None)
+        outputs["saved_gates"] = layer.per_step(GATES * layer.stored_hidden, jnp.float32 if layer.options.highest else jnp.float16)
+        outputs["saved_cells"] = layer.per_step(layer.stored_hidden, jnp.float32)
+    fetched = 2 * gates.values.dtype.itemsize + (gates.scales is not None) + (resets is not None)
     shared = prefetch.shared_words(layer.geometry, fetched) | exchange.shared_words(layer.geometry, backward=False)
 
     out = launch(_kernel, layer, "lstm_forward", inputs, outputs, shared)
-    units = (*layer.sequence_shape, layer.directions, layer.hidden)
+    units = (*layer.sequence_shape, layer.directions, layer.stored_hidden)
     return Forward(
         out["y"].reshape(*layer.sequence_shape, -1),
         (out["c"].reshape(layer.carry_shape), out["h"].reshape(layer.carry_shape)),
@@ -105,8 +106,9 @@ def _recur(
 
 def _kernel(place: Place, refs: Mapping[str, Ref]) -> None:
     geometry = place.geometry
-    streams = masking.tracks(place, refs)
-    fields = [[_fields(track, refs) for track in tracks] for tracks in streams]
+    unit = place.first_unit + place.row
+    streams = [[Track(place, refs, stream, 2 * place.pair + n, unit) for n in range(2)] for stream in range(geometry.streams)]
+    fields = [_fields(place, refs, stream) for stream in range(geometry.streams)]
     prefetcher = prefetch.Prefetcher(place, refs["ring"], fields, lambda turn: turn)
     weights = _hold_weights(place, refs["r"])
     team = exchange.connect(place, refs)
@@ -114,21 +116,27 @@ def _kernel(place: Place, refs: Mapping[str, Ref]) -> None:
     def share(stream: int, round_: Step, h: Sequence[Lanes], up: Sequence[Lanes]) -> None:
         team.share(stream, round_, [word for (word,) in scaling.to_planes(h, up, geometry.planes)])
 
-    def advance(stream: int, step: Step, states: Sequence[_State], fetched: Sequence[Any]) -> list[_State]:
-        inputs = [projection.decode(each["gates"], each["scale"]) for each in fetched]
+    def advance(stream: int, step: Step, states: Sequence[_State], fetched: Mapping[str, Any]) -> list[_State]:
+        inputs = projection.decode(fetched["gates"], fetched.get("scales"))
+        if TUNE.get("pin"):
+            ptx.settle(jax.tree.leaves(inputs))
         start = team.gather(stream, step)
-        sums = team.combine([_multiply(place, weights, refs["slots"], start, tile) for tile in range(geometry.tiles)])
+        partial_sums = [_multiply(place, weights, refs["slots"], start, tile) for tile in range(geometry.tiles)]
+        if stream == 0 and TUNE.get("late"):
+            prefetcher.refill(step)
+        sums = team.combine(partial_sums)
         cells, saved = [], []
-        for which, (state, each, z) in enumerate(zip(states, fetched, inputs)):
-            recurrent = sums[which::2]
-            downs = [state.h_down * (row.down if geometry.slices == 1 else 1.0) for row in weights]
-            z = [x + unless_reset(each["reset"], h) * down for x, h, down in zip(z, recurrent, downs)]
-            c = unless_reset(each["reset"], state.c)
+        for n, (state, reset) in enumerate(zip(states, fetched.get("resets", (None, None)))):
+            downs = [state.h_down * row.down if geometry.slices == 1 else state.h_down for row in weights]
+            z = [x + unless_reset(reset, h) * down for x, h, down in zip(inputs[n], sums[n::2], downs)]
+            c = unless_reset(reset, state.c)
             cells.append(cell.activate(z, c, place.layer.options.highest))
             saved.append((z, c))
         h = [each.h for each in cells]
         share(stream, step + 1, h, [spread(_H_UP, jnp.float32)])
 
+        if TUNE.get("fence"):
+            ptx.settle()
         results = []
         for track, state, new, new_h, (z, c) in zip(streams[stream], states, cells, h, saved):
             _store_output(track, refs, step, track.if_live(step, new_h, 0.0))
@@ -140,6 +148,8 @@ def _kernel(place: Place, refs: Mapping[str, Ref]) -> None:
 
     def run_step(step: Step, states: list[list[_State]]) -> list[list[_State]]:
         fetched = prefetcher.read(step)
+        if not TUNE.get("late"):
+            prefetcher.refill(step)
         return [advance(stream, step, states[stream], fetched[stream]) for stream in range(geometry.streams)]
 
     states = [[_initial_state(track, refs) for track in tracks] for tracks in streams]
@@ -162,21 +172,29 @@ def _kernel(place: Place, refs: Mapping[str, Ref]) -> None:
     masking.fill_padding(place, refs, zero_output)
 
 
-def _fields(track: Track, refs: Mapping[str, Ref]) -> dict[str, prefetch.Field | None]:
-    place, gates, scales = track.place, refs["gates"], refs.get("gate_scales")
-    layer, column = place.layer, place.column * GATES
-    padded_rows = gates.shape[0] // layer.members
-    first_row = place.member * (padded_rows - layer.batch * layer.steps)
-    scale = None
-    if scales is not None:
-        scale = track.field(scales, 0, first_row=first_row + projection.first_scale(column, gates.shape[0]))
-    return {"gates": track.field(gates, column, gates.dtype.itemsize, first_row), "scale": scale, "reset": track.reset_field()}
+def _fields(place: Place, refs: Mapping[str, Ref], stream: int) -> dict[str, prefetch.Field]:
+    """The gates of a thread's two cells, and for each of its sequences their scale and its reset."""
+    layer, gates, sequence = place.layer, refs["gates"], prefetch.transposed_sequence(place)
+    track = Track(place, refs, stream, sequence, place.first_unit)
+    column = GATES * place.column(place.first_unit, layer.stored_hidden)
+    padding = place.member * (gates.shape[0] // layer.members - layer.batch * layer.steps)
+
+    def from_row(first: Any) -> prefetch.Locate:
+        return lambda step: (first + track.row(step), track.live(step))
+
+    fields = {"gates": prefetch.transposed(place, gates, from_row(padding), column)}
+    if "gate_scales" in refs:
+        locate = from_row(padding + projection.first_scale(column, gates.shape[0]))
+        fields["scales"] = prefetch.per_sequence(place, refs["gate_scales"], locate, sequence, 2 * place.pair, 2)
+    if "resets" in refs:
+        fields["resets"] = prefetch.per_sequence(place, refs["resets"], track.locate_reset, sequence, 2 * place.pair, 2)
+    return fields
 
 
 def _hold_weights(place: Place, r: Ref) -> list[product.Row]:
     """The warp's slice of the four gate rows of each thread's unit."""
     hidden, depth = place.geometry.hidden, place.geometry.hidden // place.geometry.slices
-    row, column = place.weight_row(place.unit), place.slice * depth + 2 * place.pair
+    row, column = place.weight_row(place.first_unit + place.row), place.slice * depth + 2 * place.pair
     return [
         product.hold(ptx.load(r, row + gate * hidden, column, range(0, depth, 8), width=2), place.geometry.planes)
         for gate in range(GATES)
@@ -189,7 +207,7 @@ def _multiply(place: Place, weights: Sequence[product.Row], slots: Ref, start: A
     depth = geometry.hidden // geometry.slices
     start = start + (tile * geometry.hidden + place.slice * depth) * product.ROW_WORDS
     h = product.load_operand(slots, start, place.thread, depth, geometry.planes, exchange.plane_words(geometry))
-    chain = 2 if geometry.planes == 2 else max(4, depth // 32)
+    chain = 2 if geometry.planes == 2 else TUNE.get("chain", max(4, depth // 32))
     i, f, g, o = (row.planes for row in weights)
     sums = product.multiply(i, f, h, chain) + product.multiply(g, o, h, chain)
     if geometry.slices == 1:
@@ -205,11 +223,13 @@ def _initial_state(track: Track, refs: Mapping[str, Ref]) -> _State:
 
 
 def _store_output(track: Track, refs: Mapping[str, Ref], step: Step, h: Lanes) -> None:
-    ptx.store_element(refs["y"], track.output_row(step), track.place.column, h, track.owned)
+    column = track.place.column(track.unit, track.place.layer.hidden)
+    ptx.store_element(refs["y"], track.output_row(step), column, h, track.owned)
 
 
 def _save(track: Track, refs: Mapping[str, Ref], step: Step, z: Sequence[Lanes], c: Lanes) -> None:
-    row, column, when = track.row(step), track.place.column, track.owned & track.live(step)
+    row, when = track.row(step), track.owned & track.live(step)
+    column = track.place.column(track.unit, track.place.layer.stored_hidden)
     gates = refs["saved_gates"]
     ptx.store(gates, row, column * GATES, z if gates.dtype == jnp.float32 else ptx.pack(z), when)
     ptx.store(refs["saved_cells"], row, column, [c], when)

@@ -9,10 +9,16 @@ from typing import Literal
 
 from pallas_kernels.assembly import WARP, WARPGROUP
 
+TUNE: dict = {}
 GATES = 4  # i, f, g, o
 TILE = 8  # sequences in a tile: the columns of one tensor-core product
 GROUP = 8  # hidden units of a warp: with their gates, two products' worth of rows
 FRAGMENT = 32  # contraction length of one load from shared memory
+
+
+def whole_groups(hidden: int) -> int:
+    """The hidden size, padded so that every warp's part of a row is aligned."""
+    return -(-hidden // GROUP) * GROUP
 
 
 @dataclasses.dataclass(frozen=True)

@@ -14,7 +14,6 @@ from jaxtyping import Array, Bool, Int
 from pallas_kernels import ptx
 from pallas_kernels.assembly import Lanes, Ref
 from pallas_kernels.geometry import TILE
-from pallas_kernels.prefetch import Field
 from pallas_kernels.team import Layer, Place
 
 type Step = Int[Array, ""]
@@ -45,13 +44,13 @@ def fill_padding(place: Place, refs: Mapping[str, Ref], fill: Callable[[Step], N
 
 
 class Track:
-    """One of a thread's two sequences in a stream."""
+    """A sequence of the thread's tile, as one unit sees it."""
 
-    def __init__(self, place: Place, refs: Mapping[str, Ref], stream: int, which: int) -> None:
+    def __init__(self, place: Place, refs: Mapping[str, Ref], stream: int, in_tile: Lanes, unit: Lanes) -> None:
         layer, geometry = place.layer, place.geometry
-        sequence = (place.part * geometry.streams + stream) * (TILE * geometry.tiles) + place.tile * TILE + 2 * place.pair + which
-        self.place, self.resets, self.ragged = place, refs.get("resets"), "lengths" in refs
-        self.exists = (sequence < layer.batch) & (place.unit < layer.hidden)
+        sequence = ((place.part * geometry.streams + stream) * geometry.tiles + place.tile) * TILE + in_tile
+        self.place, self.unit, self.ragged = place, unit, "lengths" in refs
+        self.exists = (sequence < layer.batch) & (unit < layer.hidden)
         self.owned = self.exists & (place.twin == 0)
         self.carry_row = place.weight_set * layer.batch + sequence
         self.length: Any = layer.steps
@@ -81,28 +80,20 @@ class Track:
         """Selects, and never multiplies, so that a NaN in the padding goes nowhere."""
         return jnp.where(self.live(step), value, otherwise) if self.ragged else value
 
-    def field(self, matrix: Ref, column: Lanes, words: int = 1, first_row: Any = 0) -> Field:
-        """The cell's part of a matrix with a row for each step."""
-        return Field(matrix, words, lambda step: (self.row(step) + first_row, column, self.live(step)))
+    def locate(self, step: Step) -> tuple[Lanes, Lanes]:
+        return self.row(step), self.live(step)
 
-    def reset_field(self) -> Field | None:
-        """Whether a boundary lies just before the step. In reverse, it is flagged on the step before."""
-        if self.resets is None:
-            return None
-        return Field(self.resets, 1, lambda step: (self.row(step - self._reverse), 0, self.live(step) & (step >= self._reverse)))
+    def locate_reset(self, step: Step) -> tuple[Lanes, Lanes]:
+        """The flag of a boundary just before the step. In reverse, it stands on the step before."""
+        return self.row(step - self._reverse), self.live(step) & (step >= self._reverse)
 
     def load_carry(self, matrix: Ref) -> Lanes:
-        return ptx.load(matrix, self.carry_row, self.place.unit, when=self.exists)[0]
+        return ptx.load(matrix, self.carry_row, self.unit, when=self.exists)[0]
 
     def store_carry(self, matrix: Ref, value: Lanes, first_column: int = 0) -> None:
-        ptx.store(matrix, self.carry_row, self.place.unit + first_column, [value], self.owned)
+        ptx.store(matrix, self.carry_row, self.unit + first_column, [value], self.owned)
 
 
-def tracks(place: Place, refs: Mapping[str, Ref]) -> list[list[Track]]:
-    """The thread's two sequences in each stream."""
-    return [[Track(place, refs, stream, which) for which in range(2)] for stream in range(place.geometry.streams)]
-
-
-def unless_reset(reset: list[Lanes] | None, value: Lanes) -> Lanes:
-    """Zero where the words of `Track.reset_field` say so."""
-    return value if reset is None else jnp.where(reset[0] != 0, 0.0, value)
+def unless_reset(reset: Lanes | None, value: Lanes) -> Lanes:
+    """Zero where a boundary is flagged."""
+    return value if reset is None else jnp.where(reset != 0, 0.0, value)

@@ -12,7 +12,7 @@ from jaxtyping import Array, Float
 
 from pallas_kernels import ptx, scaling
 from pallas_kernels.assembly import WARP, WARPGROUP, Lanes, Ref, spread
-from pallas_kernels.geometry import GATES
+from pallas_kernels.geometry import GATES, whole_groups
 from pallas_kernels.team import divide
 
 _PIECE = 8  # the elements that a thread takes at once: 16 bytes of float16
@@ -57,9 +57,10 @@ def prepare(
         def _() -> None:
             target = block * (WARPGROUP // lanes) + line
             member, column = divide(target, padded_columns)
-            direction, within = divide(column, GATES * hidden)
+            direction, within = divide(column, GATES * whole_groups(hidden))
             unit, gate = divide(within, GATES)
-            source, exists = ((member * directions + direction) * GATES + gate) * hidden + unit, direction < directions
+            source = ((member * directions + direction) * GATES + gate) * hidden + unit
+            exists = (direction < directions) & (unit < hidden)
             ptx.store(b_out, target, 0, ptx.load(b_gmem, source, 0, when=exists), lane == 0)
             _convert(w_gmem, source, exists, w_out, target, lane, lanes)
 

@@ -1,11 +1,12 @@
-"""Brings each thread its own operands several steps early, through a ring in shared memory.
+"""Brings each warp its operands several steps early, through a ring in shared memory.
 
-A thread reads only what it copied itself, so the ring needs no barrier.
+Four neighbouring threads always copy adjacent bytes of one sequence: scattered over threads, the same
+bytes take several times as long. A warp reads only what it copied itself, so the ring needs no barrier.
 """
 
 import dataclasses
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -14,18 +15,64 @@ from jax import lax
 from jaxtyping import Array, Int
 
 from pallas_kernels import ptx
-from pallas_kernels.assembly import Lanes, Ref
-from pallas_kernels.geometry import Geometry
+from pallas_kernels.assembly import WARP, Lanes, Ref
+from pallas_kernels.geometry import GATES, TILE, Geometry
 from pallas_kernels.team import Place
+
+type Turn = Int[Array, ""]
+type Locate = Callable[[Int[Array, ""]], tuple[Lanes, Lanes]]
+"""For a step, the matrix row that a thread copies from, and whether it exists. Zeros come where it does not."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Field:
-    """One, two or four words for each step. `locate` gives their row and column, and whether they exist."""
+    """A matrix's part of a step.
+
+    A thread copies `words` words from each of its `columns` to its `targets` in the ring, if it `copies`
+    at all, and reads `read_words` at each of its `sources`.
+    """
 
     matrix: Ref
+    locate: Locate
     words: int
-    locate: Callable[[Int[Array, ""]], tuple[Lanes, ptx.Index, Lanes]]
+    columns: Sequence[ptx.Index]
+    targets: Sequence[Lanes]
+    read_words: int
+    sources: Sequence[Lanes]
+    copies: Lanes | None = None
+
+
+def own(place: Place, matrix: Ref, locate: Locate, columns: Sequence[Lanes], words: int) -> Field:
+    """Words that the copying thread reads itself."""
+    homes = [(n * place.geometry.threads + place.thread) * words for n in range(len(columns))]
+    return Field(matrix, locate, words, columns, homes, words, homes)
+
+
+def per_sequence(place: Place, matrix: Ref, locate: Locate, copied: Lanes, first: Lanes, count: int) -> Field:
+    """One word for each sequence of the tile. A thread reads `count` of them, from the sequence `first` on."""
+    start = place.warp * TILE
+    return Field(matrix, locate, 1, [0], [start + copied], count, [start + first], place.pair == 0)
+
+
+def transposed_sequence(place: Place) -> Lanes:
+    """The sequence of the tile that a thread copies for `transposed`."""
+    return 2 * (place.row & 3) + (place.row >> 2)
+
+
+def transposed(place: Place, matrix: Ref, locate: Locate, first_column: Lanes) -> Field:
+    """The gates of the warp's units, copied by sequence and read as a product gives its sums.
+
+    That is one unit's gates for each of two sequences. The swizzle keeps both sides free of bank conflicts.
+    """
+    cell_words = matrix.dtype.itemsize
+    pieces, piece_columns, piece_words = cell_words // 2, 4 * (16 // matrix.dtype.itemsize), 4 * WARP
+    start = place.warp * (pieces * piece_words)
+    target = start + 16 * place.row + 4 * (place.pair ^ (place.row & 2))
+    word = place.row * cell_words
+    source = start + (word >> 4) * piece_words + 16 * place.pair + ((word & 15) ^ (4 * (place.pair & 2)))
+    column = first_column + place.pair * (piece_columns // GATES)
+    columns, targets = zip(*((column + n * piece_columns, target + n * piece_words) for n in range(pieces)))
+    return Field(matrix, locate, 4, columns, targets, cell_words, [source, source + piece_words // 2])
 
 
 def _depth(geometry: Geometry) -> int:
@@ -33,42 +80,42 @@ def _depth(geometry: Geometry) -> int:
     return 8 if geometry.threads * geometry.streams * geometry.slices <= 256 else 4
 
 
-def shared_words(geometry: Geometry, words_per_cell: int) -> dict[str, int]:
-    return {"ring": _depth(geometry) * geometry.threads * geometry.streams * 2 * words_per_cell}
+def shared_words(geometry: Geometry, words_per_thread: int) -> dict[str, int]:
+    return {"ring": _depth(geometry) * geometry.threads * geometry.streams * words_per_thread}
 
 
 class Prefetcher:
-    """Reads a pytree of fields at `step(0)`, `step(1)` and so on."""
+    """Reads a pytree of fields at `step(0)`, `step(1)` and so on. Each turn must `read`, then `refill`."""
 
-    def __init__(self, place: Place, ring: Ref, fields: Any, step: Callable[[Int[Array, ""]], Int[Array, ""]]) -> None:
+    def __init__(self, place: Place, ring: Ref, fields: Any, step: Callable[[Turn], Int[Array, ""]]) -> None:
         self._ring, self._step, self._depth = ring, step, _depth(place.geometry)
         self._fields, self._tree = jax.tree.flatten(fields)
-        *starts, self._stage = itertools.accumulate((f.words * place.geometry.threads for f in self._fields), initial=0)
+        sizes = (field.words * len(field.columns) * place.geometry.threads for field in self._fields)
+        *self._starts, self._stage = itertools.accumulate(sizes, initial=0)
         assert self._stage * self._depth <= ring.shape[0]
-        self._homes = [start + place.thread * field.words for start, field in zip(starts, self._fields)]
-        lax.fori_loop(jnp.int32(0), jnp.int32(self._depth - 1), lambda turn, _: self._start(turn), None)
+        lax.fori_loop(jnp.int32(1 - self._depth), jnp.int32(0), lambda turn, _: self.refill(turn), None)
 
-    def _start(self, turn: Int[Array, ""]) -> None:
+    def refill(self, turn: Turn) -> None:
+        """Starts the copies into the stage that the turn before this one read."""
+        turn = turn + (self._depth - 1)
         step, stage = self._step(turn), (turn & (self._depth - 1)) * self._stage
-        for field, home in zip(self._fields, self._homes):
-            row, column, exists = field.locate(step)
-            ptx.start_copy(field.matrix, row, column, self._ring, home + stage, field.words, exists)
+        for field, start in zip(self._fields, self._starts):
+            row, exists = field.locate(step)
+            for column, target in zip(field.columns, field.targets):
+                index = target + stage + start
+                ptx.start_copy(field.matrix, row, column, self._ring, index, field.words, exists, field.copies)
         ptx.commit_copies()
 
-    def read(self, turn: Int[Array, ""]) -> Any:
-        """The words of every field. Must be called for each turn in order."""
+    def read(self, turn: Turn) -> Any:
+        """The words of every field."""
         ptx.await_copies(self._depth - 2)
         stage = (turn & (self._depth - 1)) * self._stage
-        values = [
-            ptx.load_shared(self._ring, home + stage, words=field.words, dtype=_word_type(field.matrix))
-            for field, home in zip(self._fields, self._homes)
-        ]
-        self._start(turn + (self._depth - 1))
+        values = []
+        for field, start in zip(self._fields, self._starts):
+            dtype = field.matrix.dtype if field.matrix.dtype.itemsize == 4 else jnp.int32
+            reads = (ptx.load_shared(self._ring, at + stage, [start], field.read_words, dtype) for at in field.sources)
+            values.append([word for words in reads for word in words])
         return self._tree.unflatten(values)
 
     def close(self) -> None:
         ptx.await_copies(0)
-
-
-def _word_type(matrix: Ref) -> Any:
-    return matrix.dtype if matrix.dtype.itemsize == 4 else jnp.int32

@@ -1,7 +1,9 @@
 """The input projection, x W + b for every step at once, in tiles on the tensor cores."""
 
+import dataclasses
 import functools
 from collections.abc import Sequence
+from itertools import batched
 from typing import Any, NamedTuple
 
 import jax
@@ -13,11 +15,12 @@ from jaxtyping import Array, Float
 
 from pallas_kernels import operands, ptx, scaling
 from pallas_kernels.assembly import Lanes, Ref
+from pallas_kernels.geometry import GATES, TUNE, Device, whole_groups
 from pallas_kernels.team import divide
 
 _COLUMNS = 128  # of a tile
 _DEPTH = 64  # of a pipeline stage: one 128-byte swizzled row of float16
-_STAGE_BYTES = 96 << 10  # of all stages, so that two blocks share a multiprocessor and hide each other's stores
+_SHARED_BYTES = 220 << 10  # of a multiprocessor, less the barriers and the padding of its blocks
 _HALVE_FROM = 24 << 20  # bytes of float32 gates that would no longer stay in the L2 cache
 _SATURATED = 2.0**24  # a halved gate past this may become infinite, and takes no precision from its neighbours
 _SUMS = plgpu.Layout.WGMMA
@@ -26,7 +29,7 @@ _SUMS = plgpu.Layout.WGMMA
 class Gates(NamedTuple):
     """The input's share of the pre-activations: for each member its rows, padded to whole tiles.
 
-    Column `(direction * hidden + unit) * 4 + gate`. Float16 values come with a scale for each row of each tile.
+    Column `(direction * whole_groups(hidden) + unit) * 4 + gate`. Float16 values come with a scale for each row of each tile.
     """
 
     values: Float[Array, "rows columns"]
@@ -38,110 +41,145 @@ def first_scale(column: Lanes, rows: int) -> Lanes:
     return divide(column, _COLUMNS)[0] * rows
 
 
-def decode(words: Sequence[Lanes], scale: Sequence[Lanes] | None) -> Sequence[Lanes]:
-    """A unit's four gates, from their words and the word of their scale."""
-    return words if scale is None else [value * scale[0] for value in ptx.unpack(words)]
+def decode(words: Sequence[Lanes], scales: Sequence[Lanes] | None) -> list[Sequence[Lanes]]:
+    """The four gates of each cell, from their words and the cells' scales."""
+    if scales is None:
+        return list(batched(words, GATES))
+    return [[gate * scale for gate in gates] for gates, scale in zip(batched(ptx.unpack(words), GATES), scales)]
 
 
-@functools.partial(jax.jit, static_argnames="highest")
+@dataclasses.dataclass(frozen=True)
+class _Tiling:
+    """A block keeps one tile of columns, and takes every `workers`-th tile of rows."""
+
+    rows: int
+    row_tiles: int
+    column_tiles: int
+    steps: int
+    stages: int
+    workers: int
+
+
+@functools.partial(jax.jit, static_argnames=("highest", "device"))
 def project(
     w: Float[Array, "members directions gates input"],
     b: Float[Array, "members directions gates"],
     x: Float[Array, "members rows input"],
     highest: bool,
+    device: Device,
 ) -> Gates:
     """Projects any number of rows of any width."""
     members, rows, width = x.shape
-    tile_rows = 64 if highest or rows <= 4096 else 128  # few rows fill more multiprocessors in small tiles
-    tiles = pl.cdiv(rows, tile_rows), pl.cdiv(b[0].size, _COLUMNS), pl.cdiv(width, _DEPTH)
-    padded = tiles[0] * tile_rows, tiles[1] * _COLUMNS, tiles[2] * _DEPTH
-    halve = not highest and 4 * members * padded[0] * padded[1] >= _HALVE_FROM
-    left, right, bias = operands.prepare(w, b, x, padded, 2 if highest else 1)
+    column_tiles = pl.cdiv(b.shape[1] * GATES * whole_groups(b.shape[2] // GATES), _COLUMNS)
+    columns, planes = column_tiles * _COLUMNS, 2 if highest else 1
+    halve = not highest and 4 * members * rows * columns >= _HALVE_FROM
+    dtype, tile_rows = (jnp.dtype(jnp.float16), TUNE.get("rows", 128)) if halve else (jnp.dtype(jnp.float32), 64)
+    resident = 1 if highest else TUNE.get("res", 2)  # two blocks on a multiprocessor hide each other's stores
+    room = _SHARED_BYTES // resident - tile_rows * _COLUMNS * dtype.itemsize
+    row_tiles = pl.cdiv(rows, tile_rows)
+    tiling = _Tiling(
+        tile_rows,
+        row_tiles,
+        column_tiles,
+        steps=pl.cdiv(width, _DEPTH),
+        stages=room // (planes * (tile_rows + _COLUMNS) * _DEPTH * 2),
+        workers=min(row_tiles, max(1, resident * device.multiprocessors // (members * column_tiles))),
+    )
+    left, right, bias = operands.prepare(w, b, x, (row_tiles * tile_rows, columns, tiling.steps * _DEPTH), planes)
 
-    values = jax.ShapeDtypeStruct((members * padded[0], padded[1]), jnp.float16 if halve else jnp.float32)
-    scales = jax.ShapeDtypeStruct((tiles[1], members * padded[0]), jnp.float32)
-    out = plgpu.kernel(
-        functools.partial(_kernel, tile_rows, tiles),
-        out_type=[values, scales] if halve else [values],
-        grid=(members * tiles[0] * tiles[1],),
-        grid_names=("tile",),
+    def staged(size: int) -> list[Any]:
+        return [plgpu.SMEM((tiling.stages, size, _DEPTH), jnp.float16, transforms=_swizzled(jnp.float16))] * planes
+
+    values = jax.ShapeDtypeStruct((left.down.size, columns), dtype)
+    scales = [jax.ShapeDtypeStruct((column_tiles, left.down.size), jnp.float32)] * halve
+    values, scales = plgpu.kernel(
+        functools.partial(_kernel, tiling),
+        out_type=(values, scales),
+        scratch_types=[
+            staged(tile_rows),
+            staged(_COLUMNS),
+            plgpu.SMEM((tile_rows, _COLUMNS), dtype, transforms=_swizzled(dtype)),
+            plgpu.Barrier(num_arrivals=2 * planes, num_barriers=tiling.stages),
+        ],
+        grid=(members * tiling.workers * column_tiles,),
+        grid_names=("block",),
         kernel_name="lstm_projection",
         compiler_params=plgpu.CompilerParams(lowering_semantics=plgpu.LoweringSemantics.Lane),
     )(left.planes, right.planes, left.down.ravel(), right.down.ravel(), bias.ravel())
-    return Gates(out[0], out[1].reshape(-1, 1) if halve else None)
+    return Gates(values, scales[0].reshape(-1, 1) if halve else None)
 
 
 def _kernel(
-    tile_rows: int,
-    tiles: tuple[int, int, int],
+    tiling: _Tiling,
     x_gmem: Sequence[Ref],
     w_gmem: Sequence[Ref],
     x_down_gmem: Ref,
     w_down_gmem: Ref,
     bias_gmem: Ref,
     out_gmem: Ref,
-    scales_gmem: Ref | None = None,
+    scales_gmem: Sequence[Ref],
+    x_smem: Sequence[Ref],
+    w_smem: Sequence[Ref],
+    out_smem: Ref,
+    barriers: Ref,
 ) -> None:
-    row_tile, column_tile = divide(lax.axis_index("tile"), tiles[1])  # neighbouring blocks share their rows of x
-    w_tile = divide(row_tile, tiles[0])[0] * tiles[1] + column_tile
-    sums = _multiply(x_gmem, w_gmem, row_tile, w_tile, tile_rows, tiles[2])
+    worker, column_tile = divide(lax.axis_index("block"), tiling.column_tiles)  # neighbours share their rows of x
+    member, worker = divide(worker, tiling.workers)
+    tiles = divide(tiling.row_tiles - worker + tiling.workers - 1, tiling.workers)[0]
+    w_rows = pl.ds((member * tiling.column_tiles + column_tile) * _COLUMNS, _COLUMNS)
+    accumulator = plgpu.ACC(out_smem.shape, jnp.float32)
 
-    def stretch(vector: Any, axis: int) -> Array:
-        return plgpu.layout_cast(lax.broadcast_in_dim(vector, sums.shape, (axis,)), _SUMS)
+    def x_rows(tile: Any) -> Any:
+        return pl.ds((member * tiling.row_tiles + tile * tiling.workers + worker) * tiling.rows, tiling.rows)
 
-    def along(axis: int, gmem: Ref, tile: Any) -> Array:
-        part = gmem.at[pl.ds(tile * sums.shape[axis], sums.shape[axis])]
-        return stretch(plgpu.load(part, layout=_SUMS.reduce(1 - axis), optimized=False), axis)
+    def fetch(turn: Any) -> None:
+        """The pipeline counts its turns across tiles, so the next tile arrives while this one is stored."""
+        (tile, step), stage = divide(turn, tiling.steps), divide(turn, tiling.stages)[1]
 
-    gates = sums * along(0, x_down_gmem, row_tile) * along(1, w_down_gmem, w_tile) + along(1, bias_gmem, w_tile)
-    rows = pl.ds(row_tile * tile_rows, tile_rows)
-    if scales_gmem is not None:
-        up, down = scaling.scales(jnp.minimum(jnp.abs(gates).max(axis=1), _SATURATED))
-        scales_gmem[column_tile, rows] = down
-        gates = gates * stretch(up, 0)
+        @pl.when(tile < tiles)
+        def _() -> None:
+            for gmem, smem, rows in zip([*x_gmem, *w_gmem], [*x_smem, *w_smem], [x_rows(tile)] * len(x_gmem) + [w_rows] * len(w_gmem)):
+                plgpu.copy_gmem_to_smem(gmem.at[rows, pl.ds(step * _DEPTH, _DEPTH)], smem.at[stage], barriers.at[stage])
 
-    def store(out_smem: Ref) -> None:
-        out_smem[...] = gates.astype(out_gmem.dtype)
-        plgpu.commit_smem()
-        plgpu.copy_smem_to_gmem(out_smem, out_gmem.at[rows, pl.ds(column_tile * _COLUMNS, _COLUMNS)])
-        plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+    def multiply(acc: Ref, turn: Any) -> None:
+        stage = divide(turn, tiling.stages)[1]
+        plgpu.barrier_wait(barriers.at[stage])
+        for left, right in [(0, 0)] if len(x_smem) == 1 else [(1, 0), (0, 1), (0, 0)]:
+            plgpu.wgmma(acc, x_smem[left].at[stage], w_smem[right].at[stage].transpose((1, 0)))
+        plgpu.wgmma_wait(0)
+        fetch(turn + tiling.stages)
 
-    pl.run_scoped(store, plgpu.SMEM(sums.shape, out_gmem.dtype, transforms=_swizzled(out_gmem.dtype)))
-
-
-def _multiply(x_gmem: Sequence[Ref], w_gmem: Sequence[Ref], x_tile: Any, w_tile: Any, rows: int, steps: int) -> Array:
-    """One tile of the product of the planes, with copies running ahead of the tensor cores."""
-    planes = len(x_gmem)
-    stages = min(steps, _STAGE_BYTES // (planes * (rows + _COLUMNS) * _DEPTH * 2))
-    accumulator = plgpu.ACC((rows, _COLUMNS), jnp.float32)
-
-    def pipeline(step: Any, **options: Any) -> Any:
-        specs = [
-            plgpu.BlockSpec((size, _DEPTH), lambda k, tile=tile: (tile, k), transforms=_swizzled(jnp.float16), delay_release=delay)
-            for size, tile in [(rows, x_tile)] * planes + [(_COLUMNS, w_tile)] * planes
-        ]
-        return plgpu.emit_pipeline(step, grid=(steps,), in_specs=specs, max_concurrent_steps=stages, **options)(*x_gmem, *w_gmem)
-
-    def one_plane(acc: Ref) -> Array:
-        def step(_: Any, x_smem: Ref, w_smem: Ref) -> None:
-            plgpu.wgmma(acc, x_smem, w_smem.transpose((1, 0)))
-            plgpu.wgmma_wait(delay)
-
-        pipeline(step)
-        return acc[...]
-
-    def two_planes(_: Any, x_high: Ref, x_low: Ref, w_high: Ref, w_low: Ref, total: Array) -> Array:
-        def stage(acc: Ref) -> Array:  # the tensor cores round sums towards zero: keep theirs short, the large last
-            for x_smem, w_smem in (x_low, w_high), (x_high, w_low), (x_high, w_high):
-                plgpu.wgmma(acc, x_smem, w_smem.transpose((1, 0)))
+    def product(first: Any, steps: int) -> Array:
+        def run(acc: Ref) -> Array:
+            lax.fori_loop(jnp.int32(0), jnp.int32(steps), lambda step, _: multiply(acc, first + step), None)
             return acc[...]
 
-        return total + pl.run_scoped(stage, accumulator)
+        return pl.run_scoped(run, accumulator)
 
-    delay = int(planes == 1 and steps > 1)
-    if planes == 1:
-        return pl.run_scoped(one_plane, accumulator)
-    return pipeline(two_planes, init_carry=plgpu.layout_cast(jnp.zeros(accumulator.shape, jnp.float32), _SUMS))
+    def stretch(vector: Array, axis: int) -> Array:
+        return plgpu.layout_cast(lax.broadcast_in_dim(vector, out_smem.shape, (axis,)), _SUMS)
+
+    def run_tile(tile: Any, _: None) -> None:
+        x_down = plgpu.load(x_down_gmem.at[x_rows(tile)], layout=_SUMS.reduce(1), optimized=False)
+        first = tile * tiling.steps
+        if len(x_smem) == 1:
+            sums = product(first, tiling.steps)
+        else:  # the tensor cores round their sums towards zero, so float32's precision needs those short
+            zeros = plgpu.layout_cast(jnp.zeros(out_smem.shape, jnp.float32), _SUMS)
+            sums = lax.fori_loop(first, first + tiling.steps, lambda turn, total: total + product(turn, 1), zeros)
+        gates = sums * stretch(x_down, 0) * stretch(w_down, 1) + stretch(bias, 1)
+        for gmem in scales_gmem:
+            up, gmem[column_tile, x_rows(tile)] = scaling.scales(jnp.minimum(jnp.abs(gates).max(axis=1), _SATURATED))
+            gates = gates * stretch(up, 0)
+        plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+        out_smem[...] = gates.astype(out_smem.dtype)
+        plgpu.commit_smem()
+        plgpu.copy_smem_to_gmem(out_smem, out_gmem.at[x_rows(tile), pl.ds(column_tile * _COLUMNS, _COLUMNS)])
+
+    lax.fori_loop(jnp.int32(0), jnp.int32(tiling.stages), lambda turn, _: fetch(turn), None)
+    w_down, bias = (plgpu.load(v.at[w_rows], layout=_SUMS.reduce(0), optimized=False) for v in (w_down_gmem, bias_gmem))
+    lax.fori_loop(jnp.int32(0), tiles, run_tile, None)
+    plgpu.wait_smem_to_gmem(0)
 
 
 def _swizzled(dtype: Any) -> tuple[Any, Any]:

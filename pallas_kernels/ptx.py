@@ -16,9 +16,9 @@ F32, I32 = jnp.float32, jnp.int32
 type Index = Lanes | int
 
 
-def _vector(names: Sequence[str]) -> tuple[str, str]:
+def _vector(names: Sequence[str], bits: int = 32) -> tuple[str, str]:
     """The type suffix and the operand of an access of one, two or four words."""
-    return (f"v{len(names)}.b32", "{" + ", ".join(names) + "}") if len(names) > 1 else ("b32", names[0])
+    return (f"v{len(names)}.b{bits}", "{" + ", ".join(names) + "}") if len(names) > 1 else (f"b{bits}", names[0])
 
 
 def _guard(when: str | None) -> str:
@@ -30,8 +30,10 @@ def _shared_address(ref: str, index: str, name: str = "s") -> tuple[str, ...]:
 
 
 def _global_address(matrix: Ref, ref: str, row: str, column: str) -> tuple[str, ...]:
-    size = matrix.dtype.itemsize
-    return ".reg .b64 a", f"mad.wide.s32 a, {column}, {size}, {ref}", f"mad.wide.s32 a, {row}, {size * matrix.shape[1]}, a"
+    size, columns = matrix.dtype.itemsize, matrix.shape[1]
+    if matrix.size < 2**31:  # half the instructions
+        return ".reg .b64 a", ".reg .b32 e", f"mad.lo.s32 e, {row}, {columns}, {column}", f"mad.wide.u32 a, e, {size}, {ref}"
+    return ".reg .b64 a", f"mad.wide.u32 a, {column}, {size}, {ref}", f"mad.wide.u32 a, {row}, {size * columns}, a"
 
 
 # Threads and arithmetic
@@ -40,6 +42,20 @@ def _global_address(matrix: Ref, ref: str, row: str, column: str) -> tuple[str, 
 def thread_index() -> Lanes:
     """The thread's index in its block."""
     return assemble(lambda out: [f"mov.u32 {out[0]}, %tid.x"], results=[I32], pure=True)[0]
+
+
+def settle(values: Sequence[Lanes] = ()) -> None:
+    """Keeps the compiler from moving work across this point, and has the `values` computed before it.
+
+    It is a loop on a condition that never holds, since the grid has one axis, but the compiler cannot know.
+    """
+
+    def write(_: list[str], names: list[str]) -> Iterator[str]:
+        yield from (".reg .b32 zero", ".reg .pred never", "mov.u32 zero, %nctaid.z", "add.s32 zero, zero, -1")
+        yield from (f"and.b32 zero, zero, {name}" for name in names)
+        yield from ("setp.ne.b32 never, zero, 0", "STAY: bar.warp.sync -1", "@never bra.uni STAY")
+
+    assemble(write, list(values))
 
 
 def shuffle_xor(value: Lanes, distance: int) -> Lanes:
@@ -170,16 +186,18 @@ def store_element(matrix: Ref, row: Index, column: Index, value: Lanes, when: La
     assemble(write, matrix, row, column, *pack([value, value], matrix.dtype), when)
 
 
-def start_copy(matrix: Ref, row: Index, column: Index, shared: Ref, index: Lanes, words: int, when: Lanes) -> None:
-    """Starts a thread's copy to shared memory, of zeros where not `when`."""
+def start_copy(
+    matrix: Ref, row: Index, column: Index, shared: Ref, index: Lanes, words: int, exists: Lanes, when: Lanes | None
+) -> None:
+    """Starts a thread's copy to shared memory, of zeros unless the source `exists`."""
 
-    def write(_: list[str], ref: str, row: str, column: str, shared: str, index: str, when: str) -> Iterator[str]:
+    def write(_: list[str], ref: str, row: str, column: str, shared: str, index: str, exists: str, when: str) -> Iterator[str]:
         yield from _global_address(matrix, ref, row, column)
         yield from _shared_address(shared, index)
-        yield from (".reg .pred skip", f"not.pred skip, {when}")
-        yield f"cp.async.{'cg' if words == 4 else 'ca'}.shared.global [s], [a], {4 * words}, skip"
+        yield from (".reg .pred skip", f"not.pred skip, {exists}")
+        yield f"{_guard(when)}cp.async.{'cg' if words == 4 else 'ca'}.shared.global [s], [a], {4 * words}, skip"
 
-    assemble(write, matrix, row, column, shared, index, when)
+    assemble(write, matrix, row, column, shared, index, exists, when)
 
 
 def commit_copies() -> None:
@@ -188,20 +206,23 @@ def commit_copies() -> None:
 
 
 def await_copies(pending: int) -> None:
-    """Waits for all but the thread's last `pending` groups of copies."""
-    assemble(lambda _: [f"cp.async.wait_group {pending}"])
+    """Waits for all but the warp's last `pending` groups of copies."""
+    assemble(lambda _: [f"cp.async.wait_group {pending}", "bar.warp.sync -1"])
 
 
-def post(matrix: Ref, row: Index, column: Index, pair: Sequence[Lanes], tag: Lanes, when: Lanes | None = None) -> None:
-    """Shows two words to the whole device in one atomic store. `tag` replaces the second's lowest bit."""
+def post(matrix: Ref, row: Index, column: Index, words: Sequence[Lanes], tag: Lanes, when: Lanes | None = None) -> None:
+    """Shows one or two pairs of words to the whole device, each atomically. `tag` replaces a pair's lowest bit."""
 
-    def write(_: list[str], ref: str, row: str, column: str, pair: list[str], tag: str, when: str) -> Iterator[str]:
+    def write(_: list[str], ref: str, row: str, column: str, names: list[str], tag: str, when: str) -> Iterator[str]:
         yield from _global_address(matrix, ref, row, column)
-        yield from (".reg .b32 tagged", f"and.b32 tagged, {pair[1]}, -2", f"or.b32 tagged, tagged, {tag}")
-        yield from (".reg .b64 both", f"mov.b64 both, {{{pair[0]}, tagged}}")
-        yield f"{_guard(when)}st.relaxed.gpu.global.b64 [a], both"
+        yield from (".reg .b32 tagged", ".reg .b64 both<2>")
+        for n, (first, second) in enumerate(batched(names, 2)):
+            yield from (f"and.b32 tagged, {second}, -2", f"or.b32 tagged, tagged, {tag}")
+            yield f"mov.b64 both{n}, {{{first}, tagged}}"
+        kind, source = _vector([f"both{n}" for n in range(len(names) // 2)], 64)
+        yield f"{_guard(when)}st.relaxed.gpu.global.{kind} [a], {source}"
 
-    assemble(write, matrix, row, column, list(pair), tag, when)
+    assemble(write, matrix, row, column, list(words), tag, when)
 
 
 def poll(
@@ -219,8 +240,8 @@ def poll(
         yield from (f".reg .b64 both<{count}>", ".reg .b32 left, wrong", ".reg .pred again", f"mov.b32 left, {tries}")
         yield f"READ: mov.b32 {missing}, 0"
         for offset, numbers in zip(offsets, batched(range(count), pairs)):
-            kind, target = _vector([f"both{n}" for n in numbers])
-            yield f"ld.relaxed.gpu.global.{kind.replace('32', '64')} {target}, [a+{4 * offset}]"
+            kind, target = _vector([f"both{n}" for n in numbers], 64)
+            yield f"ld.relaxed.gpu.global.{kind} {target}, [a+{4 * offset}]"
         for n, (first, second) in enumerate(batched(words, 2)):
             yield f"mov.b64 {{{first}, {second}}}, both{n}"
             yield from (f"xor.b32 {second}, {second}, {tag}", f"or.b32 {missing}, {missing}, {second}")

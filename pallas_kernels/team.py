@@ -13,7 +13,7 @@ from jaxtyping import Array, Float, Int
 
 from pallas_kernels import ptx
 from pallas_kernels.assembly import WARP, Lanes
-from pallas_kernels.geometry import GATES, GROUP, Geometry, Options
+from pallas_kernels.geometry import GATES, GROUP, Geometry, Options, whole_groups
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,6 +32,11 @@ class Layer:
         return len(self.options.reverse)
 
     @property
+    def stored_hidden(self) -> int:
+        """The hidden size in arrays that only the kernels read."""
+        return whole_groups(self.hidden)
+
+    @property
     def teams(self) -> int:
         return self.members * self.directions * self.geometry.teams(self.batch)
 
@@ -44,9 +49,9 @@ class Layer:
     def carry_shape(self) -> tuple[int, int, int, int]:
         return self.members, self.directions, self.batch, self.hidden
 
-    def per_step(self, width: int, dtype: Any) -> jax.ShapeDtypeStruct:
-        """A matrix with a row for each step, and `width` columns for each unit of each direction."""
-        return jax.ShapeDtypeStruct((self.members * self.batch * self.steps, self.directions * self.hidden * width), dtype)
+    def per_step(self, columns: int, dtype: Any) -> jax.ShapeDtypeStruct:
+        """A matrix with a row for each step, and `columns` for each direction."""
+        return jax.ShapeDtypeStruct((self.members * self.batch * self.steps, self.directions * columns), dtype)
 
     def per_sequence(self, width: int = 1) -> jax.ShapeDtypeStruct:
         """A matrix with a row for each direction of each sequence."""
@@ -83,8 +88,11 @@ class Place:
         self.row, self.pair = divide(lane, 4)  # in a product: the thread's row, and its pair of sequences
         self.slice, self.group = divide(self.warp, geometry.groups)
         self.twin, self.tile = divide(self.slice, geometry.tiles)
-        self.unit = self.block * geometry.units + self.group * GROUP + self.row
-        self.column = self.direction * layer.hidden + self.unit
+        self.first_unit = self.block * geometry.units + self.group * GROUP  # of the warp
+
+    def column(self, unit: Lanes, hidden: int) -> Lanes:
+        """A unit's column in a matrix that has `hidden` for each direction."""
+        return self.direction * hidden + unit
 
     def weight_row(self, unit: Lanes) -> Lanes:
         """The row of a unit's first gate in `Layer.pad_weights`."""
