@@ -1,13 +1,14 @@
-"""Inline PTX for Pallas kernels that think in threads. The only user of Mosaic's lower level."""
+"""Inline PTX for Pallas kernels that think in threads. The only user of JAX's private names."""
 
 import dataclasses
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax._src.pallas import mpmd
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.mosaic.gpu import utils
 from jax.experimental.pallas import mosaic_gpu as plgpu
@@ -68,6 +69,13 @@ def assemble(
         arg_types=[_operand_type(leaf) for leaf in registers],
         return_type=[plgpu.ShapeDtypeStruct((WARPGROUP,), dtype, layout=_LANES) for dtype in results] or None,
     )(Assembly(tuple(write(outputs, *inputs)), tuple(results), pure))(*registers)
+
+
+def kernel_in_place(
+    body: Callable[..., None], mesh: Any, outputs: Any, aliases: Mapping[int, int], params: Any, name: str
+) -> Callable[..., Any]:
+    """A kernel some of whose outputs alias inputs. The public way is a `jax.Ref`, which `custom_jvp` refuses."""
+    return mpmd._mpmd_map([(mesh, body)], outputs, input_output_aliases=aliases, compiler_params=params, name=name)
 
 
 def _operand_type(operand: Any) -> Any:

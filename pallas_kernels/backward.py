@@ -82,12 +82,12 @@ def backward(
     shared = prefetch.shared_words(geometry, 2 * saved.gates.dtype.itemsize + 4 + (resets is not None))
     shared |= exchange.shared_words(geometry, backward=True) | _Operand.shared_words(geometry)
 
-    out = launch(_kernel, layer, "lstm_backward", inputs, outputs, shared)
+    out = launch(_kernel, layer, "lstm_backward", inputs, outputs | mail, shared)
     return Backward(
         out["dz"].reshape(*layer.sequence_shape, directions, -1),
         out["db"].reshape(members, directions, batch, -1),
         (out["dc0"].reshape(layer.carry_shape), out["dh0"].reshape(layer.carry_shape)),
-        exchange.stalled(layer, mail),
+        exchange.stalled(layer, out),
     )
 
 

@@ -12,7 +12,6 @@ from collections.abc import Mapping, Sequence
 from itertools import batched
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
 
@@ -52,21 +51,21 @@ def shared_words(geometry: Geometry, backward: bool) -> dict[str, int]:
     return words | {"slots": 2 * geometry.streams * slot, "barriers": 4 * geometry.streams}
 
 
-def mail(layer: Layer, backward: bool) -> dict[str, Ref]:
+def mail(layer: Layer, backward: bool) -> dict[str, Array]:
     """A wide team's slots in device memory, a row each, zeroed. The last row records a stall."""
     geometry = layer.geometry
     if geometry.kind != "wide":
         return {}
     slots = layer.teams * geometry.streams * 2 * (geometry.blocks if backward else 1)
     words = _inbox_words(geometry) if backward else 2 * plane_words(geometry)
-    return {"mail": jax.new_ref(jnp.zeros((slots + 1, words), jnp.int32))}
+    return {"mail": jnp.zeros((slots + 1, words), jnp.int32)}
 
 
-def stalled(layer: Layer, mailboxes: Mapping[str, Ref]) -> Bool[Array, "members batch"] | None:
+def stalled(layer: Layer, results: Mapping[str, Array]) -> Bool[Array, "members batch"] | None:
     """After the launch: whether any block gave up."""
-    if not mailboxes:
+    if "mail" not in results:
         return None
-    return jnp.broadcast_to(jax.freeze(mailboxes["mail"])[-1, 0] != 0, (layer.members, layer.batch))
+    return jnp.broadcast_to(results["mail"][-1, 0] != 0, (layer.members, layer.batch))
 
 
 class Exchange:

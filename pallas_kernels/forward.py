@@ -94,13 +94,13 @@ def _recur(
     fetched = 2 * gates.values.dtype.itemsize + (gates.scales is not None) + (resets is not None)
     shared = prefetch.shared_words(layer.geometry, fetched) | exchange.shared_words(layer.geometry, backward=False)
 
-    out = launch(_kernel, layer, "lstm_forward", inputs, outputs, shared)
+    out = launch(_kernel, layer, "lstm_forward", inputs, outputs | mail, shared)
     units = (*layer.sequence_shape, layer.directions, layer.stored_hidden)
     return Forward(
         out["y"].reshape(*layer.sequence_shape, -1),
         (out["c"].reshape(layer.carry_shape), out["h"].reshape(layer.carry_shape)),
         Saved(out["saved_gates"].reshape(*units, GATES), out["saved_cells"].reshape(units)) if save else None,
-        exchange.stalled(layer, mail),
+        exchange.stalled(layer, out),
     )
 
 

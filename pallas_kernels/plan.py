@@ -46,6 +46,6 @@ def refusal(hidden: int, highest: bool, device: Device) -> str | None:
 def plan(hidden: int, batch: int, sets: int, highest: bool, device: Device, backward: bool = False) -> Geometry:
     """The fastest geometry for a batch that runs through `sets` sets of weights."""
     def cost(g):
-        waves = -(-sets * g.teams(batch) // (device.multiprocessors // g.blocks))
-        return waves * (300 * (g.blocks > 1) + 200 * (g.slices > 1) + 3.2 * g.weight_registers * g.warpgroups * g.tiles * g.streams)
+        waves = -(-sets * g.teams(batch) // max(1, (device.multiprocessors * (11 if g.blocks > 2 and g.kind != "wide" else 12) // 12 // g.blocks)))
+        return (1 + 9 * (g.kind == "wide" and (g.streams > 1 or backward and g.tiles > 2))) * waves * (300 * (g.blocks > 1) + 200 * (g.slices > 1) + 3.2 * g.weight_registers * g.warpgroups * g.tiles * g.streams)
     return min(candidates(hidden, highest, device), key=cost)

@@ -12,7 +12,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float, Int
 
 from pallas_kernels import ptx
-from pallas_kernels.assembly import WARP, Lanes
+from pallas_kernels.assembly import WARP, Lanes, kernel_in_place
 from pallas_kernels.geometry import GATES, GROUP, Geometry, Options, whole_groups
 
 
@@ -104,10 +104,13 @@ def launch(
     layer: Layer,
     name: str,
     inputs: Mapping[str, Any],
-    outputs: Mapping[str, jax.ShapeDtypeStruct],
+    outputs: Mapping[str, Any],
     shared: Mapping[str, int],
 ) -> dict[str, Array]:
-    """Runs `body` in every block, with references to the named matrices and to `shared` words of memory."""
+    """Runs `body` in every block, with references to the named matrices and to `shared` words of memory.
+
+    An output that is also an input starts with the input's values.
+    """
     geometry = layer.geometry
     clustered = geometry.kind == "cluster"
     names = [*inputs, *outputs, *shared]
@@ -132,6 +135,7 @@ def launch(
         unsafe_no_auto_barriers=True,
         lowering_semantics=plgpu.LoweringSemantics.Lane,
     )
-    # Unlike `plgpu.kernel`, this takes a mutable reference among its inputs, as a wide team needs.
-    run = pl.kernel(kernel, out_type=list(outputs.values()), mesh=mesh, compiler_params=params, name=name)
+    types = [jax.ShapeDtypeStruct(like.shape, like.dtype) for like in outputs.values()]
+    aliases = {names.index(name): index for index, name in enumerate(outputs) if name in inputs}
+    run = kernel_in_place(kernel, mesh, types, aliases, params, name)
     return dict(zip(outputs, run(*inputs.values()), strict=True))
