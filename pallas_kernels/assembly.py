@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax._src import config
 from jax._src.pallas import mpmd
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.mosaic.gpu import utils
@@ -26,6 +27,8 @@ type Ref = Any
 """A Pallas reference to shared or device memory."""
 
 _LANES = plgpu.Layout.WG_STRIDED((WARPGROUP,), vec_size=1)
+# From JAX 0.12 on, a reference counts as written unless it says otherwise, and an input must not be.
+_ADDRESS = plgpu.RefType(**({"write": False} if hasattr(plgpu.RefType, "write") else {}))
 
 
 def spread(value: Any, dtype: DTypeLike) -> Lanes:
@@ -75,12 +78,15 @@ def kernel_in_place(
     body: Callable[..., None], mesh: Any, outputs: Any, aliases: Mapping[int, int], params: Any, name: str
 ) -> Callable[..., Any]:
     """A kernel some of whose outputs alias inputs. The public way is a `jax.Ref`, which `custom_jvp` refuses."""
-    return mpmd._mpmd_map([(mesh, body)], outputs, input_output_aliases=aliases, compiler_params=params, name=name)
+    interpret = config.pallas_tpu_interpret_mode_context_manager.value or False  # set by `force_gpu_interpret_mode`
+    return mpmd._mpmd_map(
+        [(mesh, body)], outputs, input_output_aliases=aliases, compiler_params=params, interpret=interpret, name=name
+    )
 
 
 def _operand_type(operand: Any) -> Any:
     if isinstance(jax.typeof(operand), jax.ref.AbstractRef):
-        return plgpu.RefType()
+        return _ADDRESS
     return _LANES if operand.shape else plgpu.Layout.WG_SPLAT(())
 
 

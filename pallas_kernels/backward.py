@@ -21,7 +21,6 @@ from pallas_kernels.assembly import WARP, Lanes, Ref, spread
 from pallas_kernels.forward import Carry, Saved
 from pallas_kernels.geometry import GATES, GROUP, TILE, Geometry, Options
 from pallas_kernels.masking import Step, Track, unless_reset
-from pallas_kernels.geometry import TUNE
 from pallas_kernels.plan import plan
 from pallas_kernels.team import Layer, Place, divide, launch
 
@@ -106,8 +105,6 @@ def _kernel(place: Place, refs: Mapping[str, Ref]) -> None:
         step, track = steps - 1 - turn, streams[stream][0]
         z, c, dy = _decode(streams[stream], refs, fetched)
         slopes = [cell.differentiate(*each, highest) for each in zip(z, c)]
-        if TUNE.get("pin"):
-            ptx.settle(jax.tree.leaves(slopes))
         dh = state.with_sums(team.collect(stream, turn))
         dz, dc = zip(*(slopes[n].pull_back(state.dc[n], dy[n] + dh[n]) for n in range(2)))
         by_gate = [track.if_live(step, value, 0.0) for pair in zip(*dz) for value in pair]
@@ -116,13 +113,12 @@ def _kernel(place: Place, refs: Mapping[str, Ref]) -> None:
         operand.write(slot, by_gate)
         for tile in range(geometry.tiles):
             groups = operand.read(slot, tile, weights.first_group, weights.groups)
-            if stream == tile == 0 and TUNE.get("late"):
+            if stream == tile == 0 and team.refills_late:
                 prefetcher.refill(turn)
             for target, sums in weights.multiply(groups):
                 team.scatter(stream, turn + 1, weights.source, tile, target, sums)
 
-        if TUNE.get("fence"):
-            ptx.settle()
+        team.hasten()
         _store_gates(streams[stream], refs["dz"], step, by_gate if highest else [*map(ptx.round_to_tf32, by_gate)])
         (reset,) = fetched.get("resets", [None])
         return _State(
@@ -134,7 +130,7 @@ def _kernel(place: Place, refs: Mapping[str, Ref]) -> None:
 
     def run_step(turn: Step, states: list[_State]) -> list[_State]:
         fetched = prefetcher.read(turn)
-        if not TUNE.get("late"):
+        if not team.refills_late:
             prefetcher.refill(turn)
         return [retreat(stream, turn, states[stream], fetched[stream]) for stream in range(geometry.streams)]
 

@@ -7,6 +7,10 @@ import jax.numpy as jnp
 
 from pallas_kernels.assembly import Lanes
 
+# sigmoid(z) = tanh(z / 2) / 2 + 1 / 2, and tanh is one instruction. So the cell takes its pre-activations
+# times these gains, which go into scales that the products need anyway.
+GAINS = (0.5, 0.5, 1.0, 0.5)
+
 
 class Cell(NamedTuple):
     """One step's activations."""
@@ -38,10 +42,10 @@ class Slopes(NamedTuple):
 
 
 def activate(z: Sequence[Lanes], c: Lanes, highest: bool) -> Cell:
-    """One step from the pre-activations of i, f, g and o."""
+    """One step from the pre-activations of i, f, g and o, times their `GAINS`."""
 
-    def sigmoid(x: Lanes) -> Lanes:  # without `highest`, tanh is a single instruction
-        return 1.0 / (1.0 + jnp.exp(-x)) if highest else 0.5 * jnp.tanh(0.5 * x) + 0.5
+    def sigmoid(half: Lanes) -> Lanes:  # the first form keeps its relative precision near zero
+        return 1.0 / (1.0 + jnp.exp(-2.0 * half)) if highest else 0.5 * jnp.tanh(half) + 0.5
 
     i, f, g, o = sigmoid(z[0]), sigmoid(z[1]), jnp.tanh(z[2]), sigmoid(z[3])
     c = f * c + i * g
@@ -49,7 +53,7 @@ def activate(z: Sequence[Lanes], c: Lanes, highest: bool) -> Cell:
 
 
 def differentiate(z: Sequence[Lanes], c: Lanes, highest: bool) -> Slopes:
-    """The slopes of `activate`."""
+    """The slopes of `activate`, by the pre-activations without their gains."""
     i, f, g, o, _, tanh_c = activate(z, c, highest)
     by_gates = g * (i - i * i), c * (f - f * f), i * (1.0 - g * g)
     return Slopes(by_gates, tanh_c * (o - o * o), o * (1.0 - tanh_c * tanh_c), f)

@@ -17,7 +17,7 @@ from jaxtyping import Array, Bool, Int
 
 from pallas_kernels import product, ptx
 from pallas_kernels.assembly import WARP, Lanes, Ref, spread
-from pallas_kernels.geometry import GROUP, TILE, Geometry
+from pallas_kernels.geometry import TUNE, GROUP, TILE, Geometry
 from pallas_kernels.product import ROW_WORDS
 from pallas_kernels.team import Layer, Place, divide
 
@@ -74,6 +74,16 @@ class Exchange:
     def __init__(self, place: Place, refs: Mapping[str, Ref]) -> None:
         self.place, self.geometry, self.refs = place, place.geometry, refs
         self._h_index = (place.tile * self.geometry.hidden + place.first_unit + place.row) * ROW_WORDS + place.pair
+
+    @property
+    def refills_late(self) -> bool:
+        """Whether to prefetch after the wait. Loads return in order, so a poll would queue behind it."""
+        return TUNE.get("late", self.geometry.kind == "wide")
+
+    def hasten(self) -> None:
+        """After the last send of a step: keeps the step's other work behind it, where the wait hides it."""
+        if TUNE.get("fence", self.geometry.kind == "cluster"):
+            ptx.schedule_barrier()
 
     def combine(self, tiles: Sequence[Sequence[Lanes]]) -> Sequence[Lanes]:
         """From each slice's partial sums for every tile, the total for the thread's own tile.

@@ -14,7 +14,6 @@ from pallas_kernels import cell, exchange, masking, prefetch, product, projectio
 from pallas_kernels.assembly import Lanes, Ref, spread
 from pallas_kernels.geometry import GATES, Geometry, Options
 from pallas_kernels.masking import Step, Track, unless_reset
-from pallas_kernels.geometry import TUNE
 from pallas_kernels.plan import plan
 from pallas_kernels.team import Layer, Place, launch
 
@@ -118,11 +117,9 @@ def _kernel(place: Place, refs: Mapping[str, Ref]) -> None:
 
     def advance(stream: int, step: Step, states: Sequence[_State], fetched: Mapping[str, Any]) -> list[_State]:
         inputs = projection.decode(fetched["gates"], fetched.get("scales"))
-        if TUNE.get("pin"):
-            ptx.settle(jax.tree.leaves(inputs))
         start = team.gather(stream, step)
         partial_sums = [_multiply(place, weights, refs["slots"], start, tile) for tile in range(geometry.tiles)]
-        if stream == 0 and TUNE.get("late"):
+        if stream == 0 and team.refills_late:
             prefetcher.refill(step)
         sums = team.combine(partial_sums)
         cells, saved = [], []
@@ -132,23 +129,21 @@ def _kernel(place: Place, refs: Mapping[str, Ref]) -> None:
             c = unless_reset(reset, state.c)
             cells.append(cell.activate(z, c, place.layer.options.highest))
             saved.append((z, c))
-        h = [each.h for each in cells]
-        share(stream, step + 1, h, [spread(_H_UP, jnp.float32)])
+        share(stream, step + 1, [each.tanh_c for each in cells], [each.o * _H_UP for each in cells])
 
-        if TUNE.get("fence"):
-            ptx.settle()
+        team.hasten()
         results = []
-        for track, state, new, new_h, (z, c) in zip(streams[stream], states, cells, h, saved):
-            _store_output(track, refs, step, track.if_live(step, new_h, 0.0))
+        for track, state, new, (z, c) in zip(streams[stream], states, cells, saved):
+            _store_output(track, refs, step, track.if_live(step, new.h, 0.0))
             if "saved_gates" in refs:
                 _save(track, refs, step, z, c)
-            c, new_h = track.if_live(step, new.c, state.c), track.if_live(step, new_h, state.h)
-            results.append(_State(c, new_h, spread(1 / _H_UP, jnp.float32)))
+            c, h = track.if_live(step, new.c, state.c), track.if_live(step, new.h, state.h)
+            results.append(_State(c, h, spread(1 / _H_UP, jnp.float32)))
         return results
 
     def run_step(step: Step, states: list[list[_State]]) -> list[list[_State]]:
         fetched = prefetcher.read(step)
-        if not TUNE.get("late"):
+        if not team.refills_late:
             prefetcher.refill(step)
         return [advance(stream, step, states[stream], fetched[stream]) for stream in range(geometry.streams)]
 
@@ -195,10 +190,9 @@ def _hold_weights(place: Place, r: Ref) -> list[product.Row]:
     """The warp's slice of the four gate rows of each thread's unit."""
     hidden, depth = place.geometry.hidden, place.geometry.hidden // place.geometry.slices
     row, column = place.weight_row(place.first_unit + place.row), place.slice * depth + 2 * place.pair
-    return [
-        product.hold(ptx.load(r, row + gate * hidden, column, range(0, depth, 8), width=2), place.geometry.planes)
-        for gate in range(GATES)
-    ]
+    values = (ptx.load(r, row + gate * hidden, column, range(0, depth, 8), width=2) for gate in range(GATES))
+    rows = (product.hold(each, place.geometry.planes) for each in values)
+    return [product.Row(planes, down * gain) for (planes, down), gain in zip(rows, cell.GAINS)]
 
 
 def _multiply(place: Place, weights: Sequence[product.Row], slots: Ref, start: Any, tile: int) -> list[Lanes]:
@@ -207,7 +201,7 @@ def _multiply(place: Place, weights: Sequence[product.Row], slots: Ref, start: A
     depth = geometry.hidden // geometry.slices
     start = start + (tile * geometry.hidden + place.slice * depth) * product.ROW_WORDS
     h = product.load_operand(slots, start, place.thread, depth, geometry.planes, exchange.plane_words(geometry))
-    chain = 2 if geometry.planes == 2 else TUNE.get("chain", max(4, depth // 32))
+    chain = 2 if geometry.planes == 2 else max(4, depth // 32)
     i, f, g, o = (row.planes for row in weights)
     sums = product.multiply(i, f, h, chain) + product.multiply(g, o, h, chain)
     if geometry.slices == 1:

@@ -12,6 +12,7 @@ from jaxtyping import Array, Float
 
 from pallas_kernels import ptx, scaling
 from pallas_kernels.assembly import WARP, WARPGROUP, Lanes, Ref, spread
+from pallas_kernels.cell import GAINS
 from pallas_kernels.geometry import GATES, whole_groups
 from pallas_kernels.team import divide
 
@@ -35,7 +36,7 @@ def prepare(
 ) -> tuple[Operand, Operand, Float[Array, "columns 1"]]:
     """x, w and b in one launch, `padded` to the product's rows, columns and depth.
 
-    The rows of w and b are reordered so that the four gates of a unit lie side by side.
+    The rows of w and b are reordered so that the four gates of a unit lie side by side, and take the cell's gains.
     """
     members, rows, width = x.shape
     directions, hidden = w.shape[1], w.shape[2] // GATES
@@ -51,7 +52,8 @@ def prepare(
         def _() -> None:
             target = (block - w_blocks) * (WARPGROUP // lanes) + line
             member, row = divide(target, padded_rows)
-            _convert(x_gmem, member * rows + row, row < rows, x_out, target, lane, lanes)
+            down = _convert(x_gmem, member * rows + row, row < rows, x_out.planes, target, lane, lanes)
+            ptx.store(x_out.down, target, 0, [down], lane == 0)
 
         @pl.when(block < w_blocks)
         def _() -> None:
@@ -61,8 +63,10 @@ def prepare(
             unit, gate = divide(within, GATES)
             source = ((member * directions + direction) * GATES + gate) * hidden + unit
             exists = (direction < directions) & (unit < hidden)
-            ptx.store(b_out, target, 0, ptx.load(b_gmem, source, 0, when=exists), lane == 0)
-            _convert(w_gmem, source, exists, w_out, target, lane, lanes)
+            gain = sum(jnp.where(gate == n, spread(each, jnp.float32), 0.0) for n, each in enumerate(GAINS))
+            ptx.store(b_out, target, 0, [gain * ptx.load(b_gmem, source, 0, when=exists)[0]], lane == 0)
+            down = _convert(w_gmem, source, exists, w_out.planes, target, lane, lanes)
+            ptx.store(w_out.down, target, 0, [gain * down], lane == 0)
 
     def operand(count: int) -> Any:
         plane = jax.ShapeDtypeStruct((members * count, depth), jnp.float16)
@@ -78,9 +82,9 @@ def prepare(
     )(x.reshape(-1, width), w.reshape(-1, width), b.reshape(-1, 1))
 
 
-def _convert(source: Ref, row: Lanes, exists: Lanes, out: Operand, target: Lanes, lane: Lanes, lanes: int) -> None:
-    """Converts one row with `lanes` threads. A short row is read once, a long one twice."""
-    depth = out.planes[0].shape[1]
+def _convert(source: Ref, row: Lanes, exists: Lanes, planes: Sequence[Ref], target: Lanes, lane: Lanes, lanes: int) -> Lanes:
+    """Converts one row with `lanes` threads, and returns its `down`. A short row is read once, a long one twice."""
+    depth = planes[0].shape[1]
     pieces = pl.cdiv(depth, lanes * _PIECE)
 
     def column(piece: Any) -> Lanes:
@@ -90,7 +94,7 @@ def _convert(source: Ref, row: Lanes, exists: Lanes, out: Operand, target: Lanes
         return _load_piece(source, row, column(piece), exists)
 
     def write(piece: Any, values: Sequence[Lanes]) -> None:
-        for plane, words in zip(out.planes, scaling.to_planes(values, [up], len(out.planes))):
+        for plane, words in zip(planes, scaling.to_planes(values, [up], len(planes))):
             ptx.store(plane, target, column(piece), words, column(piece) < depth)
 
     def loop(body: Callable[[Any, Any], Any], start: Any) -> Any:
@@ -102,11 +106,11 @@ def _convert(source: Ref, row: Lanes, exists: Lanes, out: Operand, target: Lanes
     else:
         largest = loop(lambda piece, largest: ptx.largest([largest, *read(piece)]), spread(0, jnp.float32))
     up, down = scaling.scales(scaling.largest_among(largest, [1 << bit for bit in range(lanes.bit_length() - 1)]))
-    ptx.store(out.down, target, 0, [down], lane == 0)
     for piece, values in enumerate(held):
         write(piece, values)
     if not held:
         loop(lambda piece, _: write(piece, read(piece)), None)
+    return down
 
 
 def _load_piece(source: Ref, row: Lanes, column: Lanes, exists: Lanes) -> list[Lanes]:

@@ -15,7 +15,7 @@ from jaxtyping import Array, Float
 
 from pallas_kernels import operands, ptx, scaling
 from pallas_kernels.assembly import Lanes, Ref
-from pallas_kernels.geometry import GATES, TUNE, Device, whole_groups
+from pallas_kernels.geometry import GATES, Device, whole_groups
 from pallas_kernels.team import divide
 
 _COLUMNS = 128  # of a tile
@@ -73,8 +73,8 @@ def project(
     column_tiles = pl.cdiv(b.shape[1] * GATES * whole_groups(b.shape[2] // GATES), _COLUMNS)
     columns, planes = column_tiles * _COLUMNS, 2 if highest else 1
     halve = not highest and 4 * members * rows * columns >= _HALVE_FROM
-    dtype, tile_rows = (jnp.dtype(jnp.float16), TUNE.get("rows", 128)) if halve else (jnp.dtype(jnp.float32), 64)
-    resident = 1 if highest else TUNE.get("res", 2)  # two blocks on a multiprocessor hide each other's stores
+    dtype, tile_rows = (jnp.dtype(jnp.float16), 128) if halve else (jnp.dtype(jnp.float32), 64)
+    resident = 1 if highest else 2  # two blocks on a multiprocessor hide each other's stores
     room = _SHARED_BYTES // resident - tile_rows * _COLUMNS * dtype.itemsize
     row_tiles = pl.cdiv(rows, tile_rows)
     tiling = _Tiling(

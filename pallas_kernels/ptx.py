@@ -44,18 +44,13 @@ def thread_index() -> Lanes:
     return assemble(lambda out: [f"mov.u32 {out[0]}, %tid.x"], results=[I32], pure=True)[0]
 
 
-def settle(values: Sequence[Lanes] = ()) -> None:
-    """Keeps the compiler from moving work across this point, and has the `values` computed before it.
+def schedule_barrier() -> None:
+    """Keeps the assembler from moving work across this point.
 
-    It is a loop on a condition that never holds, since the grid has one axis, but the compiler cannot know.
+    It is a loop that never repeats, since the grid has one axis, which the assembler cannot know.
     """
-
-    def write(_: list[str], names: list[str]) -> Iterator[str]:
-        yield from (".reg .b32 zero", ".reg .pred never", "mov.u32 zero, %nctaid.z", "add.s32 zero, zero, -1")
-        yield from (f"and.b32 zero, zero, {name}" for name in names)
-        yield from ("setp.ne.b32 never, zero, 0", "STAY: bar.warp.sync -1", "@never bra.uni STAY")
-
-    assemble(write, list(values))
+    test = ".reg .b32 depth", ".reg .pred never", "mov.u32 depth, %nctaid.z", "setp.gt.s32 never, depth, 1"
+    assemble(lambda _: [*test, "STAY: bar.warp.sync -1", "@never bra.uni STAY"])
 
 
 def shuffle_xor(value: Lanes, distance: int) -> Lanes:

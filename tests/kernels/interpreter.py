@@ -162,7 +162,7 @@ class _Warpgroup:
             "not": np.logical_not,
             "testp": np.isfinite,
             "selp": lambda a, b, condition: np.where(condition, a, b),
-            "setp": np.greater if "gt" in self.modifiers else np.not_equal,
+            "setp": np.greater,
             "fma": lambda a, b, c: (a.astype(np.float64) * b + c).astype(kind),
         }[name](*(_as(self[source], kind) if kind else self[source] for source in sources))
         self[target] = _bits(result)
