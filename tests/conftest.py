@@ -8,11 +8,9 @@ os.environ.setdefault("KERAS_BACKEND", "jax")
 import jax
 import pytest
 
+from devices import has_hopper
+
 jax.config.update("jax_num_cpu_devices", 2)
-
-
-def has_hopper():
-    return getattr(jax.devices()[0], "compute_capability", None) == "9.0"
 
 
 def pytest_runtest_setup(item):
@@ -29,8 +27,14 @@ def data():
 
 
 @pytest.fixture
-def strict_cpu():
-    """Runs a test on the CPU, even beside a GPU, with implicit dtype and rank promotion forbidden."""
-    cpu = jax.devices("cpu")[0]
-    with jax.default_device(cpu), jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
+def cpu():
+    """Runs a test on the CPU, even beside a GPU."""
+    with jax.default_device(jax.devices("cpu")[0]):
+        yield
+
+
+@pytest.fixture
+def strict_cpu(cpu):
+    """Runs a test on the CPU with implicit dtype and rank promotion forbidden."""
+    with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
         yield

@@ -9,7 +9,7 @@ from flax import nnx
 
 import jax_lstm
 import quickstart
-from conftest import has_hopper
+from devices import has_hopper
 from reference import reference_lstm, relative_error
 
 PATH = "mosaic" if has_hopper() else "xla"

@@ -15,12 +15,6 @@ from _audio import SAMPLE_RATE, read_audio
 from _pyannote import CLASS_SPEAKERS, FRAME_HOP, FRAMES, HOP, WINDOW
 
 
-@pytest.fixture
-def cpu():
-    with jax.default_device(jax.devices("cpu")[0]):
-        yield
-
-
 @pytest.fixture(scope="module")
 def path(data):
     return data / "segmentation-3.0.onnx"

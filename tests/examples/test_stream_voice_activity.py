@@ -14,12 +14,6 @@ import stream_voice_activity as example
 from _audio import SAMPLE_RATE, read_audio
 
 
-@pytest.fixture
-def cpu():
-    with jax.default_device(jax.devices("cpu")[0]):
-        yield
-
-
 @pytest.fixture(scope="module")
 def path(data):
     return data / "silero_vad_16k_sequence.onnx"
