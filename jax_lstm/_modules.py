@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.nn.initializers import Initializer
 from jax.typing import DTypeLike
@@ -77,8 +78,13 @@ def fresh_params(
     def draw(key: PRNGKeyArray, initializer: Initializer, shape: tuple[int, ...]) -> Array:
         # Drawn in at least float32, since the orthogonal initializer has no 16-bit form.
         keys = jax.random.split(key, 4 * config.directions)
-        gates = jnp.stack([initializer(key, (*shape[2:], config.hidden_size), state_dtype(dtype)) for key in keys])
-        return jnp.moveaxis(gates, -1, 1).reshape(shape).astype(dtype)
+        gates = [initializer(key, (*shape[2:], config.hidden_size), state_dtype(dtype)) for key in keys]
+        if not isinstance(gates[0], jax.Array | np.ndarray):
+            raise TypeError(
+                f"An initializer must return a plain array, got {type(gates[0]).__name__}. "
+                "Leave out with_partitioning: the kernels need a layer's whole weights on each device."
+            )
+        return jnp.moveaxis(jnp.stack(gates), -1, 1).reshape(shape).astype(dtype)
 
     params = {
         name: draw(jax.random.fold_in(key, position), initializer, shapes[name])

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 import flax.linen as nn
+from flax import nnx
 from jax.nn.initializers import Initializer
 from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray
@@ -117,7 +118,8 @@ class LSTM(nn.Module):
         def dropout(y: Array) -> Array:
             if not self.dropout_rate or nn.merge_param("deterministic", self.deterministic, deterministic):
                 return y
-            return nn.Dropout(self.dropout_rate)(y, deterministic=False)
+            # Unlike linen's own, NNX's dropout takes an input that is sharded over explicit mesh axes.
+            return nnx.Dropout(self.dropout_rate)(y, rngs=self.make_rng("dropout"))
 
         carry, y = self._prepare(x, initial_carry, seq_lengths, resets).run(dropout)
         return (carry, y) if (self.return_carry if return_carry is None else return_carry) else y

@@ -25,9 +25,6 @@ class _Layer(nnx.Module):
         for name, array in params.items():
             setattr(self, name, nnx.Param(array))
 
-    def to_weights(self) -> LayerWeights:
-        return LayerWeights(**{name: getattr(self, name)[...] for name in self.names})
-
 
 class LSTM(nnx.Module):
     """A stack of LSTM layers over whole sequences.
@@ -137,7 +134,7 @@ class LSTM(nnx.Module):
 
         x = _modules.module_input(x, self.dtype, self.time_major)
         options = self.time_major, self.precision, self.implementation
-        carry, y = _lstm.prepare(self.to_weights(), x, initial_carry, seq_lengths, resets, *options).run(dropout)
+        carry, y = _lstm.prepare(self._weights(), x, initial_carry, seq_lengths, resets, *options).run(dropout)
         return (carry, y) if (self.return_carry if return_carry is None else return_carry) else y
 
     def initialize_carry(self, input_shape: Sequence[int], rngs: nnx.Rngs | None = None) -> Carry:
@@ -146,5 +143,10 @@ class LSTM(nnx.Module):
 
     def to_weights(self) -> LSTMWeights:
         """The current parameters, with the config."""
+        return self._weights()
+
+    # A call uses this private twin: `nnx.tabulate` prints what public methods return, and fails on a dataclass.
+    def _weights(self) -> LSTMWeights:
         layers = (getattr(self, _modules.layer_name(index)) for index in range(self.config.num_layers))
-        return LSTMWeights(tuple(layer.to_weights() for layer in layers), self.config)
+        arrays = ({name: getattr(layer, name)[...] for name in layer.names} for layer in layers)
+        return LSTMWeights(tuple(LayerWeights(**each) for each in arrays), self.config)

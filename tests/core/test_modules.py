@@ -214,6 +214,22 @@ def test_nnx_train_and_eval():
     np.testing.assert_array_equal(layer(X, rngs=nnx.Rngs(3)), layer(X, rngs=nnx.Rngs(3)))
 
 
+@both
+def test_dropout_on_a_batch_sharded_over_explicit_axes(make):
+    model = make(STACK, dropout_rate=0.5)
+    run = functools.partial(model.apply, model.params, deterministic=False)
+    mesh = jax.make_mesh((2,), ("data",), (jax.sharding.AxisType.Explicit,), devices=jax.devices("cpu")[:2])
+    y = jax.jit(run)(jax.device_put(X, jax.NamedSharding(mesh, jax.P("data"))))
+    assert y.sharding.shard_shape(y.shape) == (2, 6, 8)
+    assert relative_error(y, jax.jit(run)(X)) < 1e-6
+    assert relative_error(y, reference_lstm(model.weights(), X)[1]) > 0.1
+
+
+def test_nnx_tabulates():
+    layer = jax_lstm.nnx.LSTM(5, 4, num_layers=2, implementation="xla", rngs=nnx.Rngs(0))
+    assert "[4,6,4]" in nnx.tabulate(layer, X)
+
+
 def test_linen_apply_holds_no_weights_and_does_not_pack():
     model = jax_lstm.linen.LSTM.from_weights(random_weights(num_layers=2), implementation="xla")
     jaxpr = jax.make_jaxpr(model.apply)(model.init(jax.random.key(0), X), X)
@@ -304,6 +320,7 @@ def test_the_committed_checkpoint_opens(make):
         ({"dropout_rate": 1.5}, ValueError, "between 0 and 1, got 1.5"),
         ({"precision": "best"}, ValueError, "precision must be"),
         ({"implementation": "triton"}, ValueError, "implementation must be"),
+        ({"bias_init": nn.with_partitioning(nn.zeros, ("data",))}, TypeError, "plain array, got Partitioned"),
         ({"param_dtype": jnp.int8}, TypeError, "param_dtype must be floating-point, got int8"),
     ],
 )
