@@ -9,8 +9,6 @@ import numpy as np
 
 from jax_lstm._activations import STANDARD_ACTIVATIONS, Activation
 
-__all__ = ["STANDARD_ACTIVATIONS", "Activation", "Direction", "LSTMConfig", "Rows"]
-
 type Direction = Literal["forward", "reverse", "bidirectional"]
 type Rows = tuple[tuple[tuple[float, ...], ...], ...]
 

@@ -13,7 +13,7 @@ from jax_lstm._weights import LayerWeights, LSTMWeights, check_weights, state_dt
 type Arrays = Sequence[np.ndarray]
 
 
-def as_floats(name: str, value: Any) -> np.ndarray:
+def as_numpy(name: str, value: Any) -> np.ndarray:
     """An array or a tensor as NumPy's float32, which holds every narrower float exactly, or float64."""
     if hasattr(value, "detach"):  # PyTorch's: maybe on a GPU, maybe of a type that NumPy lacks
         value = value.detach().cpu()

@@ -10,7 +10,7 @@ import numpy as np
 
 from jax_lstm._activations import Activation
 from jax_lstm._config import Direction, LSTMConfig
-from jax_lstm._importers.arrays import Arrays, as_floats, as_weights, join_directions
+from jax_lstm._importers.arrays import Arrays, as_numpy, as_weights, join_directions
 from jax_lstm._weights import LSTMWeights
 
 # The functions of Keras and of jax.nn that ONNX has too, with their constants there.
@@ -44,7 +44,7 @@ class Layer:
 
 def identify(name: str, function: Any, apply: Callable[[np.ndarray], Any]) -> Activation:
     """Finds an activation by its values: a name does not say which version's function it is, or whose."""
-    values = as_floats(name, apply(_POINTS))
+    values = as_numpy(name, apply(_POINTS))
     for activation in _KNOWN:
         expected = activation(jnp.asarray(_POINTS))
         if values.shape == expected.shape and np.allclose(values, expected, rtol=5e-3, atol=1e-4):

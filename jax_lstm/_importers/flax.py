@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_lstm._activations import STANDARD_ACTIVATIONS
-from jax_lstm._importers.arrays import Arrays, as_floats
+from jax_lstm._importers.arrays import Arrays, as_numpy
 from jax_lstm._importers.cells import Cell, Layer, identify, stack
 from jax_lstm._weights import LSTMWeights
 
@@ -126,4 +126,4 @@ def _bias(projections: list[Any]) -> np.ndarray:
 
 def _array(parameter: Any) -> np.ndarray:
     """The array in an NNX variable or in linen's partitioning box, or a bare one."""
-    return as_floats("A Flax parameter", *jax.tree.leaves(parameter))
+    return as_numpy("A Flax parameter", *jax.tree.leaves(parameter))

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from jax_lstm._activations import Activation
-from jax_lstm._importers.arrays import as_floats
+from jax_lstm._importers.arrays import as_numpy
 from jax_lstm._importers.cells import Cell, Layer, identify, stack
 from jax_lstm._weights import LSTMWeights
 
@@ -68,7 +68,7 @@ def _cell(cell: Any) -> Cell:
     if _kind(cell) != "LSTMCell":
         remedy = "Pass seq_lengths in its place" if _kind(cell) == "Masking" else "Pass the model's LSTM layers alone"
         raise TypeError(f"Expected Keras's LSTM, Bidirectional or LSTMCell, got {_kind(cell)}. {remedy}.")
-    if not (arrays := [as_floats("A Keras weight", array) for array in cell.get_weights()]):
+    if not (arrays := [as_numpy("A Keras weight", array) for array in cell.get_weights()]):
         raise ValueError("The layer has no weights yet. Build it or load its model first.")
     w, r = arrays[0].T, arrays[1].T
 
@@ -77,7 +77,7 @@ def _cell(cell: Any) -> Cell:
         # Keras 2's functions take only the backend's own tensors, and a weight is one way to make those.
         zero = cell.kernel[0, :1] * 0
         return identify(
-            name, function, lambda xs: np.concatenate([as_floats(name, function(zero + x)) for x in xs.tolist()])
+            name, function, lambda xs: np.concatenate([as_numpy(name, function(zero + x)) for x in xs.tolist()])
         )
 
     inner = activation("activation")

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from jax_lstm._config import LSTMConfig
-from jax_lstm._importers.arrays import Arrays, as_floats, as_weights, join_directions
+from jax_lstm._importers.arrays import Arrays, as_numpy, as_weights, join_directions
 from jax_lstm._weights import LSTMWeights, check_weights
 
 _PARAMETER = re.compile(r"(weight|bias)_(ih|hh|hr)")
@@ -42,7 +42,7 @@ def from_torch(state_dict: Mapping[str, Any], prefix: str = "") -> LSTMWeights:
                 f"The state dict lacks {prefix}{key}. If pruning or weight normalization renamed it, "
                 "remove that from the module before taking its state dict."
             )
-        return as_floats(prefix + key, unread.pop(key))
+        return as_numpy(prefix + key, unread.pop(key))
 
     biased = any(key.startswith("bias") for key in unread)
 
@@ -89,7 +89,7 @@ def to_torch(weights: LSTMWeights, prefix: str = "") -> dict[str, Any]:
         )
     state_dict: dict[str, Any] = {}
     for index, layer in enumerate(weights.layers):
-        w, r, b = (as_floats("A weight", array) for array in (layer.w, layer.r, layer.b))
+        w, r, b = (as_numpy("A weight", array) for array in (layer.w, layer.r, layer.b))
         for d, suffix in enumerate(_DIRECTIONS[: config.directions]):
             arrays = {"weight_ih": w[d], "weight_hh": r[d], "bias_ih": b[d], "bias_hh": np.zeros_like(b[d])}
             state_dict |= {f"{_dotted(prefix)}{name}_l{index}{suffix}": torch.tensor(a) for name, a in arrays.items()}

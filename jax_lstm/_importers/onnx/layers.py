@@ -8,7 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from jax_lstm._config import LSTMConfig
-from jax_lstm._importers.arrays import as_floats
+from jax_lstm._importers.arrays import as_numpy
 from jax_lstm._importers.onnx.constants import Constants, TensorType
 from jax_lstm._importers.onnx.graph import QUANTIZED_LSTM, Depends, Node, Value
 from jax_lstm._importers.onnx.operators import MOVES, Unevaluable
@@ -71,7 +71,7 @@ class Layer:
                 array = _weight(constants, role, value)
                 constants.budget.allocate(array.size * max(4, array.itemsize), f"Its {role}")
                 quantized = self.node.op == QUANTIZED_LSTM and role in _QUANTIZATION
-                arrays[role] = self._dequantize(constants, role, array) if quantized else as_floats(role, array)
+                arrays[role] = self._dequantize(constants, role, array) if quantized else as_numpy(role, array)
         return operator_layer(arrays)
 
     def states(self, constants: Constants) -> list[np.ndarray | Value]:
@@ -109,7 +109,7 @@ class Layer:
             return np.zeros((directions, 1, hidden), np.float32)
         states = []
         for _, state in self._trials(constants, value):
-            state = as_floats(role, state.swapaxes(0, 1) if self.batch_major and state.ndim == 3 else state)
+            state = as_numpy(role, state.swapaxes(0, 1) if self.batch_major and state.ndim == 3 else state)
             if state.ndim != 3 or state.shape[::2] != (directions, hidden) or not state.size:
                 if value.depends:
                     return value
