@@ -1,4 +1,4 @@
-"""Runs the Python blocks of the README and of every page under docs/.
+"""Runs the Python blocks of the README and of every page under docs/, and follows their links.
 
 A page's blocks run in order, in one namespace that starts empty, in a temporary folder. The folder holds the files of
 JAX_LSTM_TEST_DATA or, without them, a `segmentation-3.0.onnx` with random weights. A block inside an HTML comment runs
@@ -18,11 +18,11 @@ import pytest
 
 import jax_lstm
 import quickstart
-from conftest import has_hopper
+from devices import has_hopper
 
 ROOT = Path(__file__).parents[1]
 BLOCK = re.compile(r"(?:<!-- needs: ([\w, ]+) -->\s*)?^ *```py(?:thon)?\n(.*?)^ *```", re.MULTILINE | re.DOTALL)
-PAGES = [page for page in [*ROOT.glob("README.md"), *sorted(ROOT.glob("docs/*.md"))] if BLOCK.search(page.read_text())]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 DATA = os.environ.get("JAX_LSTM_TEST_DATA")
 
 
@@ -32,7 +32,7 @@ def available(need):
     return bool(DATA) if need == "data" else importlib.util.find_spec(need) is not None
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [page for page in PAGES if BLOCK.search(page.read_text())], ids=lambda page: page.name)
 def test_page(page, tmp_path, monkeypatch):
     if DATA:
         for file in filter(Path.is_file, Path(DATA).iterdir()):
@@ -53,7 +53,23 @@ def test_page(page, tmp_path, monkeypatch):
         pytest.skip(f"ran all but the blocks that need {', '.join(sorted(lacking))}")
 
 
-@pytest.mark.usefixtures("strict_cpu")
+def prose(page):
+    return re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", prose(page), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links(page):
+    for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose(page)):
+        target = page.parent / (file or page.name)
+        assert target.exists(), file
+        assert not anchor or anchor in anchors(target), f"{file}#{anchor}"
+
+
 @pytest.mark.parametrize("name", ["linen", "nnx"])
 def test_docstring_examples(name):
     results = doctest.testmod(getattr(jax_lstm, name))
