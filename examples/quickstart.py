@@ -63,11 +63,15 @@ def run_onnxruntime(path: Path, model_input: np.ndarray) -> tuple[Sequences, Seq
     """Runs the whole model, and returns what went into its first LSTM node and what came out of its last."""
     model = onnx.load(path)
     nodes = [node for node in model.graph.node if node.op_type == "LSTM"]
-    if not nodes or [len(value.type.tensor_type.shape.dim) for value in model.graph.input] != [3]:
+    shapes = [value.type.tensor_type.shape.dim for value in model.graph.input]
+    if not nodes or [len(shape) for shape in shapes] != [3] or shapes[0][1].dim_value > 1:
         raise ValueError(f"{path} is not like pyannote's segmentation model, which takes [batch, 1, samples] alone.")
     names = [nodes[0].input[0], nodes[-1].output[0]]
     model.graph.output.extend(helper.make_empty_tensor_value_info(name) for name in names)
-    session = onnxruntime.InferenceSession(model.SerializeToString(), providers=["CPUExecutionProvider"])
+    options = onnxruntime.SessionOptions()
+    # At higher levels, onnxruntime crashes on the float16 conversion of pyannote's model.
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
+    session = onnxruntime.InferenceSession(model.SerializeToString(), options, providers=["CPUExecutionProvider"])
     x, y = session.run(names, {model.graph.input[0].name: model_input})
     # ONNX has [time, batch, features] and [time, directions, batch, hidden].
     return x.swapaxes(0, 1), np.concatenate(np.unstack(y, axis=1), axis=-1).swapaxes(0, 1)

@@ -143,7 +143,7 @@ def main(argv: list[str] | None = None) -> None:
     compilation = time.perf_counter() - started
 
     latencies: list[float] = []
-    arriving = tqdm(chunks, desc="Streaming", unit="chunk", leave=False)
+    arriving = tqdm(chunks, desc="Streaming", unit="chunk", leave=False, disable=None)
     print_spans("Chunk by chunk:", stream(detect_one, arriving, latencies), duration)
 
     started = time.perf_counter()

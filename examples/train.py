@@ -162,6 +162,10 @@ def main(argv: list[str] | None = None) -> None:
     settings = Settings(args.hidden, args.layers, args.length, args.batch_size, args.seed, args.flax_lstm)
     lstm_name = "flax" if settings.flax_lstm else "jax_lstm"
     folder = args.output / lstm_name
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        sys.exit(f"error: {error}. Give another --output.")
 
     paragraphs = load_paragraphs(settings.length)
     mesh = Mesh(jax.devices(), ("batch",))

@@ -26,12 +26,19 @@ def test_quickstart_without_a_download(capsys):
     assert path == PATH and 0 < error < 1e-3
 
 
-def test_quickstart_on_pyannote(capsys, data):
+@pytest.mark.parametrize(("model", "bar"), [("segmentation-3.0.onnx", 1e-4), ("pyannote_fp16.onnx", 1e-3)])
+def test_quickstart_on_pyannote(capsys, data, model, bar):
     pytest.importorskip("soundfile")
-    path, error = report(
-        capsys, data / "segmentation-3.0.onnx", data / "sample.wav", "--batch=2", "--precision=highest"
-    )
-    assert path == PATH and 0 < error < 1e-4
+    path, error = report(capsys, data / model, data / "sample.wav", "--batch=2", "--precision=highest")
+    assert path == PATH and 0 < error < bar
+
+
+@pytest.mark.parametrize("model", ["dtln_model_1.onnx", "torch213_default.onnx"])
+def test_quickstart_refuses_a_model_that_takes_no_audio(capsys, data, model):
+    pytest.importorskip("soundfile")
+    with pytest.raises(SystemExit):
+        quickstart.main([str(data / model), str(data / "sample.wav")])
+    assert "not like pyannote's" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

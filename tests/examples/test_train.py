@@ -60,6 +60,18 @@ def test_a_resumed_run_equals_an_unbroken_one(tmp_path, capsys):
         run(tmp_path / "resumed", "--steps", "20", "--hidden", "8")
 
 
+def test_the_flag_switches_to_flaxs_lstm(tmp_path, capsys):
+    assert len(run(tmp_path, "--steps", "2", "--flax-lstm")) == 2
+    assert (tmp_path / "flax" / "loss.png").exists()
+    assert "with flax's LSTM" in capsys.readouterr().out
+
+
+def test_an_output_that_is_a_file_gets_a_message(tmp_path):
+    (tmp_path / "file").touch()
+    with pytest.raises(SystemExit, match="Give another --output"):
+        run(tmp_path / "file")
+
+
 @pytest.mark.gpu
 def test_the_kernels_end_at_the_scan_paths_loss():
     """After 500 Adam steps, they differ from it by less than one seed does from another."""
