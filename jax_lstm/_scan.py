@@ -50,7 +50,8 @@ def scan_layer(
     def direction_steps(w: Float[Array, "gates input"], reverse: bool) -> _Step:
         projected = jnp.einsum("tbi,gi->tbg", _flip(x, reverse), w, precision=precision)
         masks = real, None if resets is None else _starts(resets, reverse)
-        return projected, *jax.tree.map(lambda mask: _flip(mask, reverse)[..., None], masks)
+        is_real, starts = jax.tree.map(lambda mask: _flip(mask, reverse)[..., None], masks)
+        return projected, is_real, starts
 
     # The directions are stacked a step at a time: stacking whole sequences would copy the largest array.
     steps = [direction_steps(w, reverse) for w, reverse in zip(layer.w, config.reverse, strict=True)]
