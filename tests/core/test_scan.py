@@ -9,7 +9,6 @@ import numpy as np
 import pytest
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
-from jax.test_util import check_grads
 
 import jax_lstm
 from jax_lstm import Activation
@@ -183,10 +182,19 @@ def test_float64(weights_dtype):
         assert relative_error(outputs, reference_lstm(weights, x, None, LENGTHS, RESETS)) < 1e-14
 
 
-def test_forward_mode_and_second_derivatives():
-    with jax.enable_x64():
-        weights, x = random_weights(dtype=np.float64), jnp.asarray(random_array(4, 6, 5, dtype=np.float64))
-        check_grads(jax.jit(lambda x: lstm(weights, x, None, LENGTHS, RESETS)[1]), (x,), order=2, eps=1e-6)
+@pytest.mark.parametrize("mode", ["forward", "reverse"])
+def test_forward_mode_and_second_derivatives(mode):
+    weights, x, *_ = problem(direction="bidirectional")
+
+    def loss(run, scale):
+        return (run(weights, scale * x, None, LENGTHS, RESETS)[1] ** 2).sum()
+
+    derivative = jax.jacfwd if mode == "forward" else jax.grad
+    slope = derivative(functools.partial(loss, lstm))
+    derivatives = jax.jit(lambda scale: (slope(scale), derivative(slope)(scale)))(np.float32(1))
+    step = 1e-3
+    below, at, above = (loss(reference_lstm, np.float64(1 + k * step)) for k in (-1, 0, 1))
+    assert relative_error(derivatives, ((above - below) / (2 * step), (above - 2 * at + below) / step**2)) < 1e-4
 
 
 @pytest.mark.parametrize(

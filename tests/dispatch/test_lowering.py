@@ -5,6 +5,7 @@ import re
 
 import jax
 import pytest
+from jax._src.interpreters import mlir
 from jax.sharding import AxisType
 from problems import mesh_of, outputs, place, problem, row_specs, share, solve, with_gradients
 
@@ -38,3 +39,21 @@ def test_a_sharded_gradient_launches_the_kernels_of_one_shard(manual):
     text = lower(functools.partial(with_gradients, function), place(problem(hidden=64, batch=8), mesh, specs))
     assert sorted(launches(text)) == sorted(launches(lower(solve, problem(hidden=64, batch=4))))
     assert "all_gather" not in text
+
+
+def test_with_automatic_axes_the_compiler_lowers_the_kernels_of_one_shard(monkeypatch):
+    expected = launches(lower(solve, problem(hidden=64, batch=4)))
+    sharded = place(problem(hidden=64, batch=8), mesh_of(AxisType.Auto), row_specs())
+    build, shards = mlir.build_mlir_module_helper, []
+
+    def record(*arguments, **options):
+        module = build(*arguments, **options)
+        shards.extend(launches(str(module)))
+        return module
+
+    monkeypatch.setattr(mlir, "build_mlir_module_helper", record)
+    monkeypatch.setattr(jax, "device_count", lambda: 2)
+    # The CPU's compiler partitions the program, and fails only after that, when it looks for the kernels' runtime.
+    with pytest.raises(jax.errors.JaxRuntimeError, match="handler registered for mosaic_gpu"):
+        jax.jit(solve).trace(sharded).lower(lowering_platforms=("cuda",)).compile()
+    assert sorted(shards) == sorted(expected)

@@ -9,7 +9,7 @@ import pytest
 from problems import answer, outputs, problem, share, solve, stack, with_gradients
 from stand_in import stand_in  # noqa: F401
 
-from reference import reference_lstm, relative_error
+from reference import relative_error
 
 CLOSE = 1e-5
 
@@ -153,34 +153,18 @@ def test_chunks_inside_a_scan_equal_one_long_call(kernels):
     assert relative_error(jax.jit(functools.partial(with_gradients, in_chunks))(p), answer(p, True)) < CLOSE
 
 
-def loss(p, implementation):
-    return lambda x: jnp.sum(outputs(p._replace(x=x), implementation=implementation)[1] ** 2)
+def loss(p):
+    return lambda x: jnp.sum(outputs(p._replace(x=x))[1] ** 2)
 
 
 def test_the_kernels_refuse_forward_mode(kernels):
     p = problem(extras=())
     with pytest.raises(TypeError, match="forward-mode"):
-        jax.jvp(loss(p, "mosaic"), (p.x,), (p.x,))
+        jax.jvp(loss(p), (p.x,), (p.x,))
 
 
 @pytest.mark.parametrize("outer", [jax.jacfwd, jax.jacrev])
 def test_the_kernels_refuse_second_derivatives(kernels, outer):
     p = problem(extras=())
     with pytest.raises(NotImplementedError, match='second derivatives, pass implementation="xla"'):
-        jax.eval_shape(outer(jax.grad(loss(p, "mosaic"))), p.x)
-
-
-def test_the_scan_path_has_forward_mode_and_second_derivatives():
-    p = problem(extras=())
-
-    def along_x(function):
-        return lambda x: jax.jvp(function, (x,), (p.x,))[1]
-
-    with jax.default_matmul_precision("highest"):
-        slope = along_x(loss(p, "xla"))
-        derivatives = jax.jit(lambda x: (slope(x), along_x(slope)(x)))(p.x)
-    step = 1e-3
-    below, at, above = (
-        np.sum(reference_lstm(p.weights, p.x.astype(np.float64) * (1 + k * step))[1] ** 2) for k in (-1, 0, 1)
-    )
-    assert relative_error(derivatives, ((above - below) / (2 * step), (above - 2 * at + below) / step**2)) < 1e-4
+        jax.eval_shape(outer(jax.grad(loss(p))), p.x)
