@@ -1,6 +1,6 @@
 """The forward and backward passes: the kernels, or the scan path wherever those cannot give the result.
 
-That is when the wide kernels stall, and when a call traced for a GPU is compiled for another device. The
+That is when kernels that span the device stall, and when a call traced for a GPU is compiled for another device. The
 choice is made on each shard and below `vmap`, so it needs no communication and stays a real branch.
 """
 
@@ -113,7 +113,11 @@ def _forward(launch: Launch, save: bool, inputs: Inputs) -> Forward:
             w, r, b, x, carry, lengths, resets, options=launch.options, out_dtype=launch.out_dtype, save=save
         )
         outputs = _unless_stalled([result.stalled], (tuple(result.carry), result.y), scan)
-        return *outputs, Tape(result.saved, result.stalled if save else None)
+        # The geometry depends on a shard's batch, and the tape's structure must not.
+        stalled = result.stalled
+        if stalled is None and pallas_kernels.may_stall(r.shape[-1], launch.options.highest, launch.options.device):
+            stalled = jnp.zeros((len(x), x.shape[1 + launch.row_axis]), bool)
+        return *outputs, Tape(result.saved, stalled if save else None)
 
     def elsewhere() -> Forward:
         unread = jax.tree.map(lambda like: jnp.zeros(like.shape, like.dtype), jax.eval_shape(kernels)[2])
@@ -139,7 +143,14 @@ def _backward(launch: Launch, arguments: tuple[Inputs, Tape, Carry, Array]) -> B
 
 def _unless_stalled[T](flags: list[Bool[Array, "members batch"] | None], results: T, scan: Callable[[], T]) -> T:
     stalled = [flag for flag in flags if flag is not None]
-    return jax.lax.cond(jnp.stack(stalled).any(), scan, lambda: results) if stalled else results
+    if not stalled:
+        return results
+    # A loop of one turn or none, over flat arrays: XLA would copy the results through a conditional, and
+    # give them whichever layout suits the scan.
+    flatten = functools.partial(jax.tree.map, jnp.ravel)
+    start = jnp.stack(stalled).any(), flatten(results)
+    _, flat = jax.lax.while_loop(lambda state: state[0], lambda _: (jnp.bool(False), flatten(scan())), start)
+    return jax.tree.map(lambda array, like: array.reshape(like.shape), flat, results)
 
 
 def _scan_forward(launch: Launch, inputs: Inputs) -> tuple[Carry, Float[Array, "_ _ output"]]:

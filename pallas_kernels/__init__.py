@@ -3,6 +3,18 @@
 from pallas_kernels.backward import Backward, backward
 from pallas_kernels.forward import Forward, Saved, forward
 from pallas_kernels.geometry import Device, Geometry, Options
-from pallas_kernels.plan import plan, refusal
+from pallas_kernels.plan import may_stall, plan, refusal
 
-__all__ = ["Backward", "Device", "Forward", "Geometry", "Options", "Saved", "backward", "forward", "plan", "refusal"]
+__all__ = [
+    "Backward",
+    "Device",
+    "Forward",
+    "Geometry",
+    "Options",
+    "Saved",
+    "backward",
+    "forward",
+    "may_stall",
+    "plan",
+    "refusal",
+]

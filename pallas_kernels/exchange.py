@@ -13,76 +13,65 @@ from itertools import batched
 from typing import Any
 
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Int
+from jaxtyping import Array, Int
 
-from pallas_kernels import product, ptx
-from pallas_kernels.assembly import WARP, Lanes, Ref, spread
-from pallas_kernels.geometry import TUNE, GROUP, TILE, Geometry
+from pallas_kernels import patience, product, ptx
+from pallas_kernels.assembly import WARP, Lanes, Ref
+from pallas_kernels.geometry import GROUP, TILE, RegisterGeometry
 from pallas_kernels.product import ROW_WORDS
-from pallas_kernels.team import Layer, Place, divide
+from pallas_kernels.team import Seat, divide
 
 type Round = Int[Array, ""]
 
-PATIENCE = 1 << 18  # reads of device memory before a wide team gives up: a tenth of a second or more
-PATIENCE_PER_STEP = 64  # a team may have to wait for an earlier one to end and make room for its last blocks
 _POLLED_WORDS = 32  # the registers that one read may take
 
 
-def plane_words(geometry: Geometry) -> int:
+def plane_words(geometry: RegisterGeometry) -> int:
     """The size of one plane of h, which is `[tiles, hidden, TILE]` float16."""
     return geometry.tiles * geometry.hidden * ROW_WORDS
 
 
-def _sources(geometry: Geometry) -> int:
+def _sources(geometry: RegisterGeometry) -> int:
     return geometry.blocks * geometry.backward_slices
 
 
-def _inbox_words(geometry: Geometry) -> int:
+def _inbox_words(geometry: RegisterGeometry) -> int:
     """The size of a block's partial sums, which are `units * TILE` float32 for each source and tile."""
     return _sources(geometry) * geometry.tiles * geometry.units * TILE
 
 
-def shared_words(geometry: Geometry, backward: bool) -> dict[str, int]:
+def shared_words(geometry: RegisterGeometry, backward: bool) -> dict[str, int]:
     """The shared memory that the exchange needs."""
     slot = _inbox_words(geometry) if backward else geometry.planes * plane_words(geometry)
     words = {"partials": geometry.threads * geometry.tiles * (2 if backward else 8)} if geometry.slices > 1 else {}
     if geometry.kind == "wide":
-        return words | {"patience": geometry.threads} | ({} if backward else {"slots": slot})
+        return words | patience.shared_words(geometry) | ({} if backward else {"slots": slot})
     return words | {"slots": 2 * geometry.streams * slot, "barriers": 4 * geometry.streams}
 
 
-def mail(layer: Layer, backward: bool) -> dict[str, Array]:
-    """A wide team's slots in device memory, a row each, zeroed. The last row records a stall."""
-    geometry = layer.geometry
+def mail(geometry: RegisterGeometry, teams: int, backward: bool) -> dict[str, Array]:
+    """A wide team's slots in device memory, a row each."""
     if geometry.kind != "wide":
         return {}
-    slots = layer.teams * geometry.streams * 2 * (geometry.blocks if backward else 1)
-    words = _inbox_words(geometry) if backward else 2 * plane_words(geometry)
-    return {"mail": jnp.zeros((slots + 1, words), jnp.int32)}
-
-
-def stalled(layer: Layer, results: Mapping[str, Array]) -> Bool[Array, "members batch"] | None:
-    """After the launch: whether any block gave up."""
-    if "mail" not in results:
-        return None
-    return jnp.broadcast_to(results["mail"][-1, 0] != 0, (layer.members, layer.batch))
+    slots = teams * geometry.streams * 2 * (geometry.blocks if backward else 1)
+    return patience.mail(slots, _inbox_words(geometry) if backward else 2 * plane_words(geometry))
 
 
 class Exchange:
     """What all teams share: the sum over the slices of a block."""
 
-    def __init__(self, place: Place, refs: Mapping[str, Ref]) -> None:
+    def __init__(self, place: Seat, refs: Mapping[str, Ref]) -> None:
         self.place, self.geometry, self.refs = place, place.geometry, refs
         self._h_index = (place.tile * self.geometry.hidden + place.first_unit + place.row) * ROW_WORDS + place.pair
 
     @property
     def refills_late(self) -> bool:
         """Whether to prefetch after the wait. Loads return in order, so a poll would queue behind it."""
-        return TUNE.get("late", self.geometry.kind == "wide")
+        return self.geometry.kind == "wide"
 
     def hasten(self) -> None:
         """After the last send of a step: keeps the step's other work behind it, where the wait hides it."""
-        if TUNE.get("fence", self.geometry.kind == "cluster"):
+        if self.geometry.clustered:
             ptx.schedule_barrier()
 
     def combine(self, tiles: Sequence[Sequence[Lanes]]) -> Sequence[Lanes]:
@@ -104,11 +93,12 @@ class Exchange:
         first = home - place.slice * slice_words + place.tile * (chunks * chunk_words)
         return _totals(ptx.load_shared(self.refs["partials"], first, offsets, words), len(tiles[0]))
 
-    def _destination(self, source: Lanes, tile: int, unit: Lanes) -> tuple[Lanes, Lanes]:
+    def _destination(self, source: Lanes, tile: int, unit: ptx.Near) -> tuple[ptx.Near, ptx.Near]:
         """The block that owns a pair of units, and the place for its partial sums there."""
-        block, unit = divide(unit, self.geometry.units)
-        first = (source * self.geometry.tiles + tile) * (self.geometry.units * TILE)
-        return block, first + _in_tile(unit, 2 * self.place.pair)
+        geometry = self.geometry
+        (block, first), (blocks, units) = divide(unit.column, geometry.units), divmod(unit.distance, geometry.units)
+        index = source * (geometry.tiles * geometry.units * TILE) + _in_tile(first, 2 * self.place.pair)
+        return ptx.Near(block, blocks), ptx.Near(index, (tile * geometry.units + units) * TILE)
 
     def _inbox(self) -> tuple[Lanes, list[list[int]]]:
         """The partial sums that the thread's slice adds up: an index, and the offsets for each tile."""
@@ -131,15 +121,15 @@ def _totals(values: Sequence[Lanes], count: int) -> list[Lanes]:
 class OnChip(Exchange):
     """One block stores and synchronizes. A cluster stores into its peers, which count the words that come."""
 
-    def __init__(self, place: Place, refs: Mapping[str, Ref]) -> None:
+    def __init__(self, place: Seat, refs: Mapping[str, Ref]) -> None:
         super().__init__(place, refs)
         self._slot_words = refs["slots"].shape[0] // (2 * self.geometry.streams)
-        self._clustered, self._leader = self.geometry.kind == "cluster", place.thread == 0
+        self._clustered, self._leader = self.geometry.clustered, place.thread == 0
         if self._clustered:
             ptx.open_barriers(refs["barriers"], 2 * self.geometry.streams, self._leader)
 
-    def _store(self, slot: Any, index: Lanes, words: Sequence[Lanes], blocks: Sequence[ptx.Index]) -> None:
-        index = index + slot * self._slot_words
+    def _store(self, slot: Any, index: ptx.Near, words: Sequence[Lanes], blocks: Sequence[ptx.Index]) -> None:
+        index = ptx.Near(index.column + slot * self._slot_words, index.distance)
         if self._clustered:
             ptx.send(self.refs["slots"], index, words, self.refs["barriers"], 2 * slot, blocks)
         else:
@@ -159,7 +149,7 @@ class OnChip(Exchange):
         peers = self.geometry.blocks // self.geometry.twins
         blocks = [peer if self.geometry.twins == 1 else self.place.twin * peers + peer for peer in range(peers)]
         for plane, word in enumerate(planes):
-            self._store(2 * stream + (round_ & 1), self._h_index + plane * plane_words(self.geometry), [word], blocks)
+            self._store(2 * stream + (round_ & 1), ptx.Near(self._h_index, plane * plane_words(self.geometry)), [word], blocks)
 
     def gather(self, stream: int, round_: Round) -> Any:
         """Waits for all of h, and returns where it starts in `slots`."""
@@ -167,10 +157,10 @@ class OnChip(Exchange):
             ptx.sync_block()  # for `combine`, while there is nothing else to do
         return self._await(stream, round_)
 
-    def scatter(self, stream: int, round_: Round, source: Lanes, tile: int, unit: Lanes, sums: Sequence[Lanes]) -> None:
+    def scatter(self, stream: int, round_: Round, source: Lanes, tile: int, unit: ptx.Near, sums: Sequence[Lanes]) -> None:
         """Sends the partial sums of `unit` and the next to their block: both for one sequence, then for the other."""
         block, index = self._destination(source, tile, unit)
-        self._store(2 * stream + (round_ & 1), index, sums, [block])
+        self._store(2 * stream + (round_ & 1), index, sums, [block.column + block.distance])
 
     def collect(self, stream: int, round_: Round) -> Sequence[Lanes]:
         """Waits for all partial sums, and returns the totals for the thread's two cells."""
@@ -184,28 +174,19 @@ class OnChip(Exchange):
 
 
 class Wide(Exchange):
-    """Blocks post pairs of words to device memory, tagged with the round, and read until the tags are right.
+    """Blocks post pairs of words to device memory, tagged with the round, and read until the tags are right."""
 
-    Nothing makes the blocks of a team run at the same time, so a wait is bounded. A thread that gives
-    up records it and never waits again: the kernel ends, and its caller discards the results.
-    """
-
-    def __init__(self, place: Place, refs: Mapping[str, Ref]) -> None:
+    def __init__(self, place: Seat, refs: Mapping[str, Ref]) -> None:
         super().__init__(place, refs)
-        patience = min(PATIENCE + PATIENCE_PER_STEP * place.layer.steps, 2**31 - 1)
-        ptx.store_shared(refs["patience"], place.thread, [spread(patience, jnp.int32)])
+        self._patience = patience.Patience(place, refs)
 
     def _slot(self, stream: int, round_: Round) -> tuple[Any, Any]:
         """A round's slot and tag. Slots start as zeros, so the first tag is one."""
         return (self.place.team * self.geometry.streams + stream) * 2 + (round_ & 1), ~(round_ >> 1) & 1
 
     def _poll(self, row: Any, column: Lanes, offsets: Sequence[int], pairs: int, tag: Any, dtype: Any) -> list[Lanes]:
-        mail, patience, thread = self.refs["mail"], self.refs["patience"], self.place.thread
-        (tries,) = ptx.load_shared(patience, thread, dtype=jnp.int32)
-        words, missing = ptx.poll(mail, row, column, offsets, pairs, tag, tries, dtype)
-        gave_up = missing != 0
-        ptx.store_shared(patience, thread, [missing], when=gave_up)
-        ptx.store(mail, mail.shape[0] - 1, 0, [missing], gave_up)
+        words, missing = ptx.poll(self.refs["mail"], row, column, offsets, pairs, tag, self._patience.tries(), dtype)
+        self._patience.give_up_if(missing)
         return words
 
     def share(self, stream: int, round_: Round, planes: Sequence[Lanes]) -> None:
@@ -225,9 +206,10 @@ class Wide(Exchange):
         ptx.sync_block()
         return 0
 
-    def scatter(self, stream: int, round_: Round, source: Lanes, tile: int, unit: Lanes, sums: Sequence[Lanes]) -> None:
+    def scatter(self, stream: int, round_: Round, source: Lanes, tile: int, unit: ptx.Near, sums: Sequence[Lanes]) -> None:
         (slot, tag), (block, index) = self._slot(stream, round_), self._destination(source, tile, unit)
-        ptx.post(self.refs["mail"], slot * self.geometry.blocks + block, index, sums, tag)
+        mail = self.refs["mail"]
+        ptx.post(mail, slot * self.geometry.blocks + block.column, index.plus(block.distance * mail.shape[1]), sums, tag)
 
     def collect(self, stream: int, round_: Round) -> Sequence[Lanes]:
         (slot, tag), (first, tiles) = self._slot(stream, round_), self._inbox()
@@ -242,6 +224,6 @@ class Wide(Exchange):
         """Device memory outlives the block."""
 
 
-def connect(place: Place, refs: Mapping[str, Ref]) -> OnChip | Wide:
+def connect(place: Seat, refs: Mapping[str, Ref]) -> OnChip | Wide:
     """The exchange of the thread's team."""
     return Wide(place, refs) if place.geometry.kind == "wide" else OnChip(place, refs)

@@ -1,8 +1,9 @@
-"""The forward recurrence: one launch runs a layer in all its directions, with the weights in registers."""
+"""The forward recurrence: one launch runs a layer in all its directions, with the weights held on chip."""
 
 import functools
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from itertools import islice
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,12 +11,15 @@ from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int
 
-from pallas_kernels import cell, exchange, masking, prefetch, product, projection, ptx, scaling
+from pallas_kernels import cell, masking, patience, projection, ptx, scaling
 from pallas_kernels.assembly import Lanes, Ref, spread
-from pallas_kernels.geometry import GATES, Geometry, Options
-from pallas_kernels.masking import Step, Track, unless_reset
+from pallas_kernels.bulk import BulkForward
+from pallas_kernels.gather import Gather
+from pallas_kernels.geometry import GATES, BulkGeometry, Geometry, Options
+from pallas_kernels.masking import Step, Timeline, Track, unless_reset
 from pallas_kernels.plan import plan
-from pallas_kernels.team import Layer, Place, launch
+from pallas_kernels.schedule import Arrival, ForwardSchedule
+from pallas_kernels.team import Layer, launch
 
 type Carry = tuple[Float[Array, "members directions batch hidden"], Float[Array, "members directions batch hidden"]]
 
@@ -30,7 +34,7 @@ class Saved(NamedTuple):
 
 
 class Forward(NamedTuple):
-    """A layer's results. They are worthless if any of `stalled` is true, which only a wide team can be."""
+    """A layer's results. They are worthless if any of `stalled` is true, which only some geometries report."""
 
     y: Float[Array, "members _ _ output"]
     carry: Carry
@@ -39,9 +43,18 @@ class Forward(NamedTuple):
 
 
 class _State(NamedTuple):
+    """The carry of a track's cells."""
+
+    c: Sequence[Lanes]
+    h: Sequence[Lanes]
+
+
+class _Step(NamedTuple):
+    """A cell's pre-activations, the c that it starts from, and what they give."""
+
+    z: Sequence[Lanes]
     c: Lanes
-    h: Lanes
-    h_down: Lanes  # undoes the scale of the h that is on its way
+    new: cell.Cell
 
 
 @functools.partial(jax.jit, static_argnames=("options", "out_dtype", "save", "geometry"), inline=True)
@@ -79,10 +92,12 @@ def _recur(
     out_dtype: DTypeLike,
     save: bool,
 ) -> Forward:
-    mail = exchange.mail(layer, backward=False)
-    inputs = {"gates": gates.values, "r": layer.pad_weights(r)} | masking.operands(layer, lengths, resets) | mail
+    schedule: type[ForwardSchedule] = BulkForward if isinstance(layer.geometry, BulkGeometry) else Gather
+    fetched = 2 * gates.values.dtype.itemsize + (gates.scales is not None) + (resets is not None)
+    inputs, shared = schedule.needs(layer, r, fetched)
+    inputs |= {"gates": gates.values} | masking.operands(layer, lengths, resets)
     if gates.scales is not None:
-        inputs["gate_scales"] = gates.scales
+        inputs["scales"] = gates.scales
     if carry is not None:
         inputs["c0"], inputs["h0"] = (state.reshape(-1, layer.hidden) for state in carry)
         inputs["h0_largest"] = jnp.max(jnp.abs(inputs["h0"]), axis=1, keepdims=True, initial=1.0)
@@ -90,140 +105,86 @@ def _recur(
     if save:
         outputs["saved_gates"] = layer.per_step(GATES * layer.stored_hidden, jnp.float32 if layer.options.highest else jnp.float16)
         outputs["saved_cells"] = layer.per_step(layer.stored_hidden, jnp.float32)
-    fetched = 2 * gates.values.dtype.itemsize + (gates.scales is not None) + (resets is not None)
-    shared = prefetch.shared_words(layer.geometry, fetched) | exchange.shared_words(layer.geometry, backward=False)
 
-    out = launch(_kernel, layer, "lstm_forward", inputs, outputs | mail, shared)
+    out = launch(functools.partial(_kernel, schedule), layer, "lstm_forward", inputs, outputs, shared)
     units = (*layer.sequence_shape, layer.directions, layer.stored_hidden)
     return Forward(
         out["y"].reshape(*layer.sequence_shape, -1),
         (out["c"].reshape(layer.carry_shape), out["h"].reshape(layer.carry_shape)),
         Saved(out["saved_gates"].reshape(*units, GATES), out["saved_cells"].reshape(units)) if save else None,
-        exchange.stalled(layer, out),
+        patience.stalled(layer, out),
     )
 
 
-def _kernel(place: Place, refs: Mapping[str, Ref]) -> None:
-    geometry = place.geometry
-    unit = place.first_unit + place.row
-    streams = [[Track(place, refs, stream, 2 * place.pair + n, unit) for n in range(2)] for stream in range(geometry.streams)]
-    fields = [_fields(place, refs, stream) for stream in range(geometry.streams)]
-    prefetcher = prefetch.Prefetcher(place, refs["ring"], fields, lambda turn: turn)
-    weights = _hold_weights(place, refs["r"])
-    team = exchange.connect(place, refs)
+def _kernel(make_schedule: type[ForwardSchedule], layer: Layer, refs: Mapping[str, Ref]) -> None:
+    schedule = make_schedule(layer, refs)
+    tracks: list[Track] = jax.tree.leaves(schedule.streams)
+    first_downs = {timeline: _first_down(timeline, refs) for timeline in dict.fromkeys(t.timeline for t in tracks)}
 
-    def share(stream: int, round_: Step, h: Sequence[Lanes], up: Sequence[Lanes]) -> None:
-        team.share(stream, round_, [word for (word,) in scaling.to_planes(h, up, geometry.planes)])
-
-    def advance(stream: int, step: Step, states: Sequence[_State], fetched: Mapping[str, Any]) -> list[_State]:
-        inputs = projection.decode(fetched["gates"], fetched.get("scales"))
-        start = team.gather(stream, step)
-        partial_sums = [_multiply(place, weights, refs["slots"], start, tile) for tile in range(geometry.tiles)]
-        if stream == 0 and team.refills_late:
-            prefetcher.refill(step)
-        sums = team.combine(partial_sums)
-        cells, saved = [], []
-        for n, (state, reset) in enumerate(zip(states, fetched.get("resets", (None, None)))):
-            downs = [state.h_down * row.down if geometry.slices == 1 else state.h_down for row in weights]
-            z = [x + unless_reset(reset, h) * down for x, h, down in zip(inputs[n], sums[n::2], downs)]
-            c = unless_reset(reset, state.c)
-            cells.append(cell.activate(z, c, place.layer.options.highest))
-            saved.append((z, c))
-        share(stream, step + 1, [each.tanh_c for each in cells], [each.o * _H_UP for each in cells])
-
-        team.hasten()
-        results = []
-        for track, state, new, (z, c) in zip(streams[stream], states, cells, saved):
-            _store_output(track, refs, step, track.if_live(step, new.h, 0.0))
-            if "saved_gates" in refs:
-                _save(track, refs, step, z, c)
-            c, h = track.if_live(step, new.c, state.c), track.if_live(step, new.h, state.h)
-            results.append(_State(c, h, spread(1 / _H_UP, jnp.float32)))
-        return results
+    def advance(stream: int, step: Step, states: Sequence[_State], arrivals: Sequence[Arrival]) -> list[_State]:
+        remaining, steps = iter(arrivals), []
+        for track, state in zip(schedule.streams[stream], states):
+            h_down = jnp.where(step == 0, first_downs[track.timeline], 1 / _H_UP) if "h0" in refs else 1 / _H_UP
+            steps.append([_step(*each, h_down, layer) for each in zip(islice(remaining, track.width), state.c)])
+        cells = [each.new for track in steps for each in track]
+        schedule.share(stream, step + 1, [each.tanh_c for each in cells], [each.o * _H_UP for each in cells])
+        return [_record(*each, refs, step) for each in zip(schedule.streams[stream], states, steps)]
 
     def run_step(step: Step, states: list[list[_State]]) -> list[list[_State]]:
-        fetched = prefetcher.read(step)
-        if not team.refills_late:
-            prefetcher.refill(step)
-        return [advance(stream, step, states[stream], fetched[stream]) for stream in range(geometry.streams)]
+        return [advance(n, step, states[n], arrivals) for n, arrivals in enumerate(schedule.arrivals(step))]
 
-    states = [[_initial_state(track, refs) for track in tracks] for tracks in streams]
-    for stream, pair in enumerate(states):
-        share(stream, jnp.int32(0), [state.h for state in pair], [1.0 / state.h_down for state in pair])
-    steps = masking.team_steps(place, refs)
+    states = [[_initial_state(track, refs) for track in stream] for stream in schedule.streams]
+    for n, stream in enumerate(schedule.streams):
+        ups = [1.0 / first_downs[track.timeline] for track in stream for _ in range(track.width)]
+        schedule.share(n, jnp.int32(0), [h for state in states[n] for h in state.h], ups)
+    steps = masking.team_steps(schedule.place, refs)
     states = lax.fori_loop(jnp.int32(0), steps, run_step, states)
 
-    prefetcher.close()
-    for stream, (tracks, pair) in enumerate(zip(streams, states)):
-        team.drain(stream, steps)
-        for track, state in zip(tracks, pair):
-            track.store_carry(refs["c"], state.c)
-            track.store_carry(refs["h"], state.h)
+    schedule.close(steps)
+    for track, state in zip(tracks, (state for stream in states for state in stream)):
+        track.store_carry(refs["c"], state.c)
+        track.store_carry(refs["h"], state.h)
 
     def zero_output(step: Step) -> None:
-        for track in jax.tree.leaves(streams):
-            _store_output(track, refs, step, spread(0, jnp.float32))
+        for track in tracks:
+            _store_output(track, refs["y"], step, [spread(0, jnp.float32)] * track.width)
 
-    masking.fill_padding(place, refs, zero_output)
-
-
-def _fields(place: Place, refs: Mapping[str, Ref], stream: int) -> dict[str, prefetch.Field]:
-    """The gates of a thread's two cells, and for each of its sequences their scale and its reset."""
-    layer, gates, sequence = place.layer, refs["gates"], prefetch.transposed_sequence(place)
-    track = Track(place, refs, stream, sequence, place.first_unit)
-    column = GATES * place.column(place.first_unit, layer.stored_hidden)
-    padding = place.member * (gates.shape[0] // layer.members - layer.batch * layer.steps)
-
-    def from_row(first: Any) -> prefetch.Locate:
-        return lambda step: (first + track.row(step), track.live(step))
-
-    fields = {"gates": prefetch.transposed(place, gates, from_row(padding), column)}
-    if "gate_scales" in refs:
-        locate = from_row(padding + projection.first_scale(column, gates.shape[0]))
-        fields["scales"] = prefetch.per_sequence(place, refs["gate_scales"], locate, sequence, 2 * place.pair, 2)
-    if "resets" in refs:
-        fields["resets"] = prefetch.per_sequence(place, refs["resets"], track.locate_reset, sequence, 2 * place.pair, 2)
-    return fields
+    masking.fill_padding(schedule.place, refs, zero_output)
 
 
-def _hold_weights(place: Place, r: Ref) -> list[product.Row]:
-    """The warp's slice of the four gate rows of each thread's unit."""
-    hidden, depth = place.geometry.hidden, place.geometry.hidden // place.geometry.slices
-    row, column = place.weight_row(place.first_unit + place.row), place.slice * depth + 2 * place.pair
-    values = (ptx.load(r, row + gate * hidden, column, range(0, depth, 8), width=2) for gate in range(GATES))
-    rows = (product.hold(each, place.geometry.planes) for each in values)
-    return [product.Row(planes, down * gain) for (planes, down), gain in zip(rows, cell.GAINS)]
-
-
-def _multiply(place: Place, weights: Sequence[product.Row], slots: Ref, start: Any, tile: int) -> list[Lanes]:
-    """The warp's slice of R h for one tile: each gate's sums for the thread's two sequences."""
-    geometry = place.geometry
-    depth = geometry.hidden // geometry.slices
-    start = start + (tile * geometry.hidden + place.slice * depth) * product.ROW_WORDS
-    h = product.load_operand(slots, start, place.thread, depth, geometry.planes, exchange.plane_words(geometry))
-    chain = 2 if geometry.planes == 2 else max(4, depth // 32)
-    i, f, g, o = (row.planes for row in weights)
-    sums = product.multiply(i, f, h, chain) + product.multiply(g, o, h, chain)
-    if geometry.slices == 1:
-        return sums
-    return [value * weights[n // 2].down for n, value in enumerate(sums)]  # each slice has scales of its own
+def _first_down(timeline: Timeline, refs: Mapping[str, Ref]) -> Lanes:
+    """Undoes the scale of a sequence's initial h, which may be of any size."""
+    if "h0" not in refs:
+        return spread(1 / _H_UP, jnp.float32)
+    return scaling.scales(ptx.load(refs["h0_largest"], timeline.carry_row, 0, when=timeline.exists)[0])[1]
 
 
 def _initial_state(track: Track, refs: Mapping[str, Ref]) -> _State:
-    if "h0" not in refs:
-        return _State(spread(0, jnp.float32), spread(0, jnp.float32), spread(1 / _H_UP, jnp.float32))
-    (largest,) = ptx.load(refs["h0_largest"], track.carry_row, 0, when=track.exists)
-    return _State(track.load_carry(refs["c0"]), track.load_carry(refs["h0"]), scaling.scales(largest)[1])
+    zeros = [spread(0, jnp.float32)] * track.width
+    return _State(*(track.load_carry(refs[name]) if name in refs else zeros for name in ("c0", "h0")))
 
 
-def _store_output(track: Track, refs: Mapping[str, Ref], step: Step, h: Lanes) -> None:
-    column = track.place.column(track.unit, track.place.layer.hidden)
-    ptx.store_element(refs["y"], track.output_row(step), column, h, track.owned)
+def _step(arrival: Arrival, c: Lanes, h_down: Lanes | float, layer: Layer) -> _Step:
+    inputs, sums, downs, reset = arrival
+    z = [x + unless_reset(reset, total) * (h_down * down) for x, total, down in zip(inputs, sums, downs)]
+    c = unless_reset(reset, c)
+    return _Step(z, c, cell.activate(z, c, layer.options.highest))
 
 
-def _save(track: Track, refs: Mapping[str, Ref], step: Step, z: Sequence[Lanes], c: Lanes) -> None:
-    row, when = track.row(step), track.owned & track.live(step)
-    column = track.place.column(track.unit, track.place.layer.stored_hidden)
-    gates = refs["saved_gates"]
-    ptx.store(gates, row, column * GATES, z if gates.dtype == jnp.float32 else ptx.pack(z), when)
-    ptx.store(refs["saved_cells"], row, column, [c], when)
+def _record(track: Track, state: _State, cells: Sequence[_Step], refs: Mapping[str, Ref], step: Step) -> _State:
+    """Stores a step of a track, and returns its new carry."""
+    if_live = functools.partial(track.timeline.if_live, step)
+    c, h = [each.new.c for each in cells], [each.new.h for each in cells]
+    _store_output(track, refs["y"], step, [if_live(each, 0.0) for each in h])
+    if "saved_gates" in refs:
+        (row, live), hidden = track.locate(step), track.layer.stored_hidden
+        z, before = [value for each in cells for value in each.z], [each.c for each in cells]
+        ptx.store_floats(refs["saved_gates"], row, track.column(hidden, GATES), z, live & track.stores)
+        ptx.store_floats(refs["saved_cells"], row, track.column(hidden), before, live & track.stores)
+    return _State(list(map(if_live, c, state.c)), list(map(if_live, h, state.h)))
+
+
+def _store_output(track: Track, y: Ref, step: Step, h: Sequence[Lanes]) -> None:
+    for n, part in enumerate(track.accesses()):
+        row, column = track.timeline.output_row(step), part.column(track.layer.hidden)
+        ptx.store_floats(y, row, column, h[n : n + part.width], part.owned)

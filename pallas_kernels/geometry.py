@@ -1,7 +1,7 @@
 """How one layer's recurrence is laid over blocks, warps and threads.
 
-A team of blocks serves a few tiles of eight sequences from the first step to the last. A warp holds
-the recurrent weights of eight hidden units, and a thread the cells of one unit in two sequences.
+A team of blocks serves some tiles of eight sequences from the first step to the last. Each block holds
+the recurrent weights of a few groups of eight hidden units, and computes their cells.
 """
 
 import dataclasses
@@ -14,6 +14,7 @@ GATES = 4  # i, f, g, o
 TILE = 8  # sequences in a tile: the columns of one tensor-core product
 GROUP = 8  # hidden units of a warp: with their gates, two products' worth of rows
 FRAGMENT = 32  # contraction length of one load from shared memory
+MAX_WEIGHT_REGISTERS = 128  # of a thread's 255; the cells and the operands need the rest
 
 
 def whole_groups(hidden: int) -> int:
@@ -38,9 +39,53 @@ class Options:
     device: Device
 
 
-@dataclasses.dataclass(frozen=True)
 class Geometry:
-    """A team and its share of the work.
+    """A team and its share of the work."""
+
+    blocks: int
+    planes: int
+
+    @property
+    def threads(self) -> int:
+        raise NotImplementedError
+
+    @property
+    def units(self) -> int:
+        """The hidden units of a block."""
+        raise NotImplementedError
+
+    @property
+    def sequences(self) -> int:
+        """The sequences of a team."""
+        raise NotImplementedError
+
+    @property
+    def clustered(self) -> bool:
+        """Whether the team is a cluster, whose blocks the hardware runs together."""
+        return False
+
+    @property
+    def stalls(self) -> bool:
+        """Whether blocks wait for others that may not be running, and so may give up."""
+        return self.blocks > 1 and not self.clustered
+
+    @property
+    def hidden(self) -> int:
+        """The hidden size, padded."""
+        return self.units * self.blocks
+
+    def teams(self, batch: int) -> int:
+        """The teams for one direction of a batch."""
+        return -(-batch // self.sequences)
+
+    def has_spare_registers(self, masked: bool) -> bool:
+        """Whether the backward pass has room for the sums that make the bias's gradient."""
+        return False
+
+
+@dataclasses.dataclass(frozen=True)
+class RegisterGeometry(Geometry):
+    """The weights are in registers, for the shortest step. A warp has one group of units, and a thread two cells.
 
     Attributes:
         kind: Where the team exchanges h: in one block's shared memory, in a cluster's, or in device memory.
@@ -70,6 +115,18 @@ class Geometry:
         return WARPGROUP * self.warpgroups
 
     @property
+    def units(self) -> int:
+        return GROUP * self.groups
+
+    @property
+    def sequences(self) -> int:
+        return TILE * self.tiles * self.streams
+
+    @property
+    def clustered(self) -> bool:
+        return self.kind == "cluster"
+
+    @property
     def warps(self) -> int:
         return self.threads // WARP
 
@@ -79,24 +136,9 @@ class Geometry:
         return self.warps // self.slices
 
     @property
-    def units(self) -> int:
-        """The hidden units of a block."""
-        return GROUP * self.groups
-
-    @property
-    def hidden(self) -> int:
-        """The hidden size, padded."""
-        return self.units * self.blocks
-
-    @property
     def twins(self) -> int:
         """The warps that compute the same cells."""
         return self.slices // self.tiles
-
-    @property
-    def sequences(self) -> int:
-        """The sequences of a team."""
-        return TILE * self.tiles * self.streams
 
     @property
     def weight_registers(self) -> int:
@@ -108,9 +150,8 @@ class Geometry:
         """The parts into which a block cuts its gates, so that each warp gets whole 16-row products of dh."""
         return 1 if self.hidden % (16 * self.warps) == 0 else 2
 
-    def teams(self, batch: int) -> int:
-        """The teams for one direction of a batch."""
-        return -(-batch // self.sequences)
+    def has_spare_registers(self, masked: bool) -> bool:
+        return not masked or self.streams == 1 or self.weight_registers < MAX_WEIGHT_REGISTERS
 
     def __str__(self) -> str:
         team = {
@@ -119,3 +160,31 @@ class Geometry:
             "wide": f"a wide team of {self.blocks} blocks",
         }[self.kind]
         return f"{team} of {self.threads} threads for every {self.sequences} sequences"
+
+
+@dataclasses.dataclass(frozen=True)
+class BulkGeometry(Geometry):
+    """The weights are in shared memory, for the most sequences. A warp has two tiles, and all of its block's groups."""
+
+    blocks: int
+    warps: int
+    groups: int
+    planes: int = dataclasses.field(default=1, init=False)
+
+    def __post_init__(self) -> None:
+        assert self.hidden % FRAGMENT == 0
+
+    @property
+    def threads(self) -> int:
+        return -(-self.warps * WARP // WARPGROUP) * WARPGROUP
+
+    @property
+    def units(self) -> int:
+        return GROUP * self.groups
+
+    @property
+    def sequences(self) -> int:
+        return 2 * TILE * self.warps
+
+    def __str__(self) -> str:
+        return f"a bulk team of {self.blocks} blocks of {self.threads} threads for every {self.sequences} sequences"

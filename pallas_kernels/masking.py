@@ -4,7 +4,8 @@ Every sequence counts its own steps. Step 0 of the reverse direction is the last
 sequences of a team start together, and those that end early idle in their padding.
 """
 
-from collections.abc import Callable, Mapping
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -13,7 +14,6 @@ from jaxtyping import Array, Bool, Int
 
 from pallas_kernels import ptx
 from pallas_kernels.assembly import Lanes, Ref
-from pallas_kernels.geometry import TILE
 from pallas_kernels.team import Layer, Place
 
 type Step = Int[Array, ""]
@@ -43,29 +43,27 @@ def fill_padding(place: Place, refs: Mapping[str, Ref], fill: Callable[[Step], N
         lax.fori_loop(team_steps(place, refs), jnp.int32(place.layer.steps), lambda step, _: fill(step), None)
 
 
-class Track:
-    """A sequence of the thread's tile, as one unit sees it."""
+class Timeline:
+    """The steps of one of the team's sequences."""
 
-    def __init__(self, place: Place, refs: Mapping[str, Ref], stream: int, in_tile: Lanes, unit: Lanes) -> None:
-        layer, geometry = place.layer, place.geometry
-        sequence = ((place.part * geometry.streams + stream) * geometry.tiles + place.tile) * TILE + in_tile
-        self.place, self.unit, self.ragged = place, unit, "lengths" in refs
-        self.exists = (sequence < layer.batch) & (unit < layer.hidden)
-        self.owned = self.exists & (place.twin == 0)
+    def __init__(self, place: Place, refs: Mapping[str, Ref], in_team: Lanes) -> None:
+        layer = place.layer
+        sequence = place.part * layer.geometry.sequences + in_team
+        self.place, self.ragged, self.exists = place, "lengths" in refs, sequence < layer.batch
         self.carry_row = place.weight_set * layer.batch + sequence
-        self.length: Any = layer.steps
+        length: Any = layer.steps
         if self.ragged:
-            (self.length,) = ptx.load(refs["lengths"], place.member, sequence, when=self.exists)
-        self._live_steps = jnp.where(self.exists, self.length, 0).astype(jnp.uint32)
+            (length,) = ptx.load(refs["lengths"], place.member, sequence, when=self.exists)
+        self._live_steps = jnp.where(self.exists, length, 0).astype(jnp.uint32)
 
         self._stride, spacing = (layer.batch, 1) if layer.options.time_major else (1, layer.steps)
         self._first = place.member * (layer.batch * layer.steps) + sequence * spacing
         self._reverse = jnp.where(place.direction == 0, *(jnp.int32(layer.options.reverse[d]) for d in (0, -1)))
-        self._start = self._first + self._reverse * ((self.length - 1) * self._stride)
+        self._start = self._first + self._reverse * ((length - 1) * self._stride)
         self._delta = (1 - 2 * self._reverse) * self._stride
 
     def live(self, step: Step) -> Lanes:
-        """Whether the cell has this step, which may be negative."""
+        """Whether the sequence has this step, which may be negative."""
         return step.astype(jnp.uint32) < self._live_steps
 
     def row(self, step: Step) -> Lanes:
@@ -80,18 +78,57 @@ class Track:
         """Selects, and never multiplies, so that a NaN in the padding goes nowhere."""
         return jnp.where(self.live(step), value, otherwise) if self.ragged else value
 
-    def locate(self, step: Step) -> tuple[Lanes, Lanes]:
-        return self.row(step), self.live(step)
-
     def locate_reset(self, step: Step) -> tuple[Lanes, Lanes]:
         """The flag of a boundary just before the step. In reverse, it stands on the step before."""
         return self.row(step - self._reverse), self.live(step) & (step >= self._reverse)
 
-    def load_carry(self, matrix: Ref) -> Lanes:
-        return ptx.load(matrix, self.carry_row, self.unit, when=self.exists)[0]
 
-    def store_carry(self, matrix: Ref, value: Lanes, first_column: int = 0) -> None:
-        ptx.store(matrix, self.carry_row, self.unit + first_column, [value], self.owned)
+@dataclasses.dataclass(frozen=True, eq=False)
+class Track:
+    """A thread's cells in one sequence: `width` adjacent units. Of the twins that compute them, one `stores`."""
+
+    timeline: Timeline
+    unit: ptx.Near
+    width: int = 1
+    stores: Lanes | bool = True
+
+    @property
+    def layer(self) -> Layer:
+        return self.timeline.place.layer
+
+    @property
+    def exists(self) -> Lanes:
+        return self._and_is_real(self.timeline.exists)
+
+    @property
+    def owned(self) -> Lanes:
+        return self.exists & self.stores
+
+    def _and_is_real(self, condition: Lanes) -> Lanes:
+        padded = self.layer.hidden < self.layer.geometry.hidden
+        return condition & (self.unit.column < self.layer.hidden - self.unit.distance) if padded else condition
+
+    def column(self, hidden: int, each: int = 1) -> ptx.Near:
+        """The first unit's column in a matrix that has `hidden` units for each direction, and `each` for a unit."""
+        return ptx.Near(each * (self.timeline.place.direction * hidden + self.unit.column), each * self.unit.distance)
+
+    def locate(self, step: Step) -> tuple[Lanes, Lanes]:
+        """A step's row, and whether the first cell has that step."""
+        return self.timeline.row(step), self._and_is_real(self.timeline.live(step))
+
+    def cells(self) -> list["Track"]:
+        return [dataclasses.replace(self, unit=self.unit.plus(n), width=1) for n in range(self.width)]
+
+    def accesses(self) -> list["Track"]:
+        """One access to a caller's array serves all cells, unless an odd hidden size spoils their alignment."""
+        return self.cells() if self.layer.hidden % self.width else [self]
+
+    def load_carry(self, matrix: Ref) -> list[Lanes]:
+        return [ptx.load(matrix, self.timeline.carry_row, cell.unit, when=cell.exists)[0] for cell in self.cells()]
+
+    def store_carry(self, matrix: Ref, values: Sequence[Lanes], first_column: int = 0) -> None:
+        for cell, value in zip(self.cells(), values, strict=True):
+            ptx.store(matrix, self.timeline.carry_row, cell.unit.plus(first_column), [value], cell.owned)
 
 
 def unless_reset(reset: Lanes | None, value: Lanes) -> Lanes:

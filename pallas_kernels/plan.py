@@ -2,13 +2,15 @@
 
 import functools
 import itertools
+import math
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
-from pallas_kernels.geometry import FRAGMENT, GROUP, Device, Geometry
+from pallas_kernels.geometry import FRAGMENT, GATES, GROUP, MAX_WEIGHT_REGISTERS, TILE, BulkGeometry, Device, Geometry, RegisterGeometry
 
 _MAX_CLUSTER = 16  # blocks
-_MAX_WEIGHT_REGISTERS = 128  # of a thread's 255; the cells and the operands need the rest
+_MAX_WEIGHT_BYTES = 220 << 10  # of a block's shared memory
+_BULK_FROM = 257  # hidden units: below that, small clusters serve any batch as fast
 
 
 class _Cycles(NamedTuple):
@@ -19,66 +21,99 @@ class _Cycles(NamedTuple):
     latency: dict[str, int]  # the exchange, by kind
     sent: float  # each unit of a tile that crosses a large cluster
     posted: float  # each unit of a tile that crosses device memory
+    operands: int  # the values for each unit that a bulk team passes round
 
 
-_FORWARD = _Cycles(150, 2.8, {"block": 150, "cluster": 230, "wide": 1300}, 0.35, 0.6)
-_BACKWARD = _Cycles(480, 3.3, {"block": 250, "cluster": 250, "wide": 650}, 1.2, 1.6)
+_FORWARD = _Cycles(150, 2.8, {"block": 150, "cluster": 230, "wide": 1300, "bulk": 3000}, 0.35, 0.6, 1)
+_BACKWARD = _Cycles(480, 3.3, {"block": 250, "cluster": 250, "wide": 650, "bulk": 3000}, 1.2, 1.6, GATES)
 _COMBINE = 200  # the slices' barrier, and again each of their tiles
+_PRODUCT = 2.2  # a warp's product with weights from shared memory, when at least four warps share the block
+_L2_BYTES = 28  # what a multiprocessor reads in a cycle while all others do
 
 
 def refusal(hidden: int, highest: bool, device: Device) -> str | None:
     """Why no geometry serves this size, if none does."""
-    if any(candidates(hidden, highest, device)):
+    if _candidates(hidden, highest, device):
         return None
-    limit = next(size for size in range(min(hidden, 2048), 0, -1) if any(candidates(size, highest, device)))
+    limit = next(size for size in range(min(hidden, 2048), 0, -1) if _candidates(size, highest, device))
     return f"the kernels hold the weights of at most {limit} hidden units on this GPU, and these have {hidden}"
+
+
+def may_stall(hidden: int, highest: bool, device: Device) -> bool:
+    """Whether some batch of this size gets a geometry that can stall."""
+    return any(geometry.stalls for geometry in _candidates(hidden, highest, device))
 
 
 @functools.cache
 def plan(hidden: int, batch: int, sets: int, highest: bool, device: Device, backward: bool = False) -> Geometry:
     """The fastest geometry for a batch that runs through each of `sets` sets of weights."""
     costs = _BACKWARD if backward else _FORWARD
-    return min(candidates(hidden, highest, device), key=lambda each: _cycles(each, sets * each.teams(batch), costs, device))
+    return min(_candidates(hidden, highest, device), key=lambda each: _cycles(each, batch, sets, costs, device))
 
 
-def candidates(hidden: int, highest: bool, device: Device) -> Iterator[Geometry]:
-    """The geometries that hold the weights. They are wide only if no others do, whatever the batch."""
+def _candidates(hidden: int, highest: bool, device: Device) -> list[Geometry]:
     planes = 2 if highest else 1
     on_chip = [each for each in _on_chip(hidden, planes) if each.blocks <= _MAX_CLUSTER and _fits(each)]
-    yield from on_chip or (each for each in _wide(hidden, planes) if each.blocks <= device.multiprocessors and _fits(each))
+    geometries: list[Geometry] = [*(on_chip or filter(_fits, _wide(hidden, planes)))]
+    if geometries and hidden >= _BULK_FROM and not highest:
+        geometries += _bulk(hidden)
+    return [each for each in geometries if each.blocks <= device.multiprocessors]
 
 
-def _blocks(hidden: int, warpgroups: int, slices: int) -> int:
-    units = GROUP * 4 * warpgroups // slices
-    granule = max(units, FRAGMENT * slices)
+def _blocks(hidden: int, units: int, depth: int) -> int:
+    """The blocks of `units` units that cover `hidden` and a whole number of times `depth`."""
+    granule = math.lcm(units, depth)
     return -(-hidden // granule) * granule // units
 
 
-def _on_chip(hidden: int, planes: int) -> Iterator[Geometry]:
+def _on_chip(hidden: int, planes: int) -> Iterator[RegisterGeometry]:
     for warpgroups, slices, tiles, streams in (
         *((warpgroups, 1, 1, 1) for warpgroups in (1, 2, 3, 4)),
         *((warpgroups, 1, 1, 2) for warpgroups in (1, 2)),
         *((2, 2, tiles, 1) for tiles in (1, 2)),
     ):
-        blocks = _blocks(hidden, warpgroups, slices)
+        blocks = _blocks(hidden, GROUP * 4 * warpgroups // slices, FRAGMENT * slices)
         kind: Literal["block", "cluster"] = "block" if blocks == 1 else "cluster"
-        if (warpgroups <= 2) if kind == "cluster" else (streams == 1):
-            yield Geometry(kind, blocks, warpgroups, slices, tiles, streams, planes)
+        if tiles * streams * planes <= 2 and (warpgroups <= 2 if kind == "cluster" else streams == 1):
+            yield RegisterGeometry(kind, blocks, warpgroups, slices, tiles, streams, planes)
 
 
-def _wide(hidden: int, planes: int) -> Iterator[Geometry]:
-    for slices, tiles in itertools.product((4, 8), (1, 2, 4)):
-        if tiles * planes <= 4:
-            yield Geometry("wide", _blocks(hidden, 2, slices), 2, slices, tiles, 1, planes)
+def _wide(hidden: int, planes: int) -> Iterator[RegisterGeometry]:
+    for slices, tiles in itertools.product((4, 8), (1, 2)):
+        blocks = _blocks(hidden, GROUP * 8 // slices, FRAGMENT * slices)
+        geometry = RegisterGeometry("wide", blocks, 2, slices, tiles, 1, planes)
+        if tiles == 1 or geometry.weight_registers < MAX_WEIGHT_REGISTERS:  # a second tile needs more registers
+            yield geometry
 
 
-def _fits(geometry: Geometry) -> bool:
+def _bulk(hidden: int) -> Iterator[BulkGeometry]:
+    for groups, warps in itertools.product(range(1, 5), range(1, 9)):
+        geometry = BulkGeometry(_blocks(hidden, GROUP * groups, FRAGMENT), warps, groups)
+        if 2 * GATES * geometry.units * geometry.hidden <= _MAX_WEIGHT_BYTES:
+            yield geometry
+
+
+def _fits(geometry: RegisterGeometry) -> bool:
     """Past 256 threads, each has fewer registers."""
-    return geometry.weight_registers * max(256, geometry.threads) <= _MAX_WEIGHT_REGISTERS * 256
+    return geometry.weight_registers * max(256, geometry.threads) <= MAX_WEIGHT_REGISTERS * 256
 
 
-def _cycles(geometry: Geometry, teams: int, costs: _Cycles, device: Device) -> float:
+def _cycles(geometry: Geometry, batch: int, sets: int, costs: _Cycles, device: Device) -> float:
     """The cycles in which all teams do one step, in waves if they do not all fit at once."""
+    teams = sets * geometry.teams(batch)
+    if isinstance(geometry, BulkGeometry):
+        return -(-teams // (device.multiprocessors // geometry.blocks)) * _bulk_cycles(geometry, costs)
+    assert isinstance(geometry, RegisterGeometry)
+    return _register_cycles(geometry, teams, costs, device)
+
+
+def _bulk_cycles(geometry: BulkGeometry, costs: _Cycles) -> float:
+    products = max(geometry.warps, 3) * _PRODUCT * geometry.groups * geometry.hidden / 4
+    loads = max(geometry.warps, 2) * 2 * (2 * TILE) * geometry.hidden * costs.operands / _L2_BYTES
+    return costs.latency["bulk"] + max(products, loads) + 2 * geometry.groups * costs.cells
+
+
+def _register_cycles(geometry: RegisterGeometry, teams: int, costs: _Cycles, device: Device) -> float:
     # A cluster lies within one group of about 16 multiprocessors, so larger ones leave some idle.
     large_cluster = geometry.kind == "cluster" and geometry.blocks > 2
     multiprocessors = device.multiprocessors * 11 // 12 if large_cluster else device.multiprocessors

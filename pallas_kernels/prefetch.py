@@ -16,12 +16,11 @@ from jaxtyping import Array, Int
 
 from pallas_kernels import ptx
 from pallas_kernels.assembly import WARP, Lanes, Ref
-from pallas_kernels.geometry import GATES, TILE, Geometry
-from pallas_kernels.team import Place
+from pallas_kernels.geometry import GATES, TILE, RegisterGeometry
+from pallas_kernels.schedule import Locate, Read
+from pallas_kernels.team import Seat
 
 type Turn = Int[Array, ""]
-type Locate = Callable[[Int[Array, ""]], tuple[Lanes, Lanes]]
-"""For a step, the matrix row that a thread copies from, and whether it exists. Zeros come where it does not."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,31 +34,31 @@ class Field:
     matrix: Ref
     locate: Locate
     words: int
-    columns: Sequence[ptx.Index]
+    columns: Sequence[ptx.Column]
     targets: Sequence[Lanes]
     read_words: int
     sources: Sequence[Lanes]
     copies: Lanes | None = None
 
 
-def own(place: Place, matrix: Ref, locate: Locate, columns: Sequence[Lanes], words: int) -> Field:
+def own(place: Seat, read: Read) -> Field:
     """Words that the copying thread reads itself."""
-    homes = [(n * place.geometry.threads + place.thread) * words for n in range(len(columns))]
-    return Field(matrix, locate, words, columns, homes, words, homes)
+    homes = [(n * place.geometry.threads + place.thread) * read.words for n in range(len(read.columns))]
+    return Field(read.matrix, read.locate, read.words, read.columns, homes, read.words, homes)
 
 
-def per_sequence(place: Place, matrix: Ref, locate: Locate, copied: Lanes, first: Lanes, count: int) -> Field:
-    """One word for each sequence of the tile. A thread reads `count` of them, from the sequence `first` on."""
+def per_sequence(place: Seat, matrix: Ref, locate: Locate, copied: Lanes) -> Field:
+    """One word for each sequence of the tile. A thread reads those of its pair."""
     start = place.warp * TILE
-    return Field(matrix, locate, 1, [0], [start + copied], count, [start + first], place.pair == 0)
+    return Field(matrix, locate, 1, [0], [start + copied], 2, [start + 2 * place.pair], place.pair == 0)
 
 
-def transposed_sequence(place: Place) -> Lanes:
+def transposed_sequence(place: Seat) -> Lanes:
     """The sequence of the tile that a thread copies for `transposed`."""
     return 2 * (place.row & 3) + (place.row >> 2)
 
 
-def transposed(place: Place, matrix: Ref, locate: Locate, first_column: Lanes) -> Field:
+def transposed(place: Seat, matrix: Ref, locate: Locate, first_column: ptx.Index) -> Field:
     """The gates of the warp's units, copied by sequence and read as a product gives its sums.
 
     That is one unit's gates for each of two sequences. The swizzle keeps both sides free of bank conflicts.
@@ -71,23 +70,23 @@ def transposed(place: Place, matrix: Ref, locate: Locate, first_column: Lanes) -
     word = place.row * cell_words
     source = start + (word >> 4) * piece_words + 16 * place.pair + ((word & 15) ^ (4 * (place.pair & 2)))
     column = first_column + place.pair * (piece_columns // GATES)
-    columns, targets = zip(*((column + n * piece_columns, target + n * piece_words) for n in range(pieces)))
+    columns, targets = zip(*((ptx.Near(column, n * piece_columns), target + n * piece_words) for n in range(pieces)))
     return Field(matrix, locate, 4, columns, targets, cell_words, [source, source + piece_words // 2])
 
 
-def _depth(geometry: Geometry) -> int:
+def _depth(geometry: RegisterGeometry) -> int:
     """Steps in the ring: over a microsecond of them, since more threads mean slower steps."""
     return 8 if geometry.threads * geometry.streams * geometry.slices <= 256 else 4
 
 
-def shared_words(geometry: Geometry, words_per_thread: int) -> dict[str, int]:
+def shared_words(geometry: RegisterGeometry, words_per_thread: int) -> dict[str, int]:
     return {"ring": _depth(geometry) * geometry.threads * geometry.streams * words_per_thread}
 
 
 class Prefetcher:
     """Reads a pytree of fields at `step(0)`, `step(1)` and so on. Each turn must `read`, then `refill`."""
 
-    def __init__(self, place: Place, ring: Ref, fields: Any, step: Callable[[Turn], Int[Array, ""]]) -> None:
+    def __init__(self, place: Seat, ring: Ref, fields: Any, step: Callable[[Turn], Int[Array, ""]]) -> None:
         self._ring, self._step, self._depth = ring, step, _depth(place.geometry)
         self._fields, self._tree = jax.tree.flatten(fields)
         sizes = (field.words * len(field.columns) * place.geometry.threads for field in self._fields)

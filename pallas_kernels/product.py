@@ -6,8 +6,8 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from pallas_kernels import ptx, scaling
-from pallas_kernels.assembly import WARP, Lanes, Ref
-from pallas_kernels.geometry import FRAGMENT, TILE
+from pallas_kernels.assembly import Lanes, Ref
+from pallas_kernels.geometry import FRAGMENT, TILE, RegisterGeometry
 
 ROW_WORDS = TILE // 2  # one row of a right operand: a float16 for each sequence
 type Planes = Sequence[Sequence[Lanes]]
@@ -27,9 +27,15 @@ def hold(values: Sequence[Lanes], planes: int) -> Row:
     return Row(scaling.to_planes(values, [up], planes), down)
 
 
-def load_operand(shared: Ref, start: Lanes, thread: Lanes, rows: int, planes: int, plane_words: int) -> Planes:
+def limit_loads(geometry: RegisterGeometry) -> None:
+    """Between rows of weights: keeps the assembler from loading more at once than the registers hold."""
+    if geometry.weight_registers * max(256, geometry.threads) > 64 * 256:
+        ptx.schedule_barrier()
+
+
+def load_operand(shared: Ref, start: Lanes, lane: Lanes, rows: int, planes: int, plane_words: int) -> Planes:
     """Reads `rows` rows of a right operand, from the word `start` on."""
-    index = start + (thread & (WARP - 1)) * ROW_WORDS
+    index = start + lane * ROW_WORDS
     return [
         ptx.load_fragments(shared, index, [plane * plane_words + row * ROW_WORDS for row in range(0, rows, FRAGMENT)])
         for plane in range(planes)
@@ -51,7 +57,7 @@ def multiply(top: Planes, bottom: Planes, operand: Planes, chain: int) -> list[L
     chains = [main[k : k + chain] for k in range(0, len(main), chain)]
     if len(operand) == 2:
         chains.insert(0, terms(0, 1) + terms(1, 0))
-    return [total(sums) for sums in zip(*map(ptx.mma, chains))]
+    return [total(sums) for sums in zip(*ptx.mma(chains))]
 
 
 def total(values: Iterable[Lanes]) -> Lanes:

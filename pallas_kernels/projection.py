@@ -16,6 +16,8 @@ from jaxtyping import Array, Float
 from pallas_kernels import operands, ptx, scaling
 from pallas_kernels.assembly import Lanes, Ref
 from pallas_kernels.geometry import GATES, Device, whole_groups
+from pallas_kernels.masking import Step, Track
+from pallas_kernels.schedule import Locate
 from pallas_kernels.team import divide
 
 _COLUMNS = 128  # of a tile
@@ -36,9 +38,18 @@ class Gates(NamedTuple):
     scales: Float[Array, "scales 1"] | None
 
 
-def first_scale(column: Lanes, rows: int) -> Lanes:
-    """Where the scales of a column's rows start."""
-    return divide(column, _COLUMNS)[0] * rows
+def locate(track: Track, gates: Ref) -> tuple[ptx.Near, Locate, Locate]:
+    """The column of a track's first gate, and the rows of its gates and of their scales."""
+    layer = track.layer
+    column = track.column(layer.stored_hidden, GATES)
+    padding = track.timeline.place.member * (gates.shape[0] // layer.members - layer.batch * layer.steps)
+
+    def from_row(first: Any, step: Step) -> tuple[Lanes, Lanes]:
+        row, exists = track.locate(step)
+        return first + row, exists
+
+    first_scale = padding + divide(column.column + column.distance, _COLUMNS)[0] * gates.shape[0]
+    return column, functools.partial(from_row, padding), functools.partial(from_row, first_scale)
 
 
 def decode(words: Sequence[Lanes], scales: Sequence[Lanes] | None) -> list[Sequence[Lanes]]:

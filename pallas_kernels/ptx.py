@@ -6,6 +6,7 @@ column in 64 bits, so that an array may pass 2**31 elements. `when` is a predica
 
 from collections.abc import Iterator, Sequence
 from itertools import batched
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax.typing import DTypeLike
@@ -14,6 +15,21 @@ from pallas_kernels.assembly import Lanes, Ref, assemble
 
 F32, I32 = jnp.float32, jnp.int32
 type Index = Lanes | int
+type Chain = Sequence[tuple[Sequence[Lanes], Sequence[Lanes]]]
+"""A warp's float16 products, each of a 16x16 and a 16x8 fragment."""
+
+
+class Near(NamedTuple):
+    """A column at a fixed distance from another. Accesses near the same column share an address register."""
+
+    column: Index
+    distance: int
+
+    def plus(self, distance: int) -> "Near":
+        return Near(self.column, self.distance + distance)
+
+
+type Column = Index | Near
 
 
 def _vector(names: Sequence[str], bits: int = 32) -> tuple[str, str]:
@@ -25,12 +41,16 @@ def _guard(when: str | None) -> str:
     return f"@{when} " if when else ""
 
 
-def _shared_address(ref: str, index: str, name: str = "s") -> tuple[str, ...]:
+def _shared_address(ref: str, index: Any, name: str = "s") -> tuple[str, ...]:
+    if isinstance(index, Near):
+        return *_shared_address(ref, index.column, name), f"add.s32 {name}, {name}, {4 * int(index.distance)}"
     return f".reg .b32 {name}", f"mad.lo.s32 {name}, {index}, 4, {ref}"
 
 
-def _global_address(matrix: Ref, ref: str, row: str, column: str) -> tuple[str, ...]:
+def _global_address(matrix: Ref, ref: str, row: str, column: Any) -> tuple[str, ...]:
     size, columns = matrix.dtype.itemsize, matrix.shape[1]
+    if isinstance(column, Near):
+        return *_global_address(matrix, ref, row, column.column), f"add.s64 a, a, {size * int(column.distance)}"
     if matrix.size < 2**31:  # half the instructions
         return ".reg .b64 a", ".reg .b32 e", f"mad.lo.s32 e, {row}, {columns}, {column}", f"mad.wide.u32 a, e, {size}, {ref}"
     return ".reg .b64 a", f"mad.wide.u32 a, {column}, {size}, {ref}", f"mad.wide.u32 a, {row}, {size * columns}, a"
@@ -51,6 +71,11 @@ def schedule_barrier() -> None:
     """
     test = ".reg .b32 depth", ".reg .pred never", "mov.u32 depth, %nctaid.z", "setp.gt.s32 never, depth, 1"
     assemble(lambda _: [*test, "STAY: bar.warp.sync -1", "@never bra.uni STAY"])
+
+
+def retire(when: Lanes) -> None:
+    """Ends whole warps early."""
+    assemble(lambda _, when: [f"@{when} exit"], when)
 
 
 def shuffle_xor(value: Lanes, distance: int) -> Lanes:
@@ -118,26 +143,31 @@ def unpack(words: Sequence[Lanes], dtype: DTypeLike = jnp.float16) -> list[Lanes
     return assemble(write, list(words), results=[F32] * (2 * len(words)), pure=True)
 
 
-def mma(terms: Sequence[tuple[Sequence[Lanes], Sequence[Lanes]]]) -> list[Lanes]:
-    """The sum of a warp's float16 products of 16x16 and 16x8 fragments, in one chain of float32 sums."""
+def mma(chains: Sequence[Chain], starts: Sequence[Sequence[Lanes]] = ()) -> list[Sequence[Lanes]]:
+    """For each chain, the float32 sum of its products, added to its start if there is one."""
 
-    def write(out: list[str], names: list[tuple[list[str], list[str]]]) -> Iterator[str]:
-        total, start = _vector(out)[1], _vector(["0f00000000"] * 4)[1]
-        for left, right in names:
-            operands = total, _vector(left)[1], _vector(right)[1], start
-            yield "mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 " + ", ".join(operands)
-            start = total
+    def write(out: list[str], chains: list[list[tuple[list[str], list[str]]]], starts: list[list[str]]) -> Iterator[str]:
+        for total, chain, start in zip(batched(out, 4), chains, starts or [["0f00000000"] * 4] * len(chains)):
+            for n, (left, right) in enumerate(chain):
+                operands = (_vector(names)[1] for names in (total, left, right, total if n else start))
+                yield "mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 " + ", ".join(operands)
 
-    return assemble(write, list(terms), results=[F32] * 4, pure=True)
+    return list(batched(assemble(write, list(chains), list(starts), results=[F32] * (4 * len(chains)), pure=True), 4))
 
 
 # Device memory
 
 
 def load(
-    matrix: Ref, row: Index, column: Index, offsets: Sequence[int] = (0,), width: int = 1, when: Lanes | None = None
+    matrix: Ref,
+    row: Index,
+    column: Column,
+    offsets: Sequence[int] = (0,),
+    width: int = 1,
+    when: Lanes | None = None,
+    read_only: bool = True,
 ) -> list[Lanes]:
-    """`width` elements of a read-only matrix at each of the `offsets`, zero where not `when`.
+    """`width` elements at each of the `offsets`, zero where not `when`.
 
     16-bit elements come as words: packed in pairs, or in the low half if `width` is one.
     """
@@ -149,14 +179,14 @@ def load(
         yield from (f"mov.b32 {name}, 0" for name in out if when)
         for offset, names in zip(offsets, batched(out, words)):
             kind, target = _vector(names) if width * size > 2 else ("u16", names[0])
-            yield f"{_guard(when)}ld.global.nc.{kind} {target}, [a+{offset * size}]"
+            yield f"{_guard(when)}ld.{'global.nc' if read_only else 'relaxed.gpu.global'}.{kind} {target}, [a+{offset * size}]"
 
     dtype = matrix.dtype if size == 4 else I32
     return assemble(write, matrix, row, column, when, results=[dtype] * (words * len(offsets)))
 
 
 def store(
-    matrix: Ref, row: Index, column: Index, words: Sequence[Lanes], when: Lanes, offsets: Sequence[int] = (0,)
+    matrix: Ref, row: Index, column: Column, words: Sequence[Lanes], when: Lanes | None, offsets: Sequence[int] = (0,)
 ) -> None:
     """Stores an equal share of the `words` at each of the `offsets`."""
 
@@ -164,25 +194,25 @@ def store(
         yield from _global_address(matrix, ref, row, column)
         for offset, share in zip(offsets, batched(names, len(names) // len(offsets))):
             kind, source = _vector(share)
-            yield f"@{when} st.global.{kind} [a+{offset * matrix.dtype.itemsize}], {source}"
+            yield f"{_guard(when)}st.global.{kind} [a+{offset * matrix.dtype.itemsize}], {source}"
 
     assemble(write, matrix, row, column, list(words), when)
 
 
-def store_element(matrix: Ref, row: Index, column: Index, value: Lanes, when: Lanes) -> None:
-    """Stores one float32 in the matrix's own type."""
-    if matrix.dtype == F32:
-        return store(matrix, row, column, [value], when)
+def store_floats(matrix: Ref, row: Index, column: Column, values: Sequence[Lanes], when: Lanes) -> None:
+    """Stores adjacent float32 values in the matrix's own type."""
+    if matrix.dtype == F32 or len(values) > 1:
+        return store(matrix, row, column, values if matrix.dtype == F32 else pack(values, matrix.dtype), when)
 
     def write(_: list[str], ref: str, row: str, column: str, word: str, when: str) -> Iterator[str]:
         yield from _global_address(matrix, ref, row, column)
         yield f"@{when} st.global.b16 [a], {word}"
 
-    assemble(write, matrix, row, column, *pack([value, value], matrix.dtype), when)
+    assemble(write, matrix, row, column, *pack([*values, *values], matrix.dtype), when)
 
 
 def start_copy(
-    matrix: Ref, row: Index, column: Index, shared: Ref, index: Lanes, words: int, exists: Lanes, when: Lanes | None
+    matrix: Ref, row: Index, column: Column, shared: Ref, index: Lanes, words: int, exists: Lanes, when: Lanes | None
 ) -> None:
     """Starts a thread's copy to shared memory, of zeros unless the source `exists`."""
 
@@ -205,7 +235,7 @@ def await_copies(pending: int) -> None:
     assemble(lambda _: [f"cp.async.wait_group {pending}", "bar.warp.sync -1"])
 
 
-def post(matrix: Ref, row: Index, column: Index, words: Sequence[Lanes], tag: Lanes, when: Lanes | None = None) -> None:
+def post(matrix: Ref, row: Index, column: Column, words: Sequence[Lanes], tag: Lanes, when: Lanes | None = None) -> None:
     """Shows one or two pairs of words to the whole device, each atomically. `tag` replaces a pair's lowest bit."""
 
     def write(_: list[str], ref: str, row: str, column: str, names: list[str], tag: str, when: str) -> Iterator[str]:
@@ -221,7 +251,7 @@ def post(matrix: Ref, row: Index, column: Index, words: Sequence[Lanes], tag: La
 
 
 def poll(
-    matrix: Ref, row: Index, column: Index, offsets: Sequence[int], pairs: int, tag: Lanes, tries: Lanes, dtype: DTypeLike
+    matrix: Ref, row: Index, column: Column, offsets: Sequence[int], pairs: int, tag: Lanes, tries: Lanes, dtype: DTypeLike
 ) -> tuple[list[Lanes], Lanes]:
     """Reads one or two posted `pairs` at each offset until all bear `tag`, at most `tries` times.
 
@@ -247,6 +277,29 @@ def poll(
     return words, missing
 
 
+def signal(matrix: Ref, row: Index, column: Column, when: Lanes) -> None:
+    """Adds one to a counter. Whoever sees that also sees what the warp stored before."""
+
+    def write(_: list[str], ref: str, row: str, column: str, when: str) -> Iterator[str]:
+        yield from _global_address(matrix, ref, row, column)
+        yield from ("bar.warp.sync -1", f"@{when} red.release.gpu.global.add.s32 [a], 1")
+
+    assemble(write, matrix, row, column, when)
+
+
+def await_count(matrix: Ref, row: Index, column: Column, count: Index, tries: Lanes) -> Lanes:
+    """Reads a counter until it reaches `count`, at most `tries` times. Returns what is still missing."""
+
+    def write(out: list[str], ref: str, row: str, column: str, count: str, tries: str) -> Iterator[str]:
+        yield from _global_address(matrix, ref, row, column)
+        yield from (".reg .b32 left, wrong", ".reg .pred again", f"mov.b32 left, {tries}")
+        yield from (f"READ: ld.acquire.gpu.global.b32 {out[0]}, [a]", f"sub.s32 {out[0]}, {count}, {out[0]}")
+        yield from ("add.s32 left, left, -1", f"min.s32 wrong, {out[0]}, left")
+        yield from ("setp.gt.s32 again, wrong, 0", "@again bra READ", "bar.warp.sync -1")
+
+    return jnp.maximum(assemble(write, matrix, row, column, count, tries, results=[I32])[0], 0)
+
+
 # Shared memory
 
 
@@ -262,7 +315,7 @@ def load_shared(shared: Ref, index: Lanes, offsets: Sequence[int] = (0,), words:
 
 
 def store_shared(
-    shared: Ref, index: Lanes, words: Sequence[Lanes], offsets: Sequence[int] = (0,), when: Lanes | None = None
+    shared: Ref, index: Column, words: Sequence[Lanes], offsets: Sequence[int] = (0,), when: Lanes | None = None
 ) -> None:
     """Stores an equal share of the `words` at each of the `offsets`."""
 
@@ -325,7 +378,7 @@ def await_phase(barriers: Ref, index: Index, parity: Index) -> None:
     assemble(write, barriers, index, parity)
 
 
-def send(shared: Ref, index: Lanes, words: Sequence[Lanes], barriers: Ref, barrier: Index, blocks: Sequence[Index]) -> None:
+def send(shared: Ref, index: Column, words: Sequence[Lanes], barriers: Ref, barrier: Index, blocks: Sequence[Index]) -> None:
     """Stores words in the shared memory of the cluster's `blocks`, and counts them at a barrier there."""
 
     def write(_: list[str], ref: str, index: str, names: list[str], barriers: str, barrier: str, blocks: list[str]) -> Iterator[str]:

@@ -12,8 +12,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float, Int
 
 from pallas_kernels import ptx
-from pallas_kernels.assembly import WARP, Lanes, kernel_in_place
-from pallas_kernels.geometry import GATES, GROUP, Geometry, Options, whole_groups
+from pallas_kernels.assembly import WARP, WARPGROUP, Lanes, kernel_in_place
+from pallas_kernels.geometry import GATES, GROUP, TILE, Geometry, Options, RegisterGeometry, whole_groups
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,25 +74,34 @@ class Place:
 
     def __init__(self, layer: Layer) -> None:
         geometry = layer.geometry
-        self.layer, self.geometry = layer, geometry
+        self.layer = layer
         self.team: Int[Array, ""]
         self.block: Int[Array, ""]
-        self.team, self.block = divide(lax.axis_index("team"), geometry.blocks if geometry.kind == "wide" else 1)
-        if geometry.kind == "cluster":
+        self.team, self.block = divide(lax.axis_index("team"), 1 if geometry.clustered else geometry.blocks)
+        if geometry.clustered:
             self.block = lax.axis_index("block")
         self.weight_set, self.part = divide(self.team, geometry.teams(layer.batch))  # `part` of the batch
         self.member, self.direction = divide(self.weight_set, layer.directions)
 
         self.thread = ptx.thread_index()
-        self.warp, lane = divide(self.thread, WARP)
-        self.row, self.pair = divide(lane, 4)  # in a product: the thread's row, and its pair of sequences
+        self.warp, self.lane = divide(self.thread, WARP)
+        self.row, self.pair = divide(self.lane, 4)  # in a product: the thread's row, and its pair of columns
+
+
+class Seat(Place):
+    """A place in a team whose weights are in registers, with the warp's share of them."""
+
+    def __init__(self, layer: Layer) -> None:
+        super().__init__(layer)
+        assert isinstance(layer.geometry, RegisterGeometry)
+        self.geometry = geometry = layer.geometry
         self.slice, self.group = divide(self.warp, geometry.groups)
         self.twin, self.tile = divide(self.slice, geometry.tiles)
         self.first_unit = self.block * geometry.units + self.group * GROUP  # of the warp
 
-    def column(self, unit: Lanes, hidden: int) -> Lanes:
-        """A unit's column in a matrix that has `hidden` for each direction."""
-        return self.direction * hidden + unit
+    def sequence(self, stream: int, in_tile: Lanes) -> Lanes:
+        """The team's number for a sequence of the warp's tile."""
+        return (stream * self.geometry.tiles + self.tile) * TILE + in_tile
 
     def weight_row(self, unit: Lanes) -> Lanes:
         """The row of a unit's first gate in `Layer.pad_weights`."""
@@ -100,7 +109,7 @@ class Place:
 
 
 def launch(
-    body: Callable[[Place, Mapping[str, Any]], None],
+    body: Callable[[Layer, Mapping[str, Any]], None],
     layer: Layer,
     name: str,
     inputs: Mapping[str, Any],
@@ -109,15 +118,16 @@ def launch(
 ) -> dict[str, Array]:
     """Runs `body` in every block, with references to the named matrices and to `shared` words of memory.
 
-    An output that is also an input starts with the input's values.
+    The input `mail`, if there is one, is an output too.
     """
-    geometry = layer.geometry
-    clustered = geometry.kind == "cluster"
+    geometry, clustered = layer.geometry, layer.geometry.clustered
+    if "mail" in inputs:
+        outputs = {**outputs, "mail": inputs["mail"]}
     names = [*inputs, *outputs, *shared]
 
     def kernel(*matrices: Any) -> None:
         pl.run_scoped(
-            lambda *scratch: body(Place(layer), dict(zip(names, matrices + scratch, strict=True))),
+            lambda *scratch: body(layer, dict(zip(names, matrices + scratch, strict=True))),
             *(plgpu.SMEM((words,), jnp.int32) for words in shared.values()),
             collective_axes="warpgroup",
         )
@@ -127,7 +137,7 @@ def launch(
         grid_names=("team",),
         cluster=(geometry.blocks,) if clustered else (),
         cluster_names=("block",) if clustered else (),
-        num_threads=geometry.warpgroups,
+        num_threads=geometry.threads // WARPGROUP,
         thread_name="warpgroup",
     )
     params = plgpu.CompilerParams(

@@ -1,6 +1,7 @@
 """Gradients and JAX's transformations around the kernels, with stand-ins for the kernels themselves."""
 
 import functools
+import re
 
 import jax
 import jax.numpy as jnp
@@ -97,7 +98,8 @@ def test_grad_of_vmap_sums_the_shared_weights_gradients(kernels):
 def test_a_stall_stays_a_branch_under_vmap(kernels):
     problems, stacked, _ = share([problem(seed) for seed in range(2)])
     mapped = jax.jit(jax.vmap(outputs))
-    assert "stablehlo.case" in mapped.lower(stacked).as_text()
+    # A loop whose condition were mapped would start from a flag for each call.
+    assert re.search(r"stablehlo.while.* : .*tensor<i1>", mapped.lower(stacked).as_text())
     assert relative_error(mapped(stacked), stack([answer(p)[0] for p in problems])) < CLOSE
 
 

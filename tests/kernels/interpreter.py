@@ -20,6 +20,8 @@ from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks, jaxpr_interpret
 from jax.experimental import io_callback
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from pallas_kernels.geometry import BulkGeometry
+
 LANE = np.arange(128)
 TIMEOUT = 40
 # An address holds an offset, the number of the operand that it came from, and in a cluster a block.
@@ -33,6 +35,8 @@ def interpreted():
     jax.clear_caches()
     shared = _Shared()
     with (
+        # The interpreter runs one cluster at a time, so a team that meets in device memory has to be one.
+        mock.patch.object(BulkGeometry, "clustered", property(lambda self: self.blocks > 1)),
         mock.patch.object(
             jaxpr_interpret.JaxprInterpreter, "_interpret_inline_mgpu_p", functools.partialmethod(_inline, shared)
         ),
@@ -71,6 +75,7 @@ class _Shared:
         self.changed = threading.Condition()
         self.barriers = {}
         self.meetings = {}
+        self.running = collections.defaultdict(lambda: np.ones(128, bool))
         self.copies = collections.defaultdict(lambda: [[]])
 
     def meet(self, name, parties):
@@ -114,18 +119,21 @@ class _Warpgroup:
         self.block_threads, self.cluster_threads = block_threads, cluster_threads
         self.registers = {"%tid.x": LANE + 128 * thread.warpgroup_id, "%nctaid.z": 0 * LANE + 1}
         self.keys = {}
+        self.running = shared.running[thread.block_id, thread.warpgroup_id]
 
     def run(self, assembly, operands, refs):
         for number, (operand, is_ref) in enumerate(zip(operands, refs, strict=True), len(assembly.results)):
             if is_ref:
                 self.keys[number] = gpu_callbacks.HostAllocationKey.from_array(operand)
             self.registers[f"${number}"] = 0 * LANE + (number << OFFSET_BITS if is_ref else _bits(operand))
+        if "%tid.x" in assembly.statements[0]:  # every kernel starts by asking for it
+            self.running[:] = True
         program = [_parse(statement) for statement in assembly.statements if not statement.startswith(".reg")]
         position = 0
         while position < len(program):
             _, guard, (name, *self.modifiers), arguments = program[position]
             position += 1
-            self.active = np.ones(128, bool) if guard is None else (self[guard.lstrip("!")] != 0) ^ (guard[0] == "!")
+            self.active = self.running & (True if guard is None else (self[guard.lstrip("!")] != 0) ^ (guard[0] == "!"))
             if not self.active.any():
                 continue
             if name == "bra":
@@ -149,10 +157,14 @@ class _Warpgroup:
 
     def compute(self, name, target, *sources):
         kind = TYPES.get(self.modifiers[-1])
+        if name == "add" and kind is not np.float32:  # addresses have more than 32 bits here
+            self[target] = self[sources[0]] + self[sources[1]]
+            return
         result = {
             "abs": np.abs,
             "neg": np.negative,
             "add": np.add,
+            "sub": np.subtract,
             "mul": np.multiply,
             "max": np.fmax,
             "min": np.fmin,
@@ -258,10 +270,18 @@ class _Warpgroup:
             data = self.read(source, int(size), self.active & (self[skip] == 0))
             groups[-1].append((list(self.regions(target, int(size), self.active)), data))
 
+    def do_red(self, address, value):
+        with self.shared.changed:
+            counts = self.read(address, 4, self.active).view(np.int32) + np.int32(value)
+            self.write(self.regions(address, 4, self.active), counts.view(np.uint8))
+
     def do_mapa(self, target, address, block):
         self[target] = self[address] + (self[block] + 1 << OFFSET_BITS + OPERAND_BITS)
 
     # Synchronization
+
+    def do_exit(self):
+        self.running &= ~self.active
 
     def do_fence(self):
         pass

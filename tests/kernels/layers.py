@@ -8,6 +8,7 @@ import numpy as np
 
 import pallas_kernels
 from reference import random_array, random_carry, random_weights, reference_gradients, reference_lstm, relative_error
+from schedules import name
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,7 +26,7 @@ class Case:
     dtype: type = jnp.float32
 
     def __str__(self):
-        return "-".join(map(str, (*dataclasses.astuple(self.geometry), f"h{self.hidden}b{self.batch}t{self.steps}")))
+        return f"{name(self.geometry)}-h{self.hidden}b{self.batch}t{self.steps}"
 
     @property
     def highest(self):

@@ -1,0 +1,40 @@
+"""Calls of the public function on the kernels, and of what they are compared with."""
+
+import functools
+
+import jax
+import numpy as np
+import torch
+
+import jax_lstm
+
+TF32 = 2e-3  # the relative error that TF32-grade products leave, with room to spare
+
+
+@functools.partial(jax.jit, static_argnames=("precision", "time_major"))
+def run(weights, x, initial_carry=None, seq_lengths=None, resets=None, time_major=False, precision=None):
+    return jax_lstm.lstm(weights, x, initial_carry, seq_lengths, resets, time_major, precision, "mosaic")
+
+
+@functools.partial(jax.jit, static_argnames="precision")
+def gradients(weights, x, cotangents, initial_carry=None, seq_lengths=None, resets=None, precision=None):
+    """The results, and the gradients of the weights, the input and the initial carry."""
+    call = functools.partial(run, seq_lengths=seq_lengths, resets=resets, precision=precision)
+    results, pull_back = jax.vjp(call, weights, x, initial_carry)
+    return results, pull_back(cotangents)
+
+
+def torch_lstm(weights, dtype):
+    """`torch.nn.LSTM` on the GPU, which is cuDNN."""
+    config = weights.config
+    sizes = config.input_size, config.hidden_size, config.num_layers
+    module = torch.nn.LSTM(*sizes, batch_first=True, bidirectional=config.directions == 2, device="cuda", dtype=dtype)
+    module.load_state_dict(jax_lstm.to_torch(weights))
+    return module
+
+
+def torch_gradients(module, x, dy):
+    """The output, and the gradients of the input and of the first layer's forward recurrent weights."""
+    x, dy = (torch.tensor(np.asarray(array)).to(module.weight_hh_l0) for array in (x, dy))
+    y = module(x.requires_grad_())[0]
+    return [each.detach().cpu().numpy() for each in (y, *torch.autograd.grad(y, [x, module.weight_hh_l0], dy))]

@@ -1,0 +1,100 @@
+"""Values far outside float16's range, which the kernels' scales must carry."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from calls import TF32, gradients, run
+
+from reference import random_array, random_carry, random_weights, reference_gradients, reference_lstm, relative_error
+
+pytestmark = pytest.mark.gpu
+WIDTH, STEPS = 60, 60
+
+
+# One block, a cluster, a cluster whose gates are halved, and the two kinds of team that span the device.
+@pytest.fixture(params=[(32, 9), (128, 9), (128, 240), (520, 9), (520, 70)], ids=str)
+def problem(request):
+    hidden, batch = request.param
+    weights = random_weights(WIDTH, hidden)
+    cotangents = random_carry(weights.config, batch, seed=5), random_array(batch, STEPS, hidden, seed=3)
+    return weights, random_array(batch, STEPS, WIDTH), random_carry(weights.config, batch), cotangents
+
+
+def tf32(array):
+    bits = np.asarray(array, np.float32).view(np.uint32)
+    return ((bits + 0xFFF + (bits >> 13 & 1)) & 0xFFFFE000).view(np.float32).astype(np.float64)
+
+
+def simulate_tf32(weights, x, carry):
+    """The output in float64, but for the products' operands."""
+    (layer,), (c, h) = weights.layers, (np.float64(state[0]) for state in carry)
+    r, outputs = tf32(layer.r[0]).T, []
+    for z in (tf32(x) @ tf32(layer.w[0]).T + np.asarray(layer.b[0])).swapaxes(0, 1):
+        i, f, g, o = np.split(z + tf32(h) @ r, 4, axis=1)
+        i, f, o = ((1 + np.tanh(gate / 2)) / 2 for gate in (i, f, o))
+        c = f * c + i * np.tanh(g)
+        outputs.append(h := o * np.tanh(c))
+    return np.stack(outputs, axis=1)
+
+
+def with_layer(weights, **arrays):
+    return dataclasses.replace(weights, layers=(dataclasses.replace(weights.layers[0], **arrays),))
+
+
+def test_extreme_values_cost_no_more_than_they_cost_tf32(problem):
+    weights, x, (c, h), _ = problem
+    (layer,) = weights.layers
+    for name, (weights, x, carry) in {
+        "ordinary": (weights, x, (c, h)),
+        "small weights": (jax.tree.map(lambda array: array * 1e-6, weights), x, (0 * c, h)),
+        "small w": (with_layer(weights, w=layer.w * 1e-6, b=layer.b * 1e-6), x, (0 * c, 0 * h)),
+        "one large r": (with_layer(weights, r=layer.r.at[0, 5, 7].set(1e6)), x, (c, h)),
+        "one large w": (with_layer(weights, w=layer.w.at[0, 5, 7].set(1e6)), x, (c, h)),
+        "large h": (weights, x, (c, h * 1e5)),
+        "large x": (with_layer(weights, w=layer.w * 1e-8), x * 1e8, (c, h)),
+    }.items():
+        expected = reference_lstm(weights, x, carry)[1]
+        ours, simulated = (relative_error(y, expected) for y in (run(weights, x, carry)[1], simulate_tf32(weights, x, carry)))
+        print(f"{name}: {ours:.1e}, TF32 {simulated:.1e}")
+        assert ours < 2 * simulated, name
+
+
+def test_a_nan_stays_in_its_row(problem):
+    weights, x, carry, cotangents = problem
+    (_, clean), (_, clean_dx, _) = gradients(weights, x, cotangents, carry)
+    x[3, 10, 0] = np.nan
+    (_, y), (_, dx, _) = gradients(weights, x, cotangents, carry)
+    assert np.isnan(y[3, 10:]).all() and np.array_equal(y[3, :10], clean[3, :10])
+    assert np.array_equal(np.delete(y, 3, 0), np.delete(clean, 3, 0))
+    assert np.array_equal(np.delete(dx, 3, 0), np.delete(clean_dx, 3, 0))
+
+
+def test_gradients_follow_the_scale_of_the_cotangents(problem):
+    weights, x, carry, cotangents = problem
+    expected = reference_gradients(weights, x, cotangents, carry)
+    for scale in (1e-20, 1.0, 1e20):
+        _, actual = gradients(weights, x, jax.tree.map(lambda array, by=scale: array * by, cotangents), carry)
+        assert relative_error(jax.tree.map(lambda array, by=scale: np.float64(array) / by, actual), expected) < TF32
+
+
+def test_a_vanishing_gradient_keeps_its_precision(problem):
+    weights, x, carry, (dcarry, dy) = problem
+    cotangents = jax.tree.map(np.zeros_like, dcarry), dy * (np.arange(STEPS) == STEPS - 1)[:, None]
+    dx, expected = gradients(weights, x, cotangents, carry)[1][1], reference_gradients(weights, x, cotangents, carry)[1]
+    assert np.abs(expected[:, :5]).max() < 1e-6 * np.abs(expected).max()
+    assert relative_error(dx[:, :5], expected[:, :5]) < 1e-2
+
+
+def test_padding_reaches_no_value_and_no_gradient(problem):
+    weights, x, carry, cotangents = problem
+    rng = np.random.default_rng(0)
+    masks = rng.integers(0, STEPS + 1, len(x)), rng.random(x.shape[:2]) < 0.05
+    clean = gradients(weights, x, cotangents, carry, *masks)
+    expected = reference_lstm(weights, x, carry, *masks), reference_gradients(weights, x, cotangents, carry, *masks)
+    assert relative_error(clean, expected) < TF32
+    padding = np.arange(STEPS) >= masks[0][:, None]
+    x[padding] = cotangents[1][padding] = np.nan
+    assert jax.tree.all(jax.tree.map(jnp.array_equal, gradients(weights, x, cotangents, carry, *masks), clean))
