@@ -20,7 +20,7 @@ type Implementation = Literal["mosaic", "xla"] | None
 type Lengths = Int[ArrayLike, " batch"] | Sequence[int]
 
 # A warning points at the first frame outside these.
-_LIBRARIES = (os.path.dirname(__file__) + os.sep, os.path.dirname(jax.__file__) + os.sep)
+LIBRARIES = (os.path.dirname(__file__) + os.sep, os.path.dirname(jax.__file__) + os.sep)
 # The values of `jax.default_matmul_precision` that TF32-grade products satisfy.
 _AT_MOST_TF32 = {None, "default", "high", "bfloat16", "tensorfloat32", "TF32_TF32_F32"}
 _AT_MOST_TF32 |= {"BF16_BF16_BF16", "BF16_BF16_F32", "F16_F16_F16", "F16_F16_F32"}
@@ -54,7 +54,7 @@ def as_floats(name: str, value: Any, dtype: DTypeLike | None = None) -> Array:
         remedy = "use float64 throughout" if jax.enable_x64.value else "turn on jax_enable_x64"
         warnings.warn(
             f"{name} is float64 and is narrowed to {array.dtype}. Convert it yourself, or {remedy}.",
-            skip_file_prefixes=_LIBRARIES,
+            skip_file_prefixes=LIBRARIES,
         )
     return array
 

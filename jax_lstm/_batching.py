@@ -24,6 +24,8 @@ from jax_lstm._mesh_types import Arrays, unhidden, vary_like, without_varying_ty
 
 # Where the rows are in each array of a pytree, not counting members: like `vmap`'s `in_axes`, `None` for weights.
 type RowAxes = PyTree[int | None]
+# In their place, for an output that is a sum over the call's own rows. Row axes that `vmap` adds stay, in front.
+SUMMED = -1
 
 
 def _map(function: Callable[..., Any], row_axes: RowAxes, *trees: Arrays) -> Any:
@@ -37,13 +39,24 @@ def _map(function: Callable[..., Any], row_axes: RowAxes, *trees: Arrays) -> Any
 
 @dataclasses.dataclass(frozen=True)
 class _Groups:
-    """How many axes make up the members and the rows. Together they are the *independent* axes."""
+    """How many axes make up the members and the rows. Together they are the *independent* axes.
 
-    members: int = 0
-    rows: int = 1
+    The last `own` of them are the rows of one call.
+    """
+
+    members: int
+    rows: int
+    own: int
+
+    @property
+    def kept(self) -> int:
+        """The independent axes of a sum."""
+        return self.members + self.rows - self.own
 
     def positions(self, row_axis: int | None) -> list[int]:
         """The independent axes of an array: its members' and then, unless it is a weight, its rows'."""
+        if row_axis == SUMMED:
+            return list(range(self.kept))
         rows = [] if row_axis is None else [self.members + row_axis + row for row in range(self.rows)]
         return [*range(self.members), *rows]
 
@@ -84,29 +97,59 @@ def _shardings(mesh: Any, specs: PyTree[PartitionSpec]) -> PyTree[NamedSharding]
     return jax.tree.map(lambda spec: NamedSharding(mesh, spec), specs)
 
 
-def align(row_axes: RowAxes, arrays: Arrays) -> Arrays:
+def align(row_axes: RowAxes, rows: int, arrays: Arrays) -> Arrays:
     """Give `arrays` the sharding types that the kernels work in: split by rows alone, and all varying alike.
 
     Done before a `custom_vjp`, this leaves it to JAX to bring each cotangent back to its argument's type.
     """
     if (mesh := _explicit_mesh(arrays)) is not None:
-        groups = _Groups()
+        groups = _Groups(0, rows, rows)
         mesh_axes = groups.mesh_axes(row_axes, jax.tree.map(jax.typeof, arrays))
         arrays = jax.reshard(arrays, _shardings(mesh, groups.specs(row_axes, arrays, mesh_axes)))
     return vary_like(arrays, arrays)
 
 
-@dataclasses.dataclass(frozen=True)
-class Batched:
+def fold(
+    function: Callable[[Arrays], Arrays], in_axes: RowAxes, out_axes: RowAxes, size: int, mapped: PyTree[bool], inputs: Arrays
+) -> Arrays:
+    """Maps `function` over the first axis of the `mapped` inputs, which it takes at `in_axes` and gives at `out_axes`."""
+    outputs = function(_map(functools.partial(_add_axis, size), in_axes, inputs, mapped))
+    return _map(lambda axis, array: jnp.moveaxis(array, axis, 0), out_axes, outputs)
+
+
+def _add_axis(size: int, axis: int | None, array: Shaped[Array, "..."], mapped: bool) -> Shaped[Array, "..."]:
+    return array if axis is None else jnp.moveaxis(array if mapped else jax.lax.broadcast(array, (size,)), 0, axis)
+
+
+def map_parts(function: Callable[[Arrays], Arrays], in_axes: RowAxes, out_axes: RowAxes, parts: int) -> Callable[[Arrays], Arrays]:
+    """`function` on each of the equal parts of the rows. Its sums get a first axis for the parts."""
+
+    def split(axis: int | None, array: Shaped[Array, "..."]) -> Shaped[Array, "..."]:
+        return array if axis is None else array.reshape(*array.shape[:axis], parts, -1, *array.shape[axis + 1 :])
+
+    def join(axis: int, array: Shaped[Array, "..."]) -> Shaped[Array, "..."]:
+        return array if axis == SUMMED else jax.lax.collapse(jnp.moveaxis(array, 0, axis), axis, axis + 2)
+
+    return lambda inputs: _map(join, out_axes, jax.vmap(function, (in_axes,))(_map(split, in_axes, inputs)))
+
+
+def batched(
+    function: Callable[[Arrays, int], Arrays], in_axes: RowAxes, out_axes: RowAxes, rows: int
+) -> Callable[[Arrays], Arrays]:
     """A `function` of one axis of members and one of rows, as one that can be mapped and sharded.
 
-    A call takes arrays with no member axis. `in_axes` and `out_axes` say where their rows are; every output has rows.
+    A call takes arrays with no member axis and `rows` row axes, which start at `in_axes` and `out_axes`.
+    `function` is also told how many calls' rows it has, and gives each sum an axis for them after the members'.
     """
+    return _Batched(function, in_axes, out_axes, _Groups(0, rows, rows))
 
-    function: Callable[[Arrays], Arrays]
+
+@dataclasses.dataclass(frozen=True)
+class _Batched:
+    function: Callable[[Arrays, int], Arrays]
     in_axes: RowAxes
     out_axes: RowAxes
-    groups: _Groups = _Groups()
+    groups: _Groups
 
     def __call__(self, inputs: Arrays) -> Arrays:
         mappable = custom_vmap(without_varying_types(self._over_explicit_axes))
@@ -114,27 +157,21 @@ class Batched:
         return mappable(inputs)
 
     def _vmap_rule(self, size: int, in_batched: list[PyTree[bool]], inputs: Arrays) -> tuple[Arrays, PyTree[bool]]:
-        (batched,) = in_batched
+        (mapped,) = in_batched
         if size == 0:
-            one = jax.tree.map(lambda array, mapped: array.sum(0, array.dtype) if mapped else array, inputs, batched)
+            one = jax.tree.map(lambda array, has: array.sum(0, array.dtype) if has else array, inputs, mapped)
             empty = jax.tree.map(lambda like: jnp.zeros((0, *like.shape), like.dtype), jax.eval_shape(self, one))
             return empty, jax.tree.map(lambda _: True, empty)
 
-        members, rows = self.groups.members, self.groups.rows
-        ensemble = any(jax.tree.leaves(_map(lambda axis, mapped: mapped and axis is None, self.in_axes, batched)))
+        members, rows, own = dataclasses.astuple(self.groups)
+        ensemble = any(jax.tree.leaves(_map(lambda axis, has: has and axis is None, self.in_axes, mapped)))
 
-        def add_axis(row_axis: int | None, array: Shaped[Array, "..."], mapped: bool) -> Shaped[Array, "..."]:
-            if row_axis is None and not ensemble:
-                return array
-            array = array if mapped else jax.lax.broadcast(array, (size,))
-            return jnp.moveaxis(array, 0, place(row_axis))
+        def place(row_axis: int | None) -> int | None:
+            return 0 if ensemble else None if row_axis is None else members + max(row_axis, 0)
 
-        def place(row_axis: int | None) -> int:
-            return 0 if ensemble or row_axis is None else members + row_axis
-
-        groups = _Groups(members + 1, rows) if ensemble else _Groups(members, rows + 1)
-        outputs = dataclasses.replace(self, groups=groups)(_map(add_axis, self.in_axes, inputs, batched))
-        outputs = _map(lambda axis, array: jnp.moveaxis(array, place(axis), 0), self.out_axes, outputs)
+        groups = _Groups(members + 1, rows, own) if ensemble else _Groups(members, rows + 1, own)
+        axes = (jax.tree.map(place, each, is_leaf=lambda axis: axis is None) for each in (self.in_axes, self.out_axes))
+        outputs = fold(dataclasses.replace(self, groups=groups), *axes, size, mapped, inputs)
         return outputs, jax.tree.map(lambda _: True, outputs)
 
     def _over_explicit_axes(self, inputs: Arrays) -> Arrays:
@@ -145,12 +182,12 @@ class Batched:
         in_specs = self.groups.specs(self.in_axes, inputs, mesh_axes)
 
         def out_spec(row_axis: int) -> PartitionSpec:
-            rank = self.groups.members + row_axis + self.groups.rows
+            rank = max(self.groups.positions(row_axis), default=-1) + 1
             return PartitionSpec(*self.groups.labels(row_axis, rank, mesh_axes, itertools.repeat(None)))
 
         with unhidden(mesh.explicit_axes):
             return jax.shard_map(
-                self._over_automatic_axes,
+                functools.partial(self._summing, self._over_automatic_axes, mesh_axes),
                 mesh=mesh,
                 axis_names=frozenset(mesh.explicit_axes),
                 in_specs=(in_specs,),
@@ -166,7 +203,8 @@ class Batched:
             mesh_axes = self.groups.mesh_axes(self.in_axes, *arguments)
             in_specs = self.groups.specs(self.in_axes, *arguments, mesh_axes)
             out_specs = self.groups.specs(self.out_axes, outputs, mesh_axes)
-            return mesh, self._on_shard, _shardings(mesh, out_specs), (_shardings(mesh, in_specs),)
+            run = functools.partial(self._summing, self._on_shard, mesh_axes)
+            return mesh, run, _shardings(mesh, out_specs), (_shardings(mesh, in_specs),)
 
         def sharding_rule(_mesh: Any, operands: list[Any], results: list[Any]) -> tuple[str, dict[str, Any]]:
             shared = [f"i{index}" for index in range(self.groups.members + self.groups.rows)]
@@ -189,6 +227,11 @@ class Batched:
         in_tree, out_tree = jax.tree.structure(inputs), jax.tree.structure(outputs)
         return outputs
 
+    def _summing(self, on_shard: Callable[[Arrays], Arrays], mesh_axes: list[Any], inputs: Arrays) -> Arrays:
+        """Completes the shard's sums with those of the others."""
+        names = tuple(jax.tree.leaves(mesh_axes[self.groups.kept :]))
+        return _map(lambda axis, array: jax.lax.psum(array, names) if axis == SUMMED else array, self.out_axes, on_shard(inputs))
+
     def _on_shard(self, inputs: Arrays) -> Arrays:
         members = self.groups.members
         sizes: list[int] = []
@@ -203,8 +246,11 @@ class Batched:
             return jax.lax.collapse(array, 0, members)
 
         def unflatten(row_axis: int, array: Shaped[Array, "..."]) -> Shaped[Array, "..."]:
+            if row_axis == SUMMED:
+                return array.reshape(*sizes[: self.groups.kept], *array.shape[2:])
             before, after = array.shape[1 : 1 + row_axis], array.shape[2 + row_axis :]
             return array.reshape(*sizes[:members], *before, *sizes[members:], *after)
 
         _map(measure, self.in_axes, inputs)
-        return _map(unflatten, self.out_axes, self.function(_map(flatten, self.in_axes, inputs)))
+        calls = math.prod(sizes[members : self.groups.kept])
+        return _map(unflatten, self.out_axes, self.function(_map(flatten, self.in_axes, inputs), calls))

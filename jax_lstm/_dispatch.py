@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import pathlib
 import warnings
 
 import jax
@@ -12,7 +11,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 import pallas_kernels
 from jax_lstm._activations import STANDARD_ACTIVATIONS
-from jax_lstm._arguments import Implementation
+from jax_lstm._arguments import LIBRARIES, Implementation
 from jax_lstm._config import LSTMConfig
 from jax_lstm._fused import fused_layer
 from jax_lstm._passes import Launch
@@ -154,5 +153,5 @@ def _warn_once(reason: str) -> None:
     warnings.warn(
         f"jax_lstm runs this LSTM as a lax.scan, which is much slower than its GPU kernels: {reason}. "
         'Pass implementation="xla" to ask for that without a warning.',
-        skip_file_prefixes=(str(pathlib.Path(__file__).parent),),
+        skip_file_prefixes=LIBRARIES,
     )

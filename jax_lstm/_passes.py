@@ -15,7 +15,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int
 
 import pallas_kernels
-from jax_lstm._batching import Batched, RowAxes
+from jax_lstm._batching import SUMMED, RowAxes, batched, map_parts
 from jax_lstm._config import LSTMConfig
 from jax_lstm._mesh_types import Arrays
 from jax_lstm._scan import scan_layer
@@ -41,33 +41,38 @@ class Tape(NamedTuple):
     stalled: Bool[Array, "*members batch"] | None
 
 
-type Forward = tuple[Carry, Float[Array, "*members batch time output"], Tape]
-# The cotangents of the pre-activations, of the same summed over time, and of the initial carry.
-type Backward = tuple[
-    Float[Array, "*members batch time directions gates"], Float[Array, "*members directions batch gates"], Carry
-]
+type Outputs = tuple[Carry, Float[Array, "*members batch time output"]]
 
 
 @dataclasses.dataclass(frozen=True)
 class Launch:
-    """All that is static about a layer on the kernels. A `portable` one also compiles for devices other than GPUs."""
+    """All that is static about a layer on the kernels.
+
+    A `portable` one also compiles for devices other than GPUs. Its batch is `batch_axes` adjacent axes.
+    """
 
     config: LSTMConfig
     options: pallas_kernels.Options
     out_dtype: DTypeLike
     portable: bool
+    batch_axes: int = 1
 
     @property
     def row_axis(self) -> int:
         return 1 if self.options.time_major else 0
 
     @property
-    def time_axis(self) -> int:
-        return 1 - self.row_axis
-
-    @property
     def input_axes(self) -> RowAxes:
         axes: Any = (self.row_axis, None, None, None, 1, 0, self.row_axis)
+        return Inputs(*axes)
+
+    @property
+    def output_axes(self) -> RowAxes:
+        return 1, self.row_axis
+
+    @property
+    def gradient_axes(self) -> RowAxes:
+        axes: Any = (self.row_axis, SUMMED, SUMMED, SUMMED, 1, None, None)
         return Inputs(*axes)
 
     @property
@@ -76,17 +81,17 @@ class Launch:
         return Tape(*axes)
 
 
-def forward(launch: Launch, inputs: Inputs, *, save: bool) -> Forward:
-    """The final carry, the output, and a tape that is empty unless `save` is set."""
-    run = Batched(functools.partial(_forward, launch, save), launch.input_axes, (1, launch.row_axis, launch.tape_axes))
-    return _without_derivative(run, inputs)
+def forward(launch: Launch, inputs: Inputs, *, save: bool) -> tuple[Outputs, Tape]:
+    """The final carry and the output, and a tape that is empty unless `save` is set."""
+    axes = launch.input_axes, (launch.output_axes, launch.tape_axes)
+    return _without_derivative(batched(functools.partial(_forward, launch, save), *axes, launch.batch_axes), inputs)
 
 
-def backward(launch: Launch, inputs: Inputs, tape: Tape, dcarry: Carry, dy: Float[Array, "_ _ output"]) -> Backward:
-    """Takes the outputs' cotangents back through the recurrence."""
-    in_axes = (launch.input_axes, launch.tape_axes, 1, launch.row_axis)
-    run = Batched(functools.partial(_backward, launch), in_axes, (launch.row_axis, 1, 1))
-    return _without_derivative(run, (inputs, tape, dcarry, dy))
+def backward(launch: Launch, inputs: Inputs, y: Float[Array, "_ _ output"], tape: Tape, cotangents: Outputs) -> Inputs:
+    """The inputs' cotangents, from those of the outputs."""
+    axes = (launch.input_axes, launch.row_axis, launch.tape_axes, launch.output_axes), launch.gradient_axes
+    run = batched(functools.partial(_backward, launch), *axes, launch.batch_axes)
+    return _without_derivative(run, (inputs, y, tape, cotangents))
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
@@ -102,13 +107,13 @@ def _refuse_derivative(*_: object) -> NoReturn:
     )
 
 
-def _forward(launch: Launch, save: bool, inputs: Inputs) -> Forward:
-    def scan() -> tuple[Carry, Array]:
+def _forward(launch: Launch, save: bool, inputs: Inputs, _parts: int) -> tuple[Outputs, Tape]:
+    def scan() -> Outputs:
         return jax.vmap(functools.partial(_scan_forward, launch))(inputs)
 
     x, w, r, b, carry, lengths, resets = inputs
 
-    def kernels() -> Forward:
+    def kernels() -> tuple[Outputs, Tape]:
         result = pallas_kernels.forward(
             w, r, b, x, carry, lengths, resets, options=launch.options, out_dtype=launch.out_dtype, save=save
         )
@@ -117,26 +122,29 @@ def _forward(launch: Launch, save: bool, inputs: Inputs) -> Forward:
         stalled = result.stalled
         if stalled is None and pallas_kernels.may_stall(r.shape[-1], launch.options.highest, launch.options.device):
             stalled = jnp.zeros((len(x), x.shape[1 + launch.row_axis]), bool)
-        return *outputs, Tape(result.saved, stalled if save else None)
+        return outputs, Tape(result.saved, stalled if save else None)
 
-    def elsewhere() -> Forward:
-        unread = jax.tree.map(lambda like: jnp.zeros(like.shape, like.dtype), jax.eval_shape(kernels)[2])
-        return *scan(), unread
+    def elsewhere() -> tuple[Outputs, Tape]:
+        unread = jax.tree.map(lambda like: jnp.zeros(like.shape, like.dtype), jax.eval_shape(kernels)[1])
+        return scan(), unread
 
     return jax.lax.platform_dependent(cuda=kernels, default=elsewhere) if launch.portable else kernels()
 
 
-def _backward(launch: Launch, arguments: tuple[Inputs, Tape, Carry, Array]) -> Backward:
-    inputs, tape, dcarry, dy = arguments
+def _backward(launch: Launch, arguments: tuple[Inputs, Array, Tape, Outputs], parts: int) -> Inputs:
+    inputs, y, tape, cotangents = arguments
+    x, w, r, _, carry, lengths, resets = inputs
 
-    def scan() -> Backward:
-        return jax.vmap(functools.partial(_scan_backward, launch))(inputs, dcarry, dy)
+    def scan() -> Inputs:
+        axes = (launch.input_axes, launch.output_axes), launch.gradient_axes
+        return jax.vmap(map_parts(functools.partial(_scan_backward, launch), *axes, parts))((inputs, cotangents))
 
-    def kernels() -> Backward:
-        result = pallas_kernels.backward(
-            inputs.r, tape.saved, dy, dcarry, inputs.lengths, inputs.resets, options=launch.options
+    def kernels() -> Inputs:
+        dcarry, dy = cotangents
+        gradients, dcarry, stalled = pallas_kernels.backward(
+            w, r, x, carry, lengths, resets, y, tape.saved, dy, dcarry, options=launch.options, parts=parts
         )
-        return _unless_stalled([tape.stalled, result.stalled], (result.gates, result.bias, tuple(result.carry)), scan)
+        return _unless_stalled([tape.stalled, stalled], Inputs(*gradients, carry and dcarry, None, None), scan)
 
     return jax.lax.platform_dependent(cuda=kernels, default=scan) if launch.portable else kernels()
 
@@ -153,7 +161,7 @@ def _unless_stalled[T](flags: list[Bool[Array, "members batch"] | None], results
     return jax.tree.map(lambda array, like: array.reshape(like.shape), flat, results)
 
 
-def _scan_forward(launch: Launch, inputs: Inputs) -> tuple[Carry, Float[Array, "_ _ output"]]:
+def _scan_forward(launch: Launch, inputs: Inputs) -> Outputs:
     x, w, r, b, carry, lengths, resets = inputs
     return scan_layer(
         LayerWeights(w, r, b),
@@ -168,17 +176,8 @@ def _scan_forward(launch: Launch, inputs: Inputs) -> tuple[Carry, Float[Array, "
     )
 
 
-def _scan_backward(launch: Launch, inputs: Inputs, dcarry: Carry, dy: Float[Array, "_ _ output"]) -> Backward:
-    """The backward kernel's results, from a scan that takes the projected input through an identity matrix."""
-    directions, gates = inputs.b.shape
-    width = directions * gates
-    identity = jnp.eye(width, dtype=jnp.float32).reshape(directions, gates, width)
-    exact = dataclasses.replace(launch, options=dataclasses.replace(launch.options, highest=True))
-
-    def recur(z: Float[Array, "_ _ directions gates"], carry: Carry) -> tuple[Carry, Array]:
-        return _scan_forward(exact, inputs._replace(x=jax.lax.collapse(z, 2), w=identity, carry=carry))
-
-    z = jnp.einsum("abi,dgi->abdg", inputs.x.astype(jnp.float32), inputs.w, precision="highest")
-    _, pull_back = jax.vjp(recur, z, inputs.carry or jax.tree.map(jnp.zeros_like, dcarry))
-    dz, dcarry = pull_back((dcarry, dy))
-    return dz, dz.sum(launch.time_axis).swapaxes(0, 1), dcarry
+def _scan_backward(launch: Launch, arguments: tuple[Inputs, Outputs]) -> Inputs:
+    inputs, cotangents = arguments
+    masks = {"lengths": inputs.lengths, "resets": inputs.resets}
+    floats = inputs._replace(lengths=None, resets=None)
+    return jax.vjp(lambda floats: _scan_forward(launch, floats._replace(**masks)), floats)[1](cotangents)[0]

@@ -3,6 +3,7 @@
 from pallas_kernels.backward import Backward, backward
 from pallas_kernels.forward import Forward, Saved, forward
 from pallas_kernels.geometry import Device, Geometry, Options
+from pallas_kernels.gradients import Gradients
 from pallas_kernels.plan import may_stall, plan, refusal
 
 __all__ = [
@@ -10,6 +11,7 @@ __all__ = [
     "Device",
     "Forward",
     "Geometry",
+    "Gradients",
     "Options",
     "Saved",
     "backward",

@@ -10,23 +10,26 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from pallas_kernels import cell, masking, patience, ptx
+from pallas_kernels import cell, masking, patience, product, ptx
 from pallas_kernels.assembly import Lanes, Ref, spread
 from pallas_kernels.bulk import BulkBackward
 from pallas_kernels.forward import Carry, Saved
-from pallas_kernels.geometry import GATES, BulkGeometry, Geometry, Options
+from pallas_kernels.geometry import GATES, GROUP, BulkGeometry, Geometry, Options
+from pallas_kernels.gradients import Gradients, Steps, gradients
 from pallas_kernels.masking import Step, Track, unless_reset
 from pallas_kernels.plan import plan
 from pallas_kernels.scatter import Scatter
 from pallas_kernels.schedule import BackwardSchedule, Read, read_gates
-from pallas_kernels.team import Layer, launch
+from pallas_kernels.team import Layer, divide, launch
+
+
+_PLANES = "dz", "dz_low"
 
 
 class Backward(NamedTuple):
-    """The cotangents of the pre-activations (zero in the padding), of their sum over time, and of the first carry."""
+    """The gradients, with those of the first carry. They are worthless if any of `stalled` is true."""
 
-    gates: Float[Array, "members _ _ directions gates"]
-    bias: Float[Array, "members directions batch gates"]
+    gradients: Gradients
     carry: Carry
     stalled: Bool[Array, "members batch"] | None
 
@@ -37,28 +40,50 @@ class _State(NamedTuple):
     dc: Sequence[Lanes]
     dh: Sequence[Lanes]  # stands in for the sums that are on their way, where they are not `linked`
     linked: Lanes  # whether the step just done used the h before it
-    bias: Sequence[Lanes]
 
     def with_sums(self, sums: Sequence[Lanes]) -> list[Lanes]:
         return [jnp.where(self.linked != 0, total, dh) for total, dh in zip(sums, self.dh)]
 
 
-@functools.partial(jax.jit, static_argnames=("options", "geometry"))
+@functools.partial(jax.jit, static_argnames=("options", "parts", "geometry"), inline=True)
 def backward(
+    w: Float[Array, "members directions gates input"],
     r: Float[Array, "members directions gates hidden"],
+    x: Float[Array, "members _ _ input"],
+    carry: Carry | None,
+    lengths: Int[Array, "members batch"] | None,
+    resets: Bool[Array, "members _ _"] | None,
+    y: Float[Array, "members _ _ output"],
     saved: Saved,
     dy: Float[Array, "members _ _ output"],
     dcarry: Carry,
-    lengths: Int[Array, "members batch"] | None,
-    resets: Bool[Array, "members _ _"] | None,
     *,
     options: Options,
+    parts: int = 1,
     geometry: Geometry | None = None,
 ) -> Backward:
-    """Pulls the cotangents of a layer's output and last carry back through its recurrence."""
+    """Pulls the cotangents of a layer's output and last carry back. Each of a batch's `parts` gets its own sums."""
     members, directions, batch, hidden = dcarry[0].shape
     geometry = geometry or plan(hidden, batch, members * directions, options.highest, options.device, backward=True)
     layer = Layer(members, batch, dy.shape[1 if options.time_major else 2], hidden, options, geometry)
+    out = _recur(r, saved, dy, dcarry, lengths, resets, layer)
+    steps = Steps(x, saved.x_down, y, carry and carry[1], lengths, resets)
+    return Backward(
+        gradients(w, steps, [out[name] for name in _PLANES[: geometry.planes]], out["dz_down"], parts, options),
+        (out["dc0"].reshape(layer.carry_shape), out["dh0"].reshape(layer.carry_shape)),
+        patience.stalled(layer, out),
+    )
+
+
+@functools.partial(jax.jit, static_argnames="layer")  # a stack's layers share one trace
+def _recur(
+    r: Array, saved: Saved, dy: Array, dcarry: Carry, lengths: Array | None, resets: Array | None, layer: Layer
+) -> dict[str, Array]:
+    """The cotangents of the live steps' gates are float16 planes, with a scale for each group of units.
+
+    A thread's eight lie side by side: two units, gate by gate.
+    """
+    geometry, directions, hidden = layer.geometry, layer.directions, layer.hidden
     if hidden % 2:  # a thread copies whole words, which odd rows of 16-bit elements would not align
         dy = dy.astype(jnp.float32)
     schedule: type[BackwardSchedule] = BulkBackward if isinstance(geometry, BulkGeometry) else Scatter
@@ -70,19 +95,10 @@ def backward(
         "dc": dcarry[0].reshape(-1, hidden),
         "dh": dcarry[1].reshape(-1, hidden),
     }
-    outputs = {"dz": layer.per_step(GATES * hidden, jnp.float32), "dc0": layer.per_sequence(), "dh0": layer.per_sequence()}
-    if geometry.has_spare_registers(masked=lengths is not None or resets is not None):  # or XLA sums over the steps
-        outputs["db"] = layer.per_sequence(GATES)
-
-    out = launch(functools.partial(_kernel, schedule), layer, "lstm_backward", inputs, outputs, shared)
-    dz = out["dz"].reshape(*layer.sequence_shape, directions, -1)
-    db = out["db"] if "db" in out else dz.sum(1 if options.time_major else 2).swapaxes(1, 2)
-    return Backward(
-        dz,
-        db.reshape(members, directions, batch, -1),
-        (out["dc0"].reshape(layer.carry_shape), out["dh0"].reshape(layer.carry_shape)),
-        patience.stalled(layer, out),
-    )
+    outputs = dict.fromkeys(_PLANES[: geometry.planes], layer.per_step(GATES * layer.stored_hidden, jnp.float16))
+    outputs["dz_down"] = layer.per_step(layer.stored_hidden // GROUP, jnp.float32)
+    outputs["dc0"] = outputs["dh0"] = layer.per_sequence()
+    return launch(functools.partial(_kernel, schedule), layer, "lstm_backward", inputs, outputs, shared)
 
 
 def _kernel(make_schedule: type[BackwardSchedule], layer: Layer, refs: Mapping[str, Ref]) -> None:
@@ -98,41 +114,30 @@ def _kernel(make_schedule: type[BackwardSchedule], layer: Layer, refs: Mapping[s
             by_cell, previous = zip(*(slopes[n].pull_back(state.dc[n], dy[n] + dh[n]) for n in range(2)))
             dz.append([track.timeline.if_live(step, value, 0.0) for pair in zip(*by_cell) for value in pair])
             dc.append(previous)
-        schedule.share(stream, turn, dz)
-        return [record(step, *each) for each in zip(tracks, states, fetched, dz, dc)]
+        return [record(step, *each) for each in zip(tracks, states, fetched, schedule.share(stream, turn, dz), dc)]
 
-    def record(step: Step, track: Track, state: _State, fetched: Any, dz: Sequence[Lanes], dc: Sequence[Lanes]) -> _State:
-        _store_gates(track, refs["dz"], step, dz if layer.options.highest else [*map(ptx.round_to_tf32, dz)])
+    def record(step: Step, track: Track, state: _State, fetched: Any, dz: product.Row, dc: Sequence[Lanes]) -> _State:
+        _store_gates(track, refs, step, dz)
         (reset,), if_live = fetched.get("resets", [None]), functools.partial(track.timeline.if_live, step)
         return _State(
             dc=[if_live(unless_reset(reset, new), old) for new, old in zip(dc, state.dc)],
             dh=[if_live(zero, old) for old in state.dh],
             linked=if_live(unless_reset(reset, spread(1, jnp.float32)), 0.0),
-            bias=[total + value for total, value in zip(state.bias, dz)],
         )
 
     def run_step(turn: Step, states: list[list[_State]]) -> list[list[_State]]:
         return [retreat(n, turn, states[n], *arrival) for n, arrival in enumerate(schedule.arrivals(turn))]
 
     def initial_state(track: Track) -> _State:
-        bias = [zero] * (2 * GATES) if "db" in refs else []
-        return _State(track.load_carry(refs["dc"]), track.load_carry(refs["dh"]), linked=zero, bias=bias)
+        return _State(track.load_carry(refs["dc"]), track.load_carry(refs["dh"]), linked=zero)
 
     states = lax.fori_loop(jnp.int32(0), steps, run_step, jax.tree.map(initial_state, schedule.streams))
 
     def store_carries(track: Track, state: _State, sums: Sequence[Lanes]) -> None:
         track.store_carry(refs["dc0"], state.dc)
         track.store_carry(refs["dh0"], state.with_sums(sums))
-        for gate, totals in enumerate(batched(state.bias, 2)):
-            track.store_carry(refs["db"], totals, gate * layer.hidden)
 
     jax.tree.map(store_carries, schedule.streams, states, schedule.close(steps))
-
-    def zero_gates(step: Step) -> None:
-        for track in jax.tree.leaves(schedule.streams):
-            _store_gates(track, refs["dz"], step, [zero] * (2 * GATES))
-
-    masking.fill_padding(schedule.place, refs, zero_gates)
 
 
 def _reads(refs: Mapping[str, Ref], track: Track) -> dict[str, Any]:
@@ -161,8 +166,10 @@ def _differentiate(track: Track, refs: Mapping[str, Ref], fetched: Mapping[str, 
     return slopes, dy if refs["dy"].dtype == jnp.float32 else ptx.unpack(dy, refs["dy"].dtype)
 
 
-def _store_gates(track: Track, dz: Ref, step: Step, by_gate: Sequence[Lanes]) -> None:
-    hidden = track.layer.hidden
-    for n, part in enumerate(track.accesses()):
-        row, column = track.timeline.output_row(step), part.column(GATES * hidden)
-        ptx.store(dz, row, column, by_gate[n :: 2 // part.width], part.owned, range(0, GATES * hidden, hidden))
+def _store_gates(track: Track, refs: Mapping[str, Ref], step: Step, dz: product.Row) -> None:
+    (row, live), place, stored = track.locate(step), track.timeline.place, track.layer.stored_hidden
+    for name, words in zip(_PLANES, dz.planes):
+        ptx.store(refs[name], row, track.column(stored, GATES), words, live & track.stores)
+    column = track.column(stored)
+    group = ptx.Near(divide(column.column, GROUP)[0], column.distance // GROUP)
+    ptx.store(refs["dz_down"], row, group, [dz.down], live & track.stores & (place.pair == 0))

@@ -252,7 +252,7 @@ class BulkBackward(_Bulk):
         sums, fetched = self._collect(turn, then=lambda: _fetch(self._reads, self._steps - 1 - turn))
         yield fetched, lambda: sums
 
-    def share(self, stream: int, turn: Step, dz: Sequence[Sequence[Lanes]]) -> None:
+    def share(self, stream: int, turn: Step, dz: Sequence[Sequence[Lanes]]) -> Sequence[product.Row]:
         place, mail, groups = self.place, self._refs["mail"], self._geometry.groups
         top, bottom = (product.hold([value for track in dz[n::2] for value in track], planes=1) for n in range(2))
         words = list(chain.from_iterable(zip(top.planes[0], bottom.planes[0])))
@@ -260,6 +260,8 @@ class BulkBackward(_Bulk):
         ptx.store(mail, self._row, column, words, None, range(0, 2 * groups * _PIECE, _PIECE))
         ptx.store(mail, self._row, self._scales(turn + 1) + place.block * _LINE, [top.down, bottom.down], place.pair == 0)
         self._signal()
+        starts = range(0, GATES * groups, GATES)
+        return [product.Row([row.planes[0][n : n + GATES]], row.down) for n in starts for row in (top, bottom)]
 
     def close(self, turns: Step) -> Sequence[Sequence[Sequence[Lanes]]]:
         return [self._collect(turns, then=lambda: None)[0]]

@@ -27,10 +27,11 @@ _H_UP = 2.0**scaling.TOP  # |h| <= 1 after the first step, so one scale serves t
 
 
 class Saved(NamedTuple):
-    """Each live step's pre-activations and the c that it started from. Padded steps and units are left unwritten."""
+    """Each live step's pre-activations, the c that it started from, and its input's scale. The padding is garbage."""
 
     gates: Float[Array, "members _ _ directions stored 4"]
     cells: Float[Array, "members _ _ directions stored"]
+    x_down: Float[Array, "members _ _"]
 
 
 class Forward(NamedTuple):
@@ -76,14 +77,15 @@ def forward(
     members, directions, _, hidden = r.shape
     steps, batch = x.shape[1:3] if options.time_major else x.shape[2:0:-1]
     geometry = geometry or plan(hidden, batch, members * directions, options.highest, options.device)
-    gates = projection.project(w, b, x.reshape(members, batch * steps, -1), options.highest, options.device)
+    gates, x_down = projection.project(w, b, x.reshape(members, batch * steps, -1), options.highest, options.device)
     layer = Layer(members, batch, steps, hidden, options, geometry)
-    return _recur(gates, r, carry, lengths, resets, layer, jnp.dtype(out_dtype), save)
+    return _recur(gates, x_down, r, carry, lengths, resets, layer, jnp.dtype(out_dtype), save)
 
 
 @functools.partial(jax.jit, static_argnames=("layer", "out_dtype", "save"))  # a stack's layers share one trace
 def _recur(
     gates: projection.Gates,
+    x_down: Array,
     r: Array,
     carry: Carry | None,
     lengths: Array | None,
@@ -107,11 +109,13 @@ def _recur(
         outputs["saved_cells"] = layer.per_step(layer.stored_hidden, jnp.float32)
 
     out = launch(functools.partial(_kernel, schedule), layer, "lstm_forward", inputs, outputs, shared)
-    units = (*layer.sequence_shape, layer.directions, layer.stored_hidden)
+    units, saved = (*layer.sequence_shape, layer.directions, layer.stored_hidden), None
+    if save:
+        saved = Saved(out["saved_gates"].reshape(*units, GATES), out["saved_cells"].reshape(units), x_down.reshape(units[:3]))
     return Forward(
         out["y"].reshape(*layer.sequence_shape, -1),
         (out["c"].reshape(layer.carry_shape), out["h"].reshape(layer.carry_shape)),
-        Saved(out["saved_gates"].reshape(*units, GATES), out["saved_cells"].reshape(units)) if save else None,
+        saved,
         patience.stalled(layer, out),
     )
 

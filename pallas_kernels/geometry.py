@@ -78,10 +78,6 @@ class Geometry:
         """The teams for one direction of a batch."""
         return -(-batch // self.sequences)
 
-    def has_spare_registers(self, masked: bool) -> bool:
-        """Whether the backward pass has room for the sums that make the bias's gradient."""
-        return False
-
 
 @dataclasses.dataclass(frozen=True)
 class RegisterGeometry(Geometry):
@@ -149,9 +145,6 @@ class RegisterGeometry(Geometry):
     def backward_slices(self) -> int:
         """The parts into which a block cuts its gates, so that each warp gets whole 16-row products of dh."""
         return 1 if self.hidden % (16 * self.warps) == 0 else 2
-
-    def has_spare_registers(self, masked: bool) -> bool:
-        return not masked or self.streams == 1 or self.weight_registers < MAX_WEIGHT_REGISTERS
 
     def __str__(self) -> str:
         team = {

@@ -126,9 +126,9 @@ class Track:
     def load_carry(self, matrix: Ref) -> list[Lanes]:
         return [ptx.load(matrix, self.timeline.carry_row, cell.unit, when=cell.exists)[0] for cell in self.cells()]
 
-    def store_carry(self, matrix: Ref, values: Sequence[Lanes], first_column: int = 0) -> None:
+    def store_carry(self, matrix: Ref, values: Sequence[Lanes]) -> None:
         for cell, value in zip(self.cells(), values, strict=True):
-            ptx.store(matrix, self.timeline.carry_row, cell.unit.plus(first_column), [value], cell.owned)
+            ptx.store(matrix, self.timeline.carry_row, cell.unit, [value], cell.owned)
 
 
 def unless_reset(reset: Lanes | None, value: Lanes) -> Lanes:

@@ -10,13 +10,13 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float
 
-from pallas_kernels import ptx, scaling
+from pallas_kernels import ptx, scaling, tiles
 from pallas_kernels.assembly import WARP, WARPGROUP, Lanes, Ref, spread
 from pallas_kernels.cell import GAINS
 from pallas_kernels.geometry import GATES, whole_groups
 from pallas_kernels.team import divide
 
-_PIECE = 8  # the elements that a thread takes at once: 16 bytes of float16
+PIECE = 8  # the elements that a thread takes at once: 16 bytes of float16
 _HELD = 4  # the pieces that a thread keeps between finding a row's scale and applying it
 
 
@@ -41,7 +41,7 @@ def prepare(
     members, rows, width = x.shape
     directions, hidden = w.shape[1], w.shape[2] // GATES
     padded_rows, padded_columns, depth = padded
-    lanes = min(WARP, pl.next_power_of_2(depth // _PIECE))  # the threads that share a row
+    lanes = min(WARP, pl.next_power_of_2(depth // PIECE))  # the threads that share a row
     x_blocks, w_blocks = (members * count * lanes // WARPGROUP for count in (padded_rows, padded_columns))
 
     def kernel(x_gmem: Ref, w_gmem: Ref, b_gmem: Ref, x_out: Operand, w_out: Operand, b_out: Ref) -> None:
@@ -78,20 +78,20 @@ def prepare(
         grid=(w_blocks + x_blocks,),
         grid_names=("block",),
         kernel_name="lstm_operands",
-        compiler_params=plgpu.CompilerParams(lowering_semantics=plgpu.LoweringSemantics.Lane),
+        compiler_params=tiles.PARAMS,
     )(x.reshape(-1, width), w.reshape(-1, width), b.reshape(-1, 1))
 
 
 def _convert(source: Ref, row: Lanes, exists: Lanes, planes: Sequence[Ref], target: Lanes, lane: Lanes, lanes: int) -> Lanes:
     """Converts one row with `lanes` threads, and returns its `down`. A short row is read once, a long one twice."""
     depth = planes[0].shape[1]
-    pieces = pl.cdiv(depth, lanes * _PIECE)
+    pieces = pl.cdiv(depth, lanes * PIECE)
 
     def column(piece: Any) -> Lanes:
-        return (piece * lanes + lane) * _PIECE
+        return (piece * lanes + lane) * PIECE
 
     def read(piece: Any) -> list[Lanes]:
-        return _load_piece(source, row, column(piece), exists)
+        return load_piece(source, row, column(piece), exists)
 
     def write(piece: Any, values: Sequence[Lanes]) -> None:
         for plane, words in zip(planes, scaling.to_planes(values, [up], len(planes))):
@@ -113,12 +113,17 @@ def _convert(source: Ref, row: Lanes, exists: Lanes, planes: Sequence[Ref], targ
     return down
 
 
-def _load_piece(source: Ref, row: Lanes, column: Lanes, exists: Lanes) -> list[Lanes]:
-    """Reads in the widest steps that the rows' alignment allows, and zeros past the row's end."""
-    size, width = source.dtype.itemsize, source.shape[1]
+def load_piece(
+    source: Ref, row: Lanes, column: Lanes, exists: Lanes, start: ptx.Index = 0, width: int | None = None
+) -> list[Lanes]:
+    """Reads from a row, or from `width` elements of it that `start` at a multiple of that.
+
+    It takes the widest steps that the alignment allows, and gives zeros past the end.
+    """
+    size, width = source.dtype.itemsize, width or source.shape[1]
     step = min(16 // size, width & -width)
     values = []
-    for offset in range(0, _PIECE, step):
-        words = ptx.load(source, row, column, [offset], step, exists & (column < width - offset))
+    for offset in range(0, PIECE, step):
+        words = ptx.load(source, row, start + column, [offset], step, exists & (column < width - offset))
         values += words if size == 4 else ptx.unpack(words, source.dtype)[:step]
     return values

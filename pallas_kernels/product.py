@@ -15,7 +15,7 @@ type Planes = Sequence[Sequence[Lanes]]
 
 
 class Row(NamedTuple):
-    """A row of weights, shared by four threads, and the scale that restores its products."""
+    """A row of an operand, shared by four threads, and the scale that restores its products."""
 
     planes: Planes
     down: Lanes

@@ -124,11 +124,6 @@ def pack_remainder(values: Sequence[Lanes], scales: Sequence[Lanes], words: Sequ
     return assemble(write, list(values), list(scales), unpack(words), results=[I32] * len(words), pure=True)
 
 
-def round_to_tf32(value: Lanes) -> Lanes:
-    """The nearest TF32 value."""
-    return assemble(lambda out, x: [f"cvt.rn.tf32.f32 {out[0]}, {x}"], value, results=[F32], pure=True)[0]
-
-
 def unpack(words: Sequence[Lanes], dtype: DTypeLike = jnp.float16) -> list[Lanes]:
     """The two 16-bit floats of each word, as float32."""
     kind = "f16" if dtype == jnp.float16 else "bf16"

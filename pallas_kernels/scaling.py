@@ -15,6 +15,7 @@ from pallas_kernels import ptx
 from pallas_kernels.assembly import Lanes
 
 TOP = 14  # a row's largest element is scaled into [2**TOP, 2**(TOP + 1))
+SMALLEST = 2.0**-126  # of the scales that undo that
 _MANTISSA, _BIAS = 23, 127
 
 
@@ -23,6 +24,12 @@ def scales(largest: Float[Array, "*rows"]) -> tuple[Float[Array, "*rows"], Float
     exponent = lax.bitcast_convert_type(largest, jnp.int32) & (0xFF << _MANTISSA)
     down = jnp.maximum(exponent - (TOP << _MANTISSA), 1 << _MANTISSA)
     return lax.bitcast_convert_type((2 * _BIAS << _MANTISSA) - down, jnp.float32), lax.bitcast_convert_type(down, jnp.float32)
+
+
+def split(scaled: Float[Array, "*shape"], planes: int) -> list[Float[Array, "*shape"]]:
+    """`to_planes` for a whole array, outside a kernel."""
+    high = lax.reduce_precision(scaled, exponent_bits=8, mantissa_bits=10)  # XLA may skip a cast there and back
+    return [plane.astype(jnp.float16) for plane in ([scaled] if planes == 1 else [high, scaled - high])]
 
 
 def largest_among(value: Lanes, distances: Sequence[int]) -> Lanes:

@@ -56,10 +56,10 @@ class Scatter:
         for stream, fetched in enumerate(streams):
             yield fetched, functools.partial(self._collect, stream, turn)
 
-    def share(self, stream: int, turn: Step, dz: Sequence[Sequence[Lanes]]) -> None:
+    def share(self, stream: int, turn: Step, dz: Sequence[Sequence[Lanes]]) -> Sequence[product.Row]:
         geometry, weights, team = self.place.geometry, self._weights, self._team
         slot = (turn * geometry.streams + stream) & 1
-        self._operand.write(slot, dz[0])
+        self._operand.write(slot, scaled := product.hold(dz[0], geometry.planes))
         for tile in range(geometry.tiles):
             groups = self._operand.read(slot, tile, weights.first_group, weights.groups)
             if stream == tile == 0 and team.refills_late:
@@ -67,6 +67,7 @@ class Scatter:
             for unit, sums in weights.multiply(groups):
                 team.scatter(stream, turn + 1, weights.source, tile, unit, sums)
         team.hasten()
+        return [scaled]
 
     def close(self, turns: Step) -> Sequence[Sequence[Sequence[Lanes]]]:
         self._prefetcher.close()
@@ -102,10 +103,9 @@ class _Operand:
         group = (slot * place.geometry.tiles + tile) * place.geometry.groups + group
         return group * self._group_words + place.lane * GATES, group * TILE
 
-    def write(self, slot: Any, by_gate: Sequence[Lanes]) -> None:
+    def write(self, slot: Any, scaled: product.Row) -> None:
         """Shows the thread's cotangents to the block. Twins store the same words."""
-        place = self._place
-        planes, down = product.hold(by_gate, place.geometry.planes)
+        place, (planes, down) = self._place, scaled
         index, first_scale = self._locate(slot, place.tile, place.group)
         ptx.store_shared(self._words, index, [word for plane in planes for word in plane], self._planes)
         ptx.store_shared(self._downs, first_scale + place.row, [down])

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Protocol
 
 from jaxtyping import Array, Float
 
-from pallas_kernels import ptx
+from pallas_kernels import product, ptx
 from pallas_kernels.assembly import Lanes, Ref
 from pallas_kernels.geometry import GATES
 from pallas_kernels.masking import Step, Track
@@ -84,8 +84,8 @@ class BackwardSchedule(Schedule, Protocol):
     def arrivals(self, turn: Step) -> Iterator[tuple[Sequence[Any], Callable[[], Sequence[Sequence[Lanes]]]]]:
         """For each stream in turn, the words that its tracks read, and a wait for their cotangents of h."""
 
-    def share(self, stream: int, turn: Step, dz: Sequence[Sequence[Lanes]]) -> None:
-        """Gives the team each track's cotangents, gate by gate, for the next turn."""
+    def share(self, stream: int, turn: Step, dz: Sequence[Sequence[Lanes]]) -> Sequence[product.Row]:
+        """Gives the team each track's cotangents, gate by gate, for the next turn. Returns them as it scaled them."""
 
     def close(self, turns: Step) -> Sequence[Sequence[Sequence[Lanes]]]:
         """For each stream and track, the cotangents of the first h."""

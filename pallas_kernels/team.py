@@ -53,9 +53,9 @@ class Layer:
         """A matrix with a row for each step, and `columns` for each direction."""
         return jax.ShapeDtypeStruct((self.members * self.batch * self.steps, self.directions * columns), dtype)
 
-    def per_sequence(self, width: int = 1) -> jax.ShapeDtypeStruct:
+    def per_sequence(self) -> jax.ShapeDtypeStruct:
         """A matrix with a row for each direction of each sequence."""
-        return jax.ShapeDtypeStruct((self.members * self.directions * self.batch, width * self.hidden), jnp.float32)
+        return jax.ShapeDtypeStruct((self.members * self.directions * self.batch, self.hidden), jnp.float32)
 
     def pad_weights(self, r: Float[Array, "members directions gates hidden"]) -> Float[Array, "rows padded"]:
         """The recurrent weights as a matrix, with zeros for the units that fill up the team."""

@@ -45,13 +45,15 @@ class StandIn:
         states, sequences = zip(*(direction(*each) for each in enumerate(options.reverse)), strict=True)
         y, gates, cells = (_time_back(jnp.stack(each, 3), options) for each in zip(*sequences, strict=True))
         carry = tuple(jnp.stack(each, 1) for each in zip(*states, strict=True))
-        results = jax.lax.collapse(y, 3).astype(out_dtype), carry, pallas_kernels.Saved(gates, cells) if save else None
+        saved = pallas_kernels.Saved(gates, cells, jnp.ones(y.shape[:3])) if save else None
+        results = jax.lax.collapse(y, 3).astype(out_dtype), carry, saved
         return pallas_kernels.Forward(
             *self._finish("forward with saving" if save else "forward", results, members, rows)
         )
 
-    def backward(self, r, saved, dy, dcarry, lengths, resets, *, options):
-        (gates, cells), dy, resets = _time_first((saved, dy, resets), options)
+    def backward(self, w, r, x, carry, lengths, resets, y, saved, dy, dcarry, *, options, parts):
+        self.parts = parts
+        (gates, cells, _), x, y, dy, resets = _time_first((saved, x, y, dy, resets), options)
         steps, members, rows, _ = dy.shape
         real, starts = _masks(lengths, resets, (steps, members, rows))
         dy = dy.astype(jnp.float32).reshape(cells.shape)
@@ -70,7 +72,21 @@ class StandIn:
         dstates, dz = zip(*(direction(*each) for each in enumerate(options.reverse)), strict=True)
         dz = jnp.stack(dz, 3)
         dcarry = tuple(jnp.stack(each, 1) for each in zip(*dstates, strict=True))
-        results = _time_back(dz, options), dz.sum(0).swapaxes(1, 2), dcarry
+
+        def previous_h(d, reverse):
+            def step(h, inputs):
+                y, real, start = inputs
+                return jnp.where(real, y, h), jnp.where(start, 0, h)
+
+            outputs = y.astype(jnp.float32).reshape(cells.shape)[:, :, :, d]
+            h0 = jnp.zeros_like(outputs[0]) if carry is None else carry[1][:, d]
+            return jax.lax.scan(step, h0, (outputs, real, starts[reverse]), reverse=reverse)[1]
+
+        h = jnp.stack([previous_h(*each) for each in enumerate(options.reverse)], 3)
+        dx = _time_back(_product("tebdg,edgi->tebi", dz, w), options).astype(x.dtype)
+        dz, x, h = (a.reshape(steps, members, parts, -1, *a.shape[3:]) for a in (dz, jnp.where(real, x, 0), h))
+        sums = _product("tepbi,tepbdg->epdgi", x, dz), _product("tepbdh,tepbdg->epdgh", h, dz), dz.sum((0, 3))
+        results = pallas_kernels.Gradients(dx, *sums), dcarry
         return pallas_kernels.Backward(*self._finish("backward", results, members, rows))
 
     def _finish(self, name, results, members, rows):

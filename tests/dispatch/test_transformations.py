@@ -92,6 +92,7 @@ def test_grad_of_vmap_sums_the_shared_weights_gradients(kernels):
     values, (dweights, dx, dcarry) = stack([answer(p) for p in problems])
     assert relative_error(result, (values, (jax.tree.map(lambda each: each.sum(0), dweights), dx, dcarry))) < CLOSE
     assert kernels.traced[-1] == ("backward", 1, 12)
+    assert kernels.parts == 1, "the mapped calls' weight gradients are one product"
 
 
 @pytest.mark.parametrize("kernels", [("forward",)], indirect=True)

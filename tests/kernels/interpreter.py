@@ -191,11 +191,8 @@ class _Warpgroup:
 
     def do_cvt(self, target, *sources):
         to, source = self.modifiers[-2:]
-        if to == "tf32":
-            self[target] = self[sources[0]] + 0xFFF + (self[sources[0]] >> 13 & 1) & -0x2000
-        else:
-            parts = [_bits(_as(self[each], TYPES[source]).astype(TYPES[to.removesuffix("x2")])) for each in sources]
-            self[target] = functools.reduce(lambda high, low: high << 16 | low, parts)
+        parts = [_bits(_as(self[each], TYPES[source]).astype(TYPES[to.removesuffix("x2")])) for each in sources]
+        self[target] = functools.reduce(lambda high, low: high << 16 | low, parts)
 
     def do_shfl(self, target, source, distance, *_):
         self[target] = self[source][LANE ^ self[distance]]

@@ -58,22 +58,23 @@ class Case:
         out = pallas_kernels.forward(
             layer.w, layer.r, layer.b, x, carry, *masks, out_dtype=self.dtype, save=True, **static
         )
-        back = pallas_kernels.backward(layer.r, out.saved, dy, dcarry, *masks, **static)
+        back = pallas_kernels.backward(layer.w, layer.r, x, carry, *masks, out.y, out.saved, dy, dcarry, **static)
         return jax.tree.map(lambda array: array[0], (out._replace(saved=None), back))
 
     def errors(self, problem, results):
-        """Relative errors by name. The cotangents of the gates are judged by the gradients that they give."""
+        """Relative errors by name."""
         (weights, x, masks, cotangents), (out, back) = problem, jax.device_get(results)
         assert not np.any(out.stalled) and not np.any(back.stalled)
         carry, y = reference_lstm(weights, x, time_major=self.time_major, **masks)
         x = np.nan_to_num(x.astype(np.float64))
         dweights, dx, dcarry = reference_gradients(weights, x, cotangents, time_major=self.time_major, **masks)
-        dz = back.gates.astype(np.float64)
+        (layer,), gradients = dweights.layers, back.gradients
         return {
             "y": relative_error(out.y, y),
             "carry": relative_error(out.carry, carry),
-            "dx": relative_error(np.tensordot(dz, np.asarray(weights.layers[0].w), 2), dx),
-            "dw": relative_error(np.tensordot(dz, x, ((0, 1), (0, 1))), dweights.layers[0].w),
-            "db": relative_error(back.bias.sum(axis=1), dweights.layers[0].b),
+            "dx": relative_error(gradients.x, dx),
+            "dw": relative_error(gradients.w[0], layer.w),
+            "dr": relative_error(gradients.r[0], layer.r),
+            "db": relative_error(gradients.b[0], layer.b),
             "dcarry": relative_error(back.carry, dcarry),
         }
