@@ -110,9 +110,14 @@ def align(row_axes: RowAxes, rows: int, arrays: Arrays) -> Arrays:
 
 
 def fold(
-    function: Callable[[Arrays], Arrays], in_axes: RowAxes, out_axes: RowAxes, size: int, mapped: PyTree[bool], inputs: Arrays
+    function: Callable[[Arrays], Arrays],
+    in_axes: RowAxes,
+    out_axes: RowAxes,
+    size: int,
+    mapped: PyTree[bool],
+    inputs: Arrays,
 ) -> Arrays:
-    """Maps `function` over the first axis of the `mapped` inputs, which it takes at `in_axes` and gives at `out_axes`."""
+    """Maps `function` over the `mapped` inputs' first axis, which it takes at `in_axes` and gives at `out_axes`."""
     outputs = function(_map(functools.partial(_add_axis, size), in_axes, inputs, mapped))
     return _map(lambda axis, array: jnp.moveaxis(array, axis, 0), out_axes, outputs)
 
@@ -121,7 +126,9 @@ def _add_axis(size: int, axis: int | None, array: Shaped[Array, "..."], mapped: 
     return array if axis is None else jnp.moveaxis(array if mapped else jax.lax.broadcast(array, (size,)), 0, axis)
 
 
-def map_parts(function: Callable[[Arrays], Arrays], in_axes: RowAxes, out_axes: RowAxes, parts: int) -> Callable[[Arrays], Arrays]:
+def map_parts(
+    function: Callable[[Arrays], Arrays], in_axes: RowAxes, out_axes: RowAxes, parts: int
+) -> Callable[[Arrays], Arrays]:
     """`function` on each of the equal parts of the rows. Its sums get a first axis for the parts."""
 
     def split(axis: int | None, array: Shaped[Array, "..."]) -> Shaped[Array, "..."]:
@@ -170,8 +177,8 @@ class _Batched:
             return 0 if ensemble else None if row_axis is None else members + max(row_axis, 0)
 
         groups = _Groups(members + 1, rows, own) if ensemble else _Groups(members, rows + 1, own)
-        axes = (jax.tree.map(place, each, is_leaf=lambda axis: axis is None) for each in (self.in_axes, self.out_axes))
-        outputs = fold(dataclasses.replace(self, groups=groups), *axes, size, mapped, inputs)
+        in_axes, out_axes = jax.tree.map(place, (self.in_axes, self.out_axes), is_leaf=lambda axis: axis is None)
+        outputs = fold(dataclasses.replace(self, groups=groups), in_axes, out_axes, size, mapped, inputs)
         return outputs, jax.tree.map(lambda _: True, outputs)
 
     def _over_explicit_axes(self, inputs: Arrays) -> Arrays:
@@ -230,7 +237,9 @@ class _Batched:
     def _summing(self, on_shard: Callable[[Arrays], Arrays], mesh_axes: list[Any], inputs: Arrays) -> Arrays:
         """Completes the shard's sums with those of the others."""
         names = tuple(jax.tree.leaves(mesh_axes[self.groups.kept :]))
-        return _map(lambda axis, array: jax.lax.psum(array, names) if axis == SUMMED else array, self.out_axes, on_shard(inputs))
+        return _map(
+            lambda axis, array: jax.lax.psum(array, names) if axis == SUMMED else array, self.out_axes, on_shard(inputs)
+        )
 
     def _on_shard(self, inputs: Arrays) -> Arrays:
         members = self.groups.members

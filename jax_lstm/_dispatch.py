@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import warnings
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -114,7 +115,7 @@ def run_layer(
 def _gpus(x: Float[Array, "batch time input"]) -> list[jax.Device]:
     """The GPUs that may run a call on `x`: those that hold it, or any of this process's if it is being traced."""
     if isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer):
-        devices = list(x.sharding.addressable_devices)
+        devices: list[Any] = list(x.sharding.addressable_devices)
     else:
         devices = jax.local_devices()
     return [device for device in devices if device.platform == "gpu"]

@@ -27,9 +27,9 @@ def with_early_vmap(function: Callable[[Arrays], Arrays], rule: Rule, inputs: Ar
     leaves, tree = jax.tree.flatten(inputs)
 
     def flat_rule(size: int, mapped: Sequence[bool], arrays: Sequence[Array]) -> list[Array]:
-        return jax.tree.leaves(rule(size, tree.unflatten(mapped), tree.unflatten(arrays)))
+        return jax.tree.leaves(rule(size, jax.tree.unflatten(tree, mapped), jax.tree.unflatten(tree, arrays)))
 
-    return jax.tree.structure(shapes).unflatten(_call.bind(*leaves, call=jaxpr, rule=flat_rule))
+    return jax.tree.unflatten(jax.tree.structure(shapes), _call.bind(*leaves, call=jaxpr, rule=flat_rule))
 
 
 def _run(*arrays: Array, call: ClosedJaxpr, rule: Any) -> list[Array]:
@@ -46,7 +46,9 @@ def _jvp(primals: Sequence[Array], tangents: Sequence[Any], *, call: ClosedJaxpr
 
 
 def _vmap(arrays: Sequence[Array], axes: Sequence[int | None], *, call: ClosedJaxpr, rule: Any) -> Any:
-    arrays = [array if axis is None else jax.numpy.moveaxis(array, axis, 0) for array, axis in zip(arrays, axes, strict=True)]
+    arrays = [
+        array if axis is None else jax.numpy.moveaxis(array, axis, 0) for array, axis in zip(arrays, axes, strict=True)
+    ]
     mapped = [axis is not None for axis in axes]
     outputs = rule(len(arrays[mapped.index(True)]), mapped, arrays)
     return outputs, [0] * len(outputs)

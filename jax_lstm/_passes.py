@@ -11,6 +11,8 @@ from typing import Any, NamedTuple, NoReturn
 
 import jax
 import jax.numpy as jnp
+from jax.extend.core import Primitive
+from jax.interpreters import mlir
 from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int
 
@@ -107,6 +109,20 @@ def _refuse_derivative(*_: object) -> NoReturn:
     )
 
 
+def _refuse_platform(*_: object) -> NoReturn:
+    raise ValueError(
+        'implementation="mosaic" cannot run this call: it is compiled for a device that is no NVIDIA GPU. '
+        'Pass implementation="xla" or None.'
+    )
+
+
+# The identity. Where a traced call will run is known only when it is lowered.
+_on_gpu = Primitive("on_gpu")
+_on_gpu.def_abstract_eval(lambda array: array)
+mlir.register_lowering(_on_gpu, _refuse_platform)
+mlir.register_lowering(_on_gpu, lambda _, array: [array], platform="cuda")
+
+
 def _forward(launch: Launch, save: bool, inputs: Inputs, _parts: int) -> tuple[Outputs, Tape]:
     def scan() -> Outputs:
         return jax.vmap(functools.partial(_scan_forward, launch))(inputs)
@@ -115,7 +131,16 @@ def _forward(launch: Launch, save: bool, inputs: Inputs, _parts: int) -> tuple[O
 
     def kernels() -> tuple[Outputs, Tape]:
         result = pallas_kernels.forward(
-            w, r, b, x, carry, lengths, resets, options=launch.options, out_dtype=launch.out_dtype, save=save
+            w,
+            r,
+            b,
+            _on_gpu.bind(x),
+            carry,
+            lengths,
+            resets,
+            options=launch.options,
+            out_dtype=launch.out_dtype,
+            save=save,
         )
         outputs = _unless_stalled([result.stalled], (tuple(result.carry), result.y), scan)
         # The geometry depends on a shard's batch, and the tape's structure must not.
@@ -141,10 +166,10 @@ def _backward(launch: Launch, arguments: tuple[Inputs, Array, Tape, Outputs], pa
 
     def kernels() -> Inputs:
         dcarry, dy = cotangents
-        gradients, dcarry, stalled = pallas_kernels.backward(
+        (dx, dw, dr, db), dcarry, stalled = pallas_kernels.backward(
             w, r, x, carry, lengths, resets, y, tape.saved, dy, dcarry, options=launch.options, parts=parts
         )
-        return _unless_stalled([tape.stalled, stalled], Inputs(*gradients, carry and dcarry, None, None), scan)
+        return _unless_stalled([tape.stalled, stalled], Inputs(dx, dw, dr, db, carry and dcarry, None, None), scan)
 
     return jax.lax.platform_dependent(cuda=kernels, default=scan) if launch.portable else kernels()
 

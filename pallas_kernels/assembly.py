@@ -28,7 +28,7 @@ type Ref = Any
 
 _LANES = plgpu.Layout.WG_STRIDED((WARPGROUP,), vec_size=1)
 # From JAX 0.12 on, a reference counts as written unless it says otherwise, and an input must not be.
-_ADDRESS = plgpu.RefType(**({"write": False} if hasattr(plgpu.RefType, "write") else {}))
+_READ_ONLY: dict[str, Any] = {"write": False} if hasattr(plgpu.RefType, "write") else {}
 
 
 def spread(value: Any, dtype: DTypeLike) -> Lanes:
@@ -66,11 +66,12 @@ def assemble(
     leaves, tree = jax.tree.flatten(operands)
     names = (f"${n}" for n in itertools.count())
     outputs = [next(names) for _ in results]
-    inputs = tree.unflatten([str(leaf) if isinstance(leaf, int) else next(names) for leaf in leaves])
+    inputs = jax.tree.unflatten(tree, [str(leaf) if isinstance(leaf, int) else next(names) for leaf in leaves])
     registers = [leaf for leaf in leaves if not isinstance(leaf, int)]
     return plgpu.inline_mgpu(
         arg_types=[_operand_type(leaf) for leaf in registers],
-        return_type=[plgpu.ShapeDtypeStruct((WARPGROUP,), dtype, layout=_LANES) for dtype in results] or None,
+        return_type=[plgpu.ShapeDtypeStruct((WARPGROUP,), jnp.dtype(dtype), layout=_LANES) for dtype in results]
+        or None,
     )(Assembly(tuple(write(outputs, *inputs)), tuple(results), pure))(*registers)
 
 
@@ -86,7 +87,7 @@ def kernel_in_place(
 
 def _operand_type(operand: Any) -> Any:
     if isinstance(jax.typeof(operand), jax.ref.AbstractRef):
-        return _ADDRESS
+        return plgpu.RefType(**_READ_ONLY)
     return _LANES if operand.shape else plgpu.Layout.WG_SPLAT(())
 
 

@@ -22,7 +22,6 @@ from pallas_kernels.scatter import Scatter
 from pallas_kernels.schedule import BackwardSchedule, Read, read_gates
 from pallas_kernels.team import Layer, divide, launch
 
-
 _PLANES = "dz", "dz_low"
 
 
@@ -42,7 +41,7 @@ class _State(NamedTuple):
     linked: Lanes  # whether the step just done used the h before it
 
     def with_sums(self, sums: Sequence[Lanes]) -> list[Lanes]:
-        return [jnp.where(self.linked != 0, total, dh) for total, dh in zip(sums, self.dh)]
+        return [jnp.where(self.linked != 0, total, dh) for total, dh in zip(sums, self.dh, strict=True)]
 
 
 @functools.partial(jax.jit, static_argnames=("options", "parts", "geometry"), inline=True)
@@ -105,22 +104,29 @@ def _kernel(make_schedule: type[BackwardSchedule], layer: Layer, refs: Mapping[s
     schedule = make_schedule(layer, refs, functools.partial(_reads, refs))
     steps, zero = masking.team_steps(schedule.place, refs), spread(0, jnp.float32)
 
-    def retreat(stream: int, turn: Step, states: Sequence[_State], fetched: Any, collect: Callable[[], Any]) -> list[_State]:
+    def retreat(
+        stream: int, turn: Step, states: Sequence[_State], fetched: Any, collect: Callable[[], Any]
+    ) -> list[_State]:
         step, tracks = steps - 1 - turn, schedule.streams[stream]
-        decoded = [_differentiate(track, refs, words) for track, words in zip(tracks, fetched)]
+        decoded = [_differentiate(track, refs, words) for track, words in zip(tracks, fetched, strict=True)]
         dz, dc = [], []
-        for track, state, (slopes, dy), sums in zip(tracks, states, decoded, collect()):
+        for track, state, (slopes, dy), sums in zip(tracks, states, decoded, collect(), strict=True):
             dh = state.with_sums(sums)
-            by_cell, previous = zip(*(slopes[n].pull_back(state.dc[n], dy[n] + dh[n]) for n in range(2)))
-            dz.append([track.timeline.if_live(step, value, 0.0) for pair in zip(*by_cell) for value in pair])
+            by_cell, previous = zip(*(slopes[n].pull_back(state.dc[n], dy[n] + dh[n]) for n in range(2)), strict=True)
+            dz.append(
+                [track.timeline.if_live(step, value, 0.0) for pair in zip(*by_cell, strict=True) for value in pair]
+            )
             dc.append(previous)
-        return [record(step, *each) for each in zip(tracks, states, fetched, schedule.share(stream, turn, dz), dc)]
+        return [
+            record(step, *each)
+            for each in zip(tracks, states, fetched, schedule.share(stream, turn, dz), dc, strict=True)
+        ]
 
     def record(step: Step, track: Track, state: _State, fetched: Any, dz: product.Row, dc: Sequence[Lanes]) -> _State:
         _store_gates(track, refs, step, dz)
         (reset,), if_live = fetched.get("resets", [None]), functools.partial(track.timeline.if_live, step)
         return _State(
-            dc=[if_live(unless_reset(reset, new), old) for new, old in zip(dc, state.dc)],
+            dc=[if_live(unless_reset(reset, new), old) for new, old in zip(dc, state.dc, strict=True)],
             dh=[if_live(zero, old) for old in state.dh],
             linked=if_live(unless_reset(reset, spread(1, jnp.float32)), 0.0),
         )
@@ -155,20 +161,22 @@ def _reads(refs: Mapping[str, Ref], track: Track) -> dict[str, Any]:
     return reads
 
 
-def _differentiate(track: Track, refs: Mapping[str, Ref], fetched: Mapping[str, Any]) -> tuple[list[cell.Slopes], Sequence[Lanes]]:
+def _differentiate(
+    track: Track, refs: Mapping[str, Ref], fetched: Mapping[str, Any]
+) -> tuple[list[cell.Slopes], Sequence[Lanes]]:
     """From the words of `_reads`, the slopes and the output's cotangent of each of the two cells."""
     z, c, dy = fetched["gates"], fetched["c"], [word for words in fetched["dy"] for word in words]
     z = z if refs["gates"].dtype == jnp.float32 else ptx.unpack(z)
     if track.layer.hidden % 2:  # the last pair's second unit was read with the first, but may never have been written
         exists = track.cells()[1].exists
         z[GATES:], c[1:] = ([jnp.where(exists, x, 0.0) for x in values] for values in (z[GATES:], c[1:]))
-    slopes = [cell.differentiate(*each, track.layer.options.highest) for each in zip(batched(z, GATES), c)]
+    slopes = [cell.differentiate(*each, track.layer.options.highest) for each in zip(batched(z, GATES), c, strict=True)]
     return slopes, dy if refs["dy"].dtype == jnp.float32 else ptx.unpack(dy, refs["dy"].dtype)
 
 
 def _store_gates(track: Track, refs: Mapping[str, Ref], step: Step, dz: product.Row) -> None:
     (row, live), place, stored = track.locate(step), track.timeline.place, track.layer.stored_hidden
-    for name, words in zip(_PLANES, dz.planes):
+    for name, words in zip(_PLANES, dz.planes, strict=False):
         ptx.store(refs[name], row, track.column(stored, GATES), words, live & track.stores)
     column = track.column(stored)
     group = ptx.Near(divide(column.column, GROUP)[0], column.distance // GROUP)

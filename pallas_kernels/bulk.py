@@ -18,20 +18,23 @@ from jaxtyping import Array, Float
 
 from pallas_kernels import cell, masking, patience, product, projection, ptx, scaling
 from pallas_kernels.assembly import WARP, Lanes, Ref, spread
-from pallas_kernels.geometry import FRAGMENT, GATES, GROUP, TILE, TUNE, BulkGeometry
+from pallas_kernels.geometry import FRAGMENT, GATES, GROUP, TILE, BulkGeometry
 from pallas_kernels.masking import Step, Timeline, Track
 from pallas_kernels.schedule import Arrival, Needs, Read, read_gates
 from pallas_kernels.team import Layer, Place
 
 _VECTOR = 4  # the words of the widest access
 _PIECE = WARP * _VECTOR  # a 16x16 left operand, or 32x8 weights, in words
+_AHEAD = 12  # fragments on their way at once, which hides most of the L2 cache's latency
 _LINE = 32  # the words of a cache line
 
 type _Sums = Sequence[Sequence[Lanes]]
 """For each tile of eight columns, a thread's two columns in one sequence and then in the other."""
 
 
-def _gate_rows(layer: Layer, r: Float[Array, "members directions gates hidden"]) -> Float[Array, "sets groups 4 8 hidden"]:
+def _gate_rows(
+    layer: Layer, r: Float[Array, "members directions gates hidden"]
+) -> Float[Array, "sets groups 4 8 hidden"]:
     hidden = layer.geometry.hidden
     return layer.pad_weights(r).reshape(-1, GATES, hidden // GROUP, GROUP, hidden).swapaxes(1, 2)
 
@@ -65,7 +68,9 @@ class _Bulk:
 
         timelines = [Timeline(place, refs, (2 * place.warp + n) * TILE + place.row) for n in range(2)]
         unit = place.block * geometry.units + 2 * place.pair
-        self.streams = [[Track(each, ptx.Near(unit, n * GROUP), 2) for n in range(geometry.groups) for each in timelines]]
+        self.streams = [
+            [Track(each, ptx.Near(unit, n * GROUP), 2) for n in range(geometry.groups) for each in timelines]
+        ]
 
     def _hold_weights(self) -> None:
         place, held, stride = self.place, self._refs["held"], self._geometry.threads * _VECTOR
@@ -151,7 +156,11 @@ def _pipeline[T, U](
         return loaded, sums
 
     start = run(0, rest, [load(0, n) for n in range(ahead)], sums)
-    loaded, sums = lax.fori_loop(jnp.int32(0), jnp.int32(laps), lambda lap, state: run(rest + lap * ahead, ahead, *state), start) if laps else start
+    loaded, sums = (
+        lax.fori_loop(jnp.int32(0), jnp.int32(laps), lambda lap, state: run(rest + lap * ahead, ahead, *state), start)
+        if laps
+        else start
+    )
     for n, item in enumerate(loaded):
         sums = add(0, count - ahead + n, item, sums)
         if n == ahead // 2:
@@ -185,7 +194,7 @@ class BulkForward(_Bulk):
             self._multiply,
             self._zeros(),
             count=self._geometry.hidden // FRAGMENT,
-            ahead=TUNE.get("fa", max(4, 12 // self._geometry.groups)),
+            ahead=min(_AHEAD, 18 // self._geometry.groups),  # as the sums leave registers
             then=lambda: _fetch(list(map(self._reads, self.streams[0])), step),
         )
         arrivals, downs = [], self._downs()
@@ -240,12 +249,18 @@ class BulkBackward(_Bulk):
             for n, left in enumerate(loaded[0]):
                 sums = self._multiply(first * groups, block * groups + n, left, sums)
             downs = [lax.bitcast_convert_type(scale, jnp.float32) for scale in loaded[1] for _ in range(2)]
-            return [tuple(t + s * down for t, s, down in zip(*tile, downs)) for tile in zip(totals, sums)]
+            return [
+                tuple(t + s * down for t, s, down in zip(*tile, downs, strict=True))
+                for tile in zip(totals, sums, strict=True)
+            ]
 
         self._await(turn)
-        ahead = TUNE.get("ba", max(2, 12 // groups - 1))
+        ahead = _AHEAD // groups - 1
         totals, result = _pipeline(load, add, self._zeros(), self._geometry.blocks, ahead, then)
-        tiles = ([total * down for total, down in zip(tile, 2 * [*downs])] for tile, downs in zip(totals, self._downs()))
+        tiles = (
+            [total * down for total, down in zip(tile, 2 * [*downs], strict=True)]
+            for tile, downs in zip(totals, self._downs(), strict=True)
+        )
         return list(batched(chain.from_iterable(tiles), 2)), result
 
     def arrivals(self, turn: Step) -> Iterator[tuple[Sequence[Any], Callable[[], Sequence[Sequence[Lanes]]]]]:
@@ -255,10 +270,12 @@ class BulkBackward(_Bulk):
     def share(self, stream: int, turn: Step, dz: Sequence[Sequence[Lanes]]) -> Sequence[product.Row]:
         place, mail, groups = self.place, self._refs["mail"], self._geometry.groups
         top, bottom = (product.hold([value for track in dz[n::2] for value in track], planes=1) for n in range(2))
-        words = list(chain.from_iterable(zip(top.planes[0], bottom.planes[0])))
+        words = list(chain.from_iterable(zip(top.planes[0], bottom.planes[0], strict=True)))
         column = self._slot(turn + 1) + place.block * (2 * groups * _PIECE) + place.lane * _VECTOR
         ptx.store(mail, self._row, column, words, None, range(0, 2 * groups * _PIECE, _PIECE))
-        ptx.store(mail, self._row, self._scales(turn + 1) + place.block * _LINE, [top.down, bottom.down], place.pair == 0)
+        ptx.store(
+            mail, self._row, self._scales(turn + 1) + place.block * _LINE, [top.down, bottom.down], place.pair == 0
+        )
         self._signal()
         starts = range(0, GATES * groups, GATES)
         return [product.Row([row.planes[0][n : n + GATES]], row.down) for n in starts for row in (top, bottom)]

@@ -149,7 +149,9 @@ class OnChip(Exchange):
         peers = self.geometry.blocks // self.geometry.twins
         blocks = [peer if self.geometry.twins == 1 else self.place.twin * peers + peer for peer in range(peers)]
         for plane, word in enumerate(planes):
-            self._store(2 * stream + (round_ & 1), ptx.Near(self._h_index, plane * plane_words(self.geometry)), [word], blocks)
+            self._store(
+                2 * stream + (round_ & 1), ptx.Near(self._h_index, plane * plane_words(self.geometry)), [word], blocks
+            )
 
     def gather(self, stream: int, round_: Round) -> Any:
         """Waits for all of h, and returns where it starts in `slots`."""
@@ -157,7 +159,9 @@ class OnChip(Exchange):
             ptx.sync_block()  # for `combine`, while there is nothing else to do
         return self._await(stream, round_)
 
-    def scatter(self, stream: int, round_: Round, source: Lanes, tile: int, unit: ptx.Near, sums: Sequence[Lanes]) -> None:
+    def scatter(
+        self, stream: int, round_: Round, source: Lanes, tile: int, unit: ptx.Near, sums: Sequence[Lanes]
+    ) -> None:
         """Sends the partial sums of `unit` and the next to their block: both for one sequence, then for the other."""
         block, index = self._destination(source, tile, unit)
         self._store(2 * stream + (round_ & 1), index, sums, [block.column + block.distance])
@@ -206,10 +210,14 @@ class Wide(Exchange):
         ptx.sync_block()
         return 0
 
-    def scatter(self, stream: int, round_: Round, source: Lanes, tile: int, unit: ptx.Near, sums: Sequence[Lanes]) -> None:
+    def scatter(
+        self, stream: int, round_: Round, source: Lanes, tile: int, unit: ptx.Near, sums: Sequence[Lanes]
+    ) -> None:
         (slot, tag), (block, index) = self._slot(stream, round_), self._destination(source, tile, unit)
         mail = self.refs["mail"]
-        ptx.post(mail, slot * self.geometry.blocks + block.column, index.plus(block.distance * mail.shape[1]), sums, tag)
+        ptx.post(
+            mail, slot * self.geometry.blocks + block.column, index.plus(block.distance * mail.shape[1]), sums, tag
+        )
 
     def collect(self, stream: int, round_: Round) -> Sequence[Lanes]:
         (slot, tag), (first, tiles) = self._slot(stream, round_), self._inbox()

@@ -105,13 +105,17 @@ def _recur(
         inputs["h0_largest"] = jnp.max(jnp.abs(inputs["h0"]), axis=1, keepdims=True, initial=1.0)
     outputs = {"y": layer.per_step(layer.hidden, out_dtype), "c": layer.per_sequence(), "h": layer.per_sequence()}
     if save:
-        outputs["saved_gates"] = layer.per_step(GATES * layer.stored_hidden, jnp.float32 if layer.options.highest else jnp.float16)
+        outputs["saved_gates"] = layer.per_step(
+            GATES * layer.stored_hidden, jnp.float32 if layer.options.highest else jnp.float16
+        )
         outputs["saved_cells"] = layer.per_step(layer.stored_hidden, jnp.float32)
 
     out = launch(functools.partial(_kernel, schedule), layer, "lstm_forward", inputs, outputs, shared)
     units, saved = (*layer.sequence_shape, layer.directions, layer.stored_hidden), None
     if save:
-        saved = Saved(out["saved_gates"].reshape(*units, GATES), out["saved_cells"].reshape(units), x_down.reshape(units[:3]))
+        saved = Saved(
+            out["saved_gates"].reshape(*units, GATES), out["saved_cells"].reshape(units), x_down.reshape(units[:3])
+        )
     return Forward(
         out["y"].reshape(*layer.sequence_shape, -1),
         (out["c"].reshape(layer.carry_shape), out["h"].reshape(layer.carry_shape)),
@@ -127,12 +131,14 @@ def _kernel(make_schedule: type[ForwardSchedule], layer: Layer, refs: Mapping[st
 
     def advance(stream: int, step: Step, states: Sequence[_State], arrivals: Sequence[Arrival]) -> list[_State]:
         remaining, steps = iter(arrivals), []
-        for track, state in zip(schedule.streams[stream], states):
+        for track, state in zip(schedule.streams[stream], states, strict=True):
             h_down = jnp.where(step == 0, first_downs[track.timeline], 1 / _H_UP) if "h0" in refs else 1 / _H_UP
-            steps.append([_step(*each, h_down, layer) for each in zip(islice(remaining, track.width), state.c)])
+            steps.append(
+                [_step(*each, h_down, layer) for each in zip(islice(remaining, track.width), state.c, strict=True)]
+            )
         cells = [each.new for track in steps for each in track]
         schedule.share(stream, step + 1, [each.tanh_c for each in cells], [each.o * _H_UP for each in cells])
-        return [_record(*each, refs, step) for each in zip(schedule.streams[stream], states, steps)]
+        return [_record(*each, refs, step) for each in zip(schedule.streams[stream], states, steps, strict=True)]
 
     def run_step(step: Step, states: list[list[_State]]) -> list[list[_State]]:
         return [advance(n, step, states[n], arrivals) for n, arrivals in enumerate(schedule.arrivals(step))]
@@ -145,7 +151,7 @@ def _kernel(make_schedule: type[ForwardSchedule], layer: Layer, refs: Mapping[st
     states = lax.fori_loop(jnp.int32(0), steps, run_step, states)
 
     schedule.close(steps)
-    for track, state in zip(tracks, (state for stream in states for state in stream)):
+    for track, state in zip(tracks, (state for stream in states for state in stream), strict=True):
         track.store_carry(refs["c"], state.c)
         track.store_carry(refs["h"], state.h)
 
@@ -170,7 +176,7 @@ def _initial_state(track: Track, refs: Mapping[str, Ref]) -> _State:
 
 def _step(arrival: Arrival, c: Lanes, h_down: Lanes | float, layer: Layer) -> _Step:
     inputs, sums, downs, reset = arrival
-    z = [x + unless_reset(reset, total) * (h_down * down) for x, total, down in zip(inputs, sums, downs)]
+    z = [x + unless_reset(reset, total) * (h_down * down) for x, total, down in zip(inputs, sums, downs, strict=True)]
     c = unless_reset(reset, c)
     return _Step(z, c, cell.activate(z, c, layer.options.highest))
 

@@ -1,7 +1,7 @@
 """The forward schedule with the weights in registers: every block gathers all of h.
 
 A warp holds the four gate rows of its eight units, as left operands. So a thread gets the sums of one
-unit in two sequences.
+unit in two sequences, or twice in one.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -37,7 +37,7 @@ class Gather:
             timeline = Timeline(place, refs, place.sequence(stream, 2 * place.pair + n))
             return Track(timeline, ptx.Near(place.first_unit + place.row, 0), stores=place.twin == 0)
 
-        self.streams = [[track(stream, n) for n in range(2)] for stream in streams]
+        self.streams = [[track(stream, n) for n in range(place.geometry.cells)] for stream in streams]
         self._prefetcher = prefetch.Prefetcher(place, refs["ring"], list(map(self._fields, streams)), lambda turn: turn)
         self._weights = self._hold_weights()
         self._team = exchange.connect(place, refs)
@@ -55,11 +55,12 @@ class Gather:
                 self._prefetcher.refill(step)
             sums = team.combine(partial_sums)
             downs: list[Lanes | float] = [row.down if geometry.slices == 1 else 1.0 for row in self._weights]
-            resets = fetched.get("resets", (None, None))
-            yield [Arrival(inputs[n], sums[n::2], downs, resets[n]) for n in range(2)]
+            resets = fetched.get("resets", [None] * geometry.cells)
+            yield [Arrival(inputs[n], sums[n :: geometry.cells], downs, resets[n]) for n in range(geometry.cells)]
 
     def share(self, stream: int, step: Step, h: Sequence[Lanes], up: Sequence[Lanes]) -> None:
-        self._team.share(stream, step, [word for (word,) in scaling.to_planes(h, up, self.place.geometry.planes)])
+        planes = scaling.to_planes([h[0], h[-1]], [up[0], up[-1]], self.place.geometry.planes)
+        self._team.share(stream, step, [word for (word,) in planes])
         self._team.hasten()
 
     def close(self, steps: Step) -> None:
@@ -68,7 +69,7 @@ class Gather:
             self._team.drain(stream, steps)
 
     def _fields(self, stream: int) -> dict[str, prefetch.Field]:
-        """The gates of a thread's two cells, and for each of its sequences their scale and its reset."""
+        """The gates of a thread's cells, and for each of its sequences their scale and its reset."""
         place, refs, copied = self.place, self._refs, prefetch.transposed_sequence(self.place)
         track = Track(Timeline(place, refs, place.sequence(stream, copied)), ptx.Near(place.first_unit, 0))
         column, locate_gates, locate_scales = projection.locate(track, refs["gates"])
@@ -92,7 +93,7 @@ class Gather:
         return rows
 
     def _multiply(self, start: Any, tile: int) -> list[Lanes]:
-        """The warp's slice of R h for one tile: each gate's sums for the thread's two sequences."""
+        """The warp's slice of R h for one tile: each gate's sums for the thread's sequences."""
         place, geometry = self.place, self.place.geometry
         depth = geometry.hidden // geometry.slices
         start = start + (tile * geometry.hidden + place.slice * depth) * product.ROW_WORDS
@@ -100,7 +101,8 @@ class Gather:
         h = product.load_operand(self._refs["slots"], start, place.lane, depth, geometry.planes, plane_words)
         chain = 2 if geometry.planes == 2 else max(4, depth // 32)
         i, f, g, o = (row.planes for row in self._weights)
-        sums = product.multiply(i, f, h, chain) + product.multiply(g, o, h, chain)
+        sums = (product.multiply(i, f, h, chain) + product.multiply(g, o, h, chain))[:: 2 // geometry.cells]
         if geometry.slices == 1:
             return sums
-        return [value * self._weights[n // 2].down for n, value in enumerate(sums)]  # each slice has its own scales
+        # Each slice has scales of its own.
+        return [value * self._weights[n // geometry.cells].down for n, value in enumerate(sums)]

@@ -9,7 +9,6 @@ from typing import Literal
 
 from pallas_kernels.assembly import WARP, WARPGROUP
 
-TUNE: dict = {}
 GATES = 4  # i, f, g, o
 TILE = 8  # sequences in a tile: the columns of one tensor-core product
 GROUP = 8  # hidden units of a warp: with their gates, two products' worth of rows
@@ -81,7 +80,7 @@ class Geometry:
 
 @dataclasses.dataclass(frozen=True)
 class RegisterGeometry(Geometry):
-    """The weights are in registers, for the shortest step. A warp has one group of units, and a thread two cells.
+    """The weights are in registers, for the shortest step. A warp has one group of units.
 
     Attributes:
         kind: Where the team exchanges h: in one block's shared memory, in a cluster's, or in device memory.
@@ -91,6 +90,7 @@ class RegisterGeometry(Geometry):
         tiles: The tiles multiplied together. Each slice then runs the cells of one.
         streams: Sets of tiles that take turns, so that one is multiplied while the other's h travels.
         planes: The float16 terms of an operand: one for TF32's precision, two for float32's.
+        cells: A thread's cells. With one, in the forward pass, a tile is half empty and its step is shorter.
     """
 
     kind: Literal["block", "cluster", "wide"]
@@ -100,6 +100,7 @@ class RegisterGeometry(Geometry):
     tiles: int = 1
     streams: int = 1
     planes: int = 1
+    cells: int = 2
 
     def __post_init__(self) -> None:
         assert (self.kind == "block") == (self.blocks == 1)
@@ -116,7 +117,7 @@ class RegisterGeometry(Geometry):
 
     @property
     def sequences(self) -> int:
-        return TILE * self.tiles * self.streams
+        return TILE * self.tiles * self.streams * self.cells // 2
 
     @property
     def clustered(self) -> bool:

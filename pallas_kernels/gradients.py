@@ -59,11 +59,15 @@ class _Sets:
         """From `[members, _, _, ...]` to `[sets, rows, ...]`."""
         split = steps.reshape(*self._split_shape(), *steps.shape[3:]).swapaxes(1, 2)
         sets = split.reshape(self.shape[0] * self.parts, -1, *steps.shape[3:])
-        return jnp.pad(sets, [(0, 0), (0, self.rows - sets.shape[1])] + [(0, 0)] * (sets.ndim - 2), constant_values=fill)
+        return jnp.pad(
+            sets, [(0, 0), (0, self.rows - sets.shape[1])] + [(0, 0)] * (sets.ndim - 2), constant_values=fill
+        )
 
     def restore(self, sets: Float[Array, "sets rows columns"]) -> Float[Array, "members _ _ columns"]:
         members, outer, parts, inner = self._split_shape()
-        return sets[:, : outer * inner].reshape(members, parts, outer, inner, -1).swapaxes(1, 2).reshape(*self.shape, -1)
+        return (
+            sets[:, : outer * inner].reshape(members, parts, outer, inner, -1).swapaxes(1, 2).reshape(*self.shape, -1)
+        )
 
     def _split_shape(self) -> tuple[int, int, int, int]:
         members, first, second = self.shape
@@ -100,7 +104,7 @@ def gradients(
     h_down, one_down = scaling.scales(largest_h.repeat(parts)[:, None].astype(jnp.float32))[1], 2.0**-scaling.TOP
 
     factors = 1.0 / down, relative / x_down, relative / one_down, relative / h_down
-    x, y, h0 = (each if each is None else each.reshape(-1, each.shape[-1]) for each in (steps.x, steps.y, steps.h0))
+    x, y, h0 = jax.tree.map(lambda array: array.reshape(-1, array.shape[-1]), (steps.x, steps.y, steps.h0))
     dz, read = rescale(
         Rows(*(each.reshape(source.size, -1) for each in (source, previous, *factors))),
         Sources(dz, dz_down, x, y, h0),
@@ -214,7 +218,9 @@ def _by_weights(
     return _launch("lstm_dw", product, (dz, read), shape, workers, windows, finish)
 
 
-def _launch(name: str, product: Tiles, operands: Any, shape: tuple[int, int], workers: int, windows: Any, finish: Any) -> Array:
+def _launch(
+    name: str, product: Tiles, operands: Any, shape: tuple[int, int], workers: int, windows: Any, finish: Any
+) -> Array:
     """Blocks take turns at the tiles of a matrix, row by row, so that those that share operands run together."""
     jobs = shape[0] * shape[1] // (product.rows * COLUMNS)
     workers = min(workers, jobs)

@@ -19,7 +19,9 @@ from pallas_kernels.team import Layer, Place
 type Step = Int[Array, ""]
 
 
-def operands(layer: Layer, lengths: Int[Array, "members batch"] | None, resets: Bool[Array, "members _ _"] | None) -> dict[str, Array]:
+def operands(
+    layer: Layer, lengths: Int[Array, "members batch"] | None, resets: Bool[Array, "members _ _"] | None
+) -> dict[str, Array]:
     """The kernel's inputs for the masks that are given."""
     inputs = {}
     if lengths is not None:
@@ -58,7 +60,8 @@ class Timeline:
 
         self._stride, spacing = (layer.batch, 1) if layer.options.time_major else (1, layer.steps)
         self._first = place.member * (layer.batch * layer.steps) + sequence * spacing
-        self._reverse = jnp.where(place.direction == 0, *(jnp.int32(layer.options.reverse[d]) for d in (0, -1)))
+        first, last = (jnp.int32(layer.options.reverse[direction]) for direction in (0, -1))
+        self._reverse = jnp.where(place.direction == 0, first, last)
         self._start = self._first + self._reverse * ((length - 1) * self._stride)
         self._delta = (1 - 2 * self._reverse) * self._stride
 

@@ -82,7 +82,9 @@ def prepare(
     )(x.reshape(-1, width), w.reshape(-1, width), b.reshape(-1, 1))
 
 
-def _convert(source: Ref, row: Lanes, exists: Lanes, planes: Sequence[Ref], target: Lanes, lane: Lanes, lanes: int) -> Lanes:
+def _convert(
+    source: Ref, row: Lanes, exists: Lanes, planes: Sequence[Ref], target: Lanes, lane: Lanes, lanes: int
+) -> Lanes:
     """Converts one row with `lanes` threads, and returns its `down`. A short row is read once, a long one twice."""
     depth = planes[0].shape[1]
     pieces = pl.cdiv(depth, lanes * PIECE)
@@ -94,7 +96,7 @@ def _convert(source: Ref, row: Lanes, exists: Lanes, planes: Sequence[Ref], targ
         return load_piece(source, row, column(piece), exists)
 
     def write(piece: Any, values: Sequence[Lanes]) -> None:
-        for plane, words in zip(planes, scaling.to_planes(values, [up], len(planes))):
+        for plane, words in zip(planes, scaling.to_planes(values, [up], len(planes)), strict=True):
             ptx.store(plane, target, column(piece), words, column(piece) < depth)
 
     def loop(body: Callable[[Any, Any], Any], start: Any) -> Any:

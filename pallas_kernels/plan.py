@@ -1,12 +1,23 @@
 """Picks a geometry from the shape and the device, by estimating the cycles that each would take."""
 
+import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Literal, NamedTuple
 
-from pallas_kernels.geometry import FRAGMENT, GATES, GROUP, MAX_WEIGHT_REGISTERS, TILE, BulkGeometry, Device, Geometry, RegisterGeometry
+from pallas_kernels.geometry import (
+    FRAGMENT,
+    GATES,
+    GROUP,
+    MAX_WEIGHT_REGISTERS,
+    TILE,
+    BulkGeometry,
+    Device,
+    Geometry,
+    RegisterGeometry,
+)
 
 _MAX_CLUSTER = 16  # blocks
 _MAX_WEIGHT_BYTES = 220 << 10  # of a block's shared memory
@@ -22,13 +33,15 @@ class _Cycles(NamedTuple):
     sent: float  # each unit of a tile that crosses a large cluster
     posted: float  # each unit of a tile that crosses device memory
     operands: int  # the values for each unit that a bulk team passes round
+    group: int  # a bulk warp's cells, loads and stores, for each group
+    depth: float  # its waits for operands, for each unit
 
 
-_FORWARD = _Cycles(150, 2.8, {"block": 150, "cluster": 230, "wide": 1300, "bulk": 3000}, 0.35, 0.6, 1)
-_BACKWARD = _Cycles(480, 3.3, {"block": 250, "cluster": 250, "wide": 650, "bulk": 3000}, 1.2, 1.6, GATES)
-_COMBINE = 200  # the slices' barrier, and again each of their tiles
-_PRODUCT = 2.2  # a warp's product with weights from shared memory, when at least four warps share the block
-_L2_BYTES = 28  # what a multiprocessor reads in a cycle while all others do
+_FORWARD = _Cycles(150, 2.8, {"block": 150, "cluster": 200, "wide": 800, "bulk": 2400}, 0.35, 1.0, 1, 450, 0.0)
+_BACKWARD = _Cycles(430, 3.3, {"block": 200, "cluster": 200, "wide": 620, "bulk": 2400}, 0.3, 1.6, GATES, 600, 5.5)
+_COMBINE = 30  # the slices' barrier, and again each of their tiles
+_PRODUCT = 2.4  # a warp's product with weights from shared memory, when at least four warps share the block
+_BYTE = 1 / 150  # what a bulk block's operands add to its products
 
 
 def refusal(hidden: int, highest: bool, device: Device) -> str | None:
@@ -47,17 +60,26 @@ def may_stall(hidden: int, highest: bool, device: Device) -> bool:
 @functools.cache
 def plan(hidden: int, batch: int, sets: int, highest: bool, device: Device, backward: bool = False) -> Geometry:
     """The fastest geometry for a batch that runs through each of `sets` sets of weights."""
-    costs = _BACKWARD if backward else _FORWARD
-    return min(_candidates(hidden, highest, device), key=lambda each: _cycles(each, batch, sets, costs, device))
+    costs, geometries = _BACKWARD if backward else _FORWARD, _candidates(hidden, highest, device)
+    if not backward:
+        geometries += [
+            dataclasses.replace(each, cells=1)
+            for each in geometries
+            if isinstance(each, RegisterGeometry) and each.sequences == TILE
+        ]
+    return min(geometries, key=lambda each: _cycles(each, batch, sets, costs, device))
 
 
 def _candidates(hidden: int, highest: bool, device: Device) -> list[Geometry]:
     planes = 2 if highest else 1
-    on_chip = [each for each in _on_chip(hidden, planes) if each.blocks <= _MAX_CLUSTER and _fits(each)]
-    geometries: list[Geometry] = [*(on_chip or filter(_fits, _wide(hidden, planes)))]
-    if geometries and hidden >= _BULK_FROM and not highest:
-        geometries += _bulk(hidden)
-    return [each for each in geometries if each.blocks <= device.multiprocessors]
+
+    def fitting[T: Geometry](geometries: Iterable[T], blocks: int) -> list[T]:
+        return [each for each in geometries if each.blocks <= min(blocks, device.multiprocessors) and _fits(each)]
+
+    everywhere = device.multiprocessors
+    geometries = fitting(_on_chip(hidden, planes), _MAX_CLUSTER) or fitting(_wide(hidden, planes), everywhere)
+    has_bulk = geometries and hidden >= _BULK_FROM and not highest
+    return [*geometries, *fitting(_bulk(hidden) if has_bulk else (), everywhere)]
 
 
 def _blocks(hidden: int, units: int, depth: int) -> int:
@@ -88,14 +110,14 @@ def _wide(hidden: int, planes: int) -> Iterator[RegisterGeometry]:
 
 def _bulk(hidden: int) -> Iterator[BulkGeometry]:
     for groups, warps in itertools.product(range(1, 5), range(1, 9)):
-        geometry = BulkGeometry(_blocks(hidden, GROUP * groups, FRAGMENT), warps, groups)
-        if 2 * GATES * geometry.units * geometry.hidden <= _MAX_WEIGHT_BYTES:
-            yield geometry
+        yield BulkGeometry(_blocks(hidden, GROUP * groups, FRAGMENT), warps, groups)
 
 
-def _fits(geometry: RegisterGeometry) -> bool:
-    """Past 256 threads, each has fewer registers."""
-    return geometry.weight_registers * max(256, geometry.threads) <= MAX_WEIGHT_REGISTERS * 256
+def _fits(geometry: Geometry) -> bool:
+    """Whether a block has room for its weights. Past 256 threads, each has fewer registers."""
+    if isinstance(geometry, RegisterGeometry):
+        return geometry.weight_registers * max(256, geometry.threads) <= MAX_WEIGHT_REGISTERS * 256
+    return 2 * GATES * geometry.units * geometry.hidden <= _MAX_WEIGHT_BYTES
 
 
 def _cycles(geometry: Geometry, batch: int, sets: int, costs: _Cycles, device: Device) -> float:
@@ -108,9 +130,10 @@ def _cycles(geometry: Geometry, batch: int, sets: int, costs: _Cycles, device: D
 
 
 def _bulk_cycles(geometry: BulkGeometry, costs: _Cycles) -> float:
-    products = max(geometry.warps, 3) * _PRODUCT * geometry.groups * geometry.hidden / 4
-    loads = max(geometry.warps, 2) * 2 * (2 * TILE) * geometry.hidden * costs.operands / _L2_BYTES
-    return costs.latency["bulk"] + max(products, loads) + 2 * geometry.groups * costs.cells
+    products = max(geometry.warps, 4) * geometry.groups * geometry.hidden / 4
+    operand_bytes = 2 * geometry.sequences * geometry.hidden * costs.operands
+    waits = costs.latency["bulk"] + costs.depth * geometry.hidden
+    return waits + _PRODUCT * products + _BYTE * operand_bytes + costs.group * geometry.groups
 
 
 def _register_cycles(geometry: RegisterGeometry, teams: int, costs: _Cycles, device: Device) -> float:
@@ -121,7 +144,7 @@ def _register_cycles(geometry: RegisterGeometry, teams: int, costs: _Cycles, dev
     capacity = max(1, multiprocessors * resident // geometry.blocks)
 
     products = costs.register * geometry.weight_registers * (1.5 if geometry.planes == 2 else 1)
-    work = geometry.warpgroups * (costs.cells + products * geometry.tiles)
+    work = geometry.warpgroups * (costs.cells * (1 + geometry.cells) / 3 + products * geometry.tiles)
     if geometry.slices > 1:
         work += _COMBINE * (1 + geometry.tiles)
     if geometry.blocks > 4:

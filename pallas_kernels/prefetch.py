@@ -48,9 +48,11 @@ def own(place: Seat, read: Read) -> Field:
 
 
 def per_sequence(place: Seat, matrix: Ref, locate: Locate, copied: Lanes) -> Field:
-    """One word for each sequence of the tile. A thread reads those of its pair."""
+    """One word for each sequence of the tile. A thread reads those of its cells."""
     start = place.warp * TILE
-    return Field(matrix, locate, 1, [0], [start + copied], 2, [start + 2 * place.pair], place.pair == 0)
+    return Field(
+        matrix, locate, 1, [0], [start + copied], place.geometry.cells, [start + 2 * place.pair], place.pair == 0
+    )
 
 
 def transposed_sequence(place: Seat) -> Lanes:
@@ -70,8 +72,12 @@ def transposed(place: Seat, matrix: Ref, locate: Locate, first_column: ptx.Index
     word = place.row * cell_words
     source = start + (word >> 4) * piece_words + 16 * place.pair + ((word & 15) ^ (4 * (place.pair & 2)))
     column = first_column + place.pair * (piece_columns // GATES)
-    columns, targets = zip(*((ptx.Near(column, n * piece_columns), target + n * piece_words) for n in range(pieces)))
-    return Field(matrix, locate, 4, columns, targets, cell_words, [source, source + piece_words // 2])
+    columns, targets = zip(
+        *((ptx.Near(column, n * piece_columns), target + n * piece_words) for n in range(pieces)), strict=True
+    )
+    return Field(
+        matrix, locate, 4, columns, targets, cell_words, [source, source + piece_words // 2][: place.geometry.cells]
+    )
 
 
 def _depth(geometry: RegisterGeometry) -> int:
@@ -98,9 +104,9 @@ class Prefetcher:
         """Starts the copies into the stage that the turn before this one read."""
         turn = turn + (self._depth - 1)
         step, stage = self._step(turn), (turn & (self._depth - 1)) * self._stage
-        for field, start in zip(self._fields, self._starts):
+        for field, start in zip(self._fields, self._starts, strict=True):
             row, exists = field.locate(step)
-            for column, target in zip(field.columns, field.targets):
+            for column, target in zip(field.columns, field.targets, strict=True):
                 index = target + stage + start
                 ptx.start_copy(field.matrix, row, column, self._ring, index, field.words, exists, field.copies)
         ptx.commit_copies()
@@ -110,11 +116,11 @@ class Prefetcher:
         ptx.await_copies(self._depth - 2)
         stage = (turn & (self._depth - 1)) * self._stage
         values = []
-        for field, start in zip(self._fields, self._starts):
+        for field, start in zip(self._fields, self._starts, strict=True):
             dtype = field.matrix.dtype if field.matrix.dtype.itemsize == 4 else jnp.int32
             reads = (ptx.load_shared(self._ring, at + stage, [start], field.read_words, dtype) for at in field.sources)
             values.append([word for words in reads for word in words])
-        return self._tree.unflatten(values)
+        return jax.tree.unflatten(self._tree, values)
 
     def close(self) -> None:
         ptx.await_copies(0)

@@ -57,7 +57,7 @@ def multiply(top: Planes, bottom: Planes, operand: Planes, chain: int) -> list[L
     chains = [main[k : k + chain] for k in range(0, len(main), chain)]
     if len(operand) == 2:
         chains.insert(0, terms(0, 1) + terms(1, 0))
-    return [total(sums) for sums in zip(*ptx.mma(chains))]
+    return [total(sums) for sums in zip(*ptx.mma(chains), strict=True)]
 
 
 def total(values: Iterable[Lanes]) -> Lanes:

@@ -27,7 +27,8 @@ _SATURATED = 2.0**24  # a halved gate past this may become infinite, and takes n
 class Gates(NamedTuple):
     """The input's share of the pre-activations: for each member its rows, padded to whole tiles.
 
-    Column `(direction * whole_groups(hidden) + unit) * 4 + gate`. Float16 values come with a scale for each row of each tile.
+    Column `(direction * whole_groups(hidden) + unit) * 4 + gate`.
+    Float16 values come with a scale for each row of each tile.
     """
 
     values: Float[Array, "rows columns"]
@@ -52,7 +53,9 @@ def decode(words: Sequence[Lanes], scales: Sequence[Lanes] | None) -> list[Seque
     """The four gates of each cell, from their words and the cells' scales."""
     if scales is None:
         return list(batched(words, GATES))
-    return [[gate * scale for gate in gates] for gates, scale in zip(batched(ptx.unpack(words), GATES), scales)]
+    return [
+        [gate * scale for gate in gates] for gates, scale in zip(batched(ptx.unpack(words), GATES), scales, strict=True)
+    ]
 
 
 @functools.partial(jax.jit, static_argnames=("highest", "device"))

@@ -107,7 +107,7 @@ def _kernel(widths: Widths, rows: Any, sources: Any, dz_out: Sequence[Ref], read
         values = load_piece(sources.y, before, unit, before > NOWHERE, direction * hidden, hidden)
         if sources.h0 is not None:
             first = load_piece(sources.h0, NOWHERE - 1 - before, unit, before < NOWHERE)
-            values = [value + other for value, other in zip(values, first)]
+            values = [value + other for value, other in zip(values, first, strict=True)]
         return lambda: scaling.to_planes(values, [h_up], len(read_out))
 
     def fill(planes: Sequence[Ref], first: int, columns: int, start: Callable[[Lanes], Callable[[], Any]]) -> None:
@@ -115,8 +115,8 @@ def _kernel(widths: Widths, rows: Any, sources: Any, dz_out: Sequence[Ref], read
 
         def lap(number: Any, _: None) -> None:
             at = [((number * pieces + piece) * WARP + lane) * PIECE for piece in range(pieces)]
-            for column, finish in zip(at, list(map(start, at))):
-                for plane, words in zip(planes, finish()):
+            for column, finish in zip(at, list(map(start, at)), strict=True):
+                for plane, words in zip(planes, finish(), strict=True):
                     ptx.store(plane, row, first + column, words, column < columns)
 
         lax.fori_loop(jnp.int32(0), jnp.int32(pl.cdiv(columns, pieces * WARP * PIECE)), lap, None)

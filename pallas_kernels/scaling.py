@@ -23,7 +23,9 @@ def scales(largest: Float[Array, "*rows"]) -> tuple[Float[Array, "*rows"], Float
     """The power of two that brings `largest` to the top of float16's range, and its inverse."""
     exponent = lax.bitcast_convert_type(largest, jnp.int32) & (0xFF << _MANTISSA)
     down = jnp.maximum(exponent - (TOP << _MANTISSA), 1 << _MANTISSA)
-    return lax.bitcast_convert_type((2 * _BIAS << _MANTISSA) - down, jnp.float32), lax.bitcast_convert_type(down, jnp.float32)
+    return lax.bitcast_convert_type((2 * _BIAS << _MANTISSA) - down, jnp.float32), lax.bitcast_convert_type(
+        down, jnp.float32
+    )
 
 
 def split(scaled: Float[Array, "*shape"], planes: int) -> list[Float[Array, "*shape"]]:

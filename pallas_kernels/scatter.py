@@ -117,7 +117,7 @@ class _Operand:
         offsets = [n * self._group_words + plane for n in range(count) for plane in self._planes]
         planes = batched(ptx.load_shared(self._words, index, offsets, GATES, jnp.int32), GATES)
         downs = ptx.load_shared(self._downs, first_scale + 2 * self._place.pair, range(0, count * TILE, TILE), 2)
-        return list(zip(batched(planes, len(self._planes)), batched(downs, 2)))
+        return list(zip(batched(planes, len(self._planes)), batched(downs, 2), strict=True))
 
 
 class _Weights:
@@ -152,17 +152,19 @@ class _Weights:
         if self._downs is not None:  # read after the block's next barrier
             ptx.store_shared(self._downs, self._first_down, [row.down for pair in self._rows for row in pair], offsets)
 
-    def multiply(self, groups: Sequence[tuple[product.Planes, Sequence[Lanes]]]) -> Iterator[tuple[ptx.Near, list[Lanes]]]:
+    def multiply(
+        self, groups: Sequence[tuple[product.Planes, Sequence[Lanes]]]
+    ) -> Iterator[tuple[ptx.Near, list[Lanes]]]:
         """For each of the thread's pairs of units, their partial sums of dh for one sequence and for the other."""
-        for number, (unit, (top, bottom)) in enumerate(zip(self.units, self._rows)):
+        for number, (unit, (top, bottom)) in enumerate(zip(self.units, self._rows, strict=True)):
             terms = []
             for n, (operand, scales) in enumerate(groups):
                 sums = product.multiply(_of_group(top.planes, n), _of_group(bottom.planes, n), operand, chain=2)
-                terms.append([value * down for value, down in zip(sums, 2 * list(scales))])
-            sums, downs = [product.total(values) for values in zip(*terms)], [top.down, bottom.down]
+                terms.append([value * down for value, down in zip(sums, 2 * list(scales), strict=True)])
+            sums, downs = [product.total(values) for values in zip(*terms, strict=True)], [top.down, bottom.down]
             if self._downs is not None:
                 downs = ptx.load_shared(self._downs, self._first_down, [2 * GROUP * number], 2)
-            yield unit, [total * down for total, down in zip(sums[::2] + sums[1::2], 2 * downs)]
+            yield unit, [total * down for total, down in zip(sums[::2] + sums[1::2], 2 * downs, strict=True)]
 
 
 def _of_group(planes: product.Planes, group: int) -> product.Planes:

@@ -54,8 +54,11 @@ class Arrival(NamedTuple):
 class Schedule(Protocol):
     """A thread's tracks come in streams. A stream's step ends before the next stream's begins."""
 
-    place: Place
-    streams: Sequence[Sequence[Track]]
+    @property
+    def place(self) -> Place: ...
+
+    @property
+    def streams(self) -> Sequence[Sequence[Track]]: ...
 
     @staticmethod
     def needs(layer: Layer, r: Float[Array, "members directions gates hidden"], fetched_words: int) -> Needs:

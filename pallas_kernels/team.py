@@ -43,7 +43,11 @@ class Layer:
     @property
     def sequence_shape(self) -> tuple[int, int, int]:
         """The leading axes of an array with a row for each step of each sequence."""
-        return (self.members, self.steps, self.batch) if self.options.time_major else (self.members, self.batch, self.steps)
+        return (
+            (self.members, self.steps, self.batch)
+            if self.options.time_major
+            else (self.members, self.batch, self.steps)
+        )
 
     @property
     def carry_shape(self) -> tuple[int, int, int, int]:
@@ -100,8 +104,9 @@ class Seat(Place):
         self.first_unit = self.block * geometry.units + self.group * GROUP  # of the warp
 
     def sequence(self, stream: int, in_tile: Lanes) -> Lanes:
-        """The team's number for a sequence of the warp's tile."""
-        return (stream * self.geometry.tiles + self.tile) * TILE + in_tile
+        """The team's number for the sequence in a column of the warp's tile."""
+        column = (stream * self.geometry.tiles + self.tile) * TILE + in_tile
+        return column if self.geometry.cells == 2 else column >> 1
 
     def weight_row(self, unit: Lanes) -> Lanes:
         """The row of a unit's first gate in `Layer.pad_weights`."""

@@ -51,7 +51,9 @@ class Tiles:
 
     def stages(self) -> Any:
         """The scratch memory that `run` needs."""
-        shapes = ((DEPTH, n) if first else (n, DEPTH) for n, first in zip((self.rows, COLUMNS), self.depth_first))
+        shapes = (
+            (DEPTH, n) if first else (n, DEPTH) for n, first in zip((self.rows, COLUMNS), self.depth_first, strict=True)
+        )
         left, right = ([swizzled((self.depth, *shape), jnp.float16)] * self.planes for shape in shapes)
         return Stages(left, right, plgpu.Barrier(num_arrivals=2 * self.planes, num_barriers=self.depth))
 
@@ -125,5 +127,6 @@ def share(total: int, worker: Number, workers: int) -> Number:
 
 def swizzled(shape: tuple[int, ...], dtype: Any) -> Any:
     """Shared memory in the layout of TMA and the tensor cores."""
-    transforms = plgpu.TilingTransform((8, 128 // jnp.dtype(dtype).itemsize)), plgpu.SwizzleTransform(128)
+    tile = 8, 128 // jnp.dtype(dtype).itemsize
+    transforms = plgpu.TilingTransform(tile), plgpu.SwizzleTransform(128)  # type: ignore[abstract]
     return plgpu.SMEM(shape, dtype, transforms=transforms)

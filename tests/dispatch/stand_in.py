@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import pytest
 
 import pallas_kernels
+from jax_lstm import _passes
 from jax_lstm._fused import fused_layer
 
 
@@ -131,6 +132,7 @@ def stand_in(request, monkeypatch):
     stand_in = StandIn(getattr(request, "param", None))
     monkeypatch.setattr(pallas_kernels, "forward", stand_in.forward)
     monkeypatch.setattr(pallas_kernels, "backward", stand_in.backward)
+    monkeypatch.setattr(_passes._on_gpu, "bind", lambda array: array)
     monkeypatch.setattr(jax, "device_count", lambda: len(jax.devices("cpu")))
     fused_layer.clear_cache()
     with jax.default_device(jax.local_devices(backend="cpu")[0]):

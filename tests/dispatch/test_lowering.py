@@ -57,3 +57,9 @@ def test_with_automatic_axes_the_compiler_lowers_the_kernels_of_one_shard(monkey
     with pytest.raises(jax.errors.JaxRuntimeError, match="handler registered for mosaic_gpu"):
         jax.jit(solve).trace(sharded).lower(lowering_platforms=("cuda",)).compile()
     assert sorted(shards) == sorted(expected)
+
+
+@pytest.mark.parametrize("function", [outputs, jax.jit(solve)], ids=["eager", "gradient"])
+def test_running_the_kernels_on_a_cpu_is_refused_with_a_remedy(function):
+    with pytest.raises(ValueError, match=r'no NVIDIA GPU. Pass implementation="xla"'):
+        function(jax.device_put(problem(), jax.devices("cpu")[0]))

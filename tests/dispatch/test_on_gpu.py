@@ -14,10 +14,19 @@ TF32 = 2e-3
 sized = functools.partial(problem, hidden=64, steps=12)
 
 
-@pytest.mark.parametrize("shared", [("weights",), ()], ids=["inputs", "ensemble"])
-def test_vmap_of_grad(shared):
-    problems, stacked, in_axes = share([sized(seed) for seed in range(3)], *shared)
+def test_vmap_of_grad_over_an_ensemble():
+    problems, stacked, in_axes = share([sized(seed) for seed in range(3)])
     assert relative_error(jax.jit(jax.vmap(solve, (in_axes,)))(stacked), stack([answer(p) for p in problems])) < TF32
+
+
+@pytest.mark.parametrize("time_major", [False, True])
+def test_shared_weights_get_one_gradient_for_each_call_or_one_for_all(time_major):
+    problems, stacked, in_axes = share([sized(seed, time_major=time_major) for seed in range(3)], "weights")
+    values, (dweights, *others) = expected = stack([answer(p, time_major) for p in problems])
+    each, call = (functools.partial(function, time_major=time_major) for function in (solve, outputs))
+    assert relative_error(jax.jit(jax.vmap(each, (in_axes,)))(stacked), expected) < TF32
+    summed = jax.jit(functools.partial(with_gradients, jax.vmap(call, (in_axes,))))(stacked)
+    assert relative_error(summed, (values, (jax.tree.map(lambda each: each.sum(0), dweights), *others))) < TF32
 
 
 def test_checkpoint_inside_shard_map():

@@ -7,7 +7,6 @@ import jax
 import jax.numpy as jnp
 import pytest
 import torch
-
 from layers import Case
 from schedules import schedules
 

@@ -47,7 +47,7 @@ def with_layer(weights, **arrays):
 def test_extreme_values_cost_no_more_than_they_cost_tf32(problem):
     weights, x, (c, h), _ = problem
     (layer,) = weights.layers
-    for name, (weights, x, carry) in {
+    cases = {
         "ordinary": (weights, x, (c, h)),
         "small weights": (jax.tree.map(lambda array: array * 1e-6, weights), x, (0 * c, h)),
         "small w": (with_layer(weights, w=layer.w * 1e-6, b=layer.b * 1e-6), x, (0 * c, 0 * h)),
@@ -55,9 +55,12 @@ def test_extreme_values_cost_no_more_than_they_cost_tf32(problem):
         "one large w": (with_layer(weights, w=layer.w.at[0, 5, 7].set(1e6)), x, (c, h)),
         "large h": (weights, x, (c, h * 1e5)),
         "large x": (with_layer(weights, w=layer.w * 1e-8), x * 1e8, (c, h)),
-    }.items():
+    }
+    for name, (weights, x, carry) in cases.items():
         expected = reference_lstm(weights, x, carry)[1]
-        ours, simulated = (relative_error(y, expected) for y in (run(weights, x, carry)[1], simulate_tf32(weights, x, carry)))
+        ours, simulated = (
+            relative_error(y, expected) for y in (run(weights, x, carry)[1], simulate_tf32(weights, x, carry))
+        )
         print(f"{name}: {ours:.1e}, TF32 {simulated:.1e}")
         assert ours < 2 * simulated, name
 

@@ -14,7 +14,11 @@ pytestmark = pytest.mark.gpu
 
 @pytest.mark.parametrize(
     ("batch", "steps", "width"),
-    [(batch, steps, (1, 60, 257)[(m + n) % 3]) for m, batch in enumerate((1, 7, 33)) for n, steps in enumerate((1, 2, 589))],
+    [
+        (batch, steps, (1, 60, 257)[(m + n) % 3])
+        for m, batch in enumerate((1, 7, 33))
+        for n, steps in enumerate((1, 2, 589))
+    ],
 )
 def test_edge_sizes(batch, steps, width):
     weights, x = random_weights(width, 128, direction="bidirectional"), random_array(batch, steps, width)
@@ -64,7 +68,9 @@ def test_a_gradient_takes_no_more_memory_than_cudnn_and_is_linear_in_the_steps()
     weights, batch = random_weights(60, 128, direction="bidirectional", num_layers=4), 256
 
     def ours(steps):
-        x, dy, state = (jax.ShapeDtypeStruct(s, jnp.float32) for s in [(batch, steps, 60), (batch, steps, 256), (8, batch, 128)])
+        x, dy, state = (
+            jax.ShapeDtypeStruct(s, jnp.float32) for s in [(batch, steps, 60), (batch, steps, 256), (8, batch, 128)]
+        )
         memory = gradients.lower(weights, x, ((state, state), dy)).compile().memory_analysis()
         return memory.argument_size_in_bytes + memory.output_size_in_bytes + memory.temp_size_in_bytes
 

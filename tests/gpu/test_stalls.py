@@ -1,14 +1,16 @@
 """A team that spans the device needs all its blocks to run at once, which nothing promises."""
 
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
 import jax
 import numpy as np
 import pytest
-from calls import TF32, gradients
-from jax.experimental.compute_on import compute_on
-
-import jax_lstm
-import pallas_kernels
+from calls import TF32, gradients, run
+from jax._src import xla_bridge
 from layers import Case
+
+import pallas_kernels
 from pallas_kernels import patience
 from reference import random_array, random_carry, random_weights, reference_gradients, reference_lstm, relative_error
 
@@ -27,25 +29,32 @@ def answer(weights, x, cotangents, carry):
 
 
 @pytest.mark.parametrize("batch", [3, 70])
-def test_two_at_once_on_streams_of_their_own(batch):
-    problems = [problem(batch, seed)[:2] for seed in range(2)]
+def test_two_at_once(batch):
+    """A second client of the GPU has a stream of its own in the same context, so their blocks compete."""
+    devices = jax.devices()[0], xla_bridge._init_backend("cuda").devices()[0]
 
-    @jax.jit
-    def both(problems):
-        def on_stream(number):
-            call = jax.jit(lambda weights, x: jax_lstm.lstm(weights, x, implementation="mosaic"))
-            return compute_on(call, compute_type=f"gpu_stream:{number + 1}", out_memory_spaces=jax.memory.Space.Device)
+    def repeat(seed):
+        weights, x = problem(batch, seed)[0], random_array(batch, 300, 8, seed=seed)
+        expected, arguments = (
+            reference_lstm(weights, x[-1:])[1],
+            jax.device_put(jax.device_get((weights, x)), devices[seed]),
+        )
+        jax.block_until_ready(run(*arguments))
+        together.wait(60)
+        outputs = [run(*arguments)[1] for _ in range(20)]
+        return max(relative_error(np.asarray(y)[-1:], expected) for y in outputs)
 
-        return [on_stream(number)(*each) for number, each in enumerate(problems)]
-
-    expected, problems = [reference_lstm(*each) for each in problems], jax.device_put(problems)
-    for _ in range(10):
-        assert relative_error(both(problems), expected) < TF32
+    together = threading.Barrier(2)
+    with ThreadPoolExecutor(2) as pool:
+        assert all(error < TF32 for error in pool.map(repeat, range(2)))
 
 
 def test_an_ensemble_with_more_teams_than_fit():
     problems = [problem(3, seed) for seed in range(3)]
-    stack = lambda trees: jax.tree.map(lambda *leaves: np.stack(leaves), *trees)  # noqa: E731
+
+    def stack(trees):
+        return jax.tree.map(lambda *leaves: np.stack(leaves), *trees)
+
     assert relative_error(jax.vmap(gradients)(*stack(problems)), stack([answer(*each) for each in problems])) < TF32
 
 

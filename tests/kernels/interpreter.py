@@ -180,7 +180,9 @@ class _Warpgroup:
         self[target] = _bits(result)
 
     def do_mad(self, target, index, size, address):
-        self[target] = _as(self[index], np.uint32 if "wide" in self.modifiers else np.int32) * self[size] + self[address]
+        self[target] = (
+            _as(self[index], np.uint32 if "wide" in self.modifiers else np.int32) * self[size] + self[address]
+        )
 
     def do_mov(self, target, source):
         half = int(self.modifiers[0][1:]) // 2

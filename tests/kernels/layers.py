@@ -5,10 +5,11 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 import numpy as np
+from schedules import name
 
 import pallas_kernels
+from pallas_kernels.geometry import RegisterGeometry
 from reference import random_array, random_carry, random_weights, reference_gradients, reference_lstm, relative_error
-from schedules import name
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,10 +43,14 @@ class Case:
         if self.masked:
             rng = np.random.default_rng(4)
             lengths = rng.integers(0, self.steps + 1, self.batch, np.int32)
-            lengths[: 2] = (self.steps, 0)[: self.batch]
+            lengths[:2] = (self.steps, 0)[: self.batch]
             x[np.arange(self.steps) >= lengths[:, None]] = np.nan
             resets = swap(rng.random((self.batch, self.steps)) < 0.15)
-            masks = {"initial_carry": random_carry(weights.config, self.batch), "seq_lengths": lengths, "resets": resets}
+            masks = {
+                "initial_carry": random_carry(weights.config, self.batch),
+                "seq_lengths": lengths,
+                "resets": resets,
+            }
         cotangents = random_carry(weights.config, self.batch, seed=5), swap(dy).astype(self.dtype)
         return weights, swap(x).astype(self.dtype), masks, cotangents
 
@@ -58,6 +63,8 @@ class Case:
         out = pallas_kernels.forward(
             layer.w, layer.r, layer.b, x, carry, *masks, out_dtype=self.dtype, save=True, **static
         )
+        if isinstance(self.geometry, RegisterGeometry):
+            static["geometry"] = dataclasses.replace(self.geometry, cells=2)
         back = pallas_kernels.backward(layer.w, layer.r, x, carry, *masks, out.y, out.saved, dy, dcarry, **static)
         return jax.tree.map(lambda array: array[0], (out._replace(saved=None), back))
 

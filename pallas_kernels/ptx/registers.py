@@ -1,0 +1,110 @@
+"""Instructions on threads and their registers."""
+
+from collections.abc import Iterator, Sequence
+from itertools import batched
+
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+from pallas_kernels.assembly import Lanes, assemble
+from pallas_kernels.ptx.syntax import F32, I32, vector
+
+type Chain = Sequence[tuple[Sequence[Lanes], Sequence[Lanes]]]
+"""A warp's float16 products, each of a 16x16 and a 16x8 fragment."""
+
+
+def thread_index() -> Lanes:
+    """The thread's index in its block."""
+    return assemble(lambda out: [f"mov.u32 {out[0]}, %tid.x"], results=[I32], pure=True)[0]
+
+
+def schedule_barrier() -> None:
+    """Keeps the assembler from moving work across this point.
+
+    It is a loop that never repeats, since the grid has one axis, which the assembler cannot know.
+    """
+    test = ".reg .b32 depth", ".reg .pred never", "mov.u32 depth, %nctaid.z", "setp.gt.s32 never, depth, 1"
+    assemble(lambda _: [*test, "STAY: bar.warp.sync -1", "@never bra.uni STAY"])
+
+
+def retire(when: Lanes) -> None:
+    """Ends whole warps early."""
+    assemble(lambda _, when: [f"@{when} exit"], when)
+
+
+def shuffle_xor(value: Lanes, distance: int) -> Lanes:
+    """The value of the warp's thread whose index differs in the bits of `distance`."""
+    return assemble(
+        lambda out, x: [f"shfl.sync.bfly.b32 {out[0]}, {x}, {distance}, 31, -1"], value, results=[value.dtype]
+    )[0]
+
+
+def largest(values: Sequence[Lanes]) -> Lanes:
+    """The largest magnitude. A NaN does not count."""
+
+    def write(out: list[str], names: list[str]) -> Iterator[str]:
+        yield f".reg .f32 m<{len(names)}>"
+        yield from (f"abs.f32 m{n}, {name}" for n, name in enumerate(names))
+        yield from (f"max.f32 m{n // 2}, m{n // 2}, m{n}" for n in range(len(names) - 1, 0, -1))
+        yield f"mov.b32 {out[0]}, m0"
+
+    return assemble(write, list(values), results=[F32], pure=True)[0]
+
+
+def pack(values: Sequence[Lanes], dtype: DTypeLike = jnp.float16, scales: Sequence[Lanes] = ()) -> list[Lanes]:
+    """Rounds pairs of floats, times their `scales`, to words of two 16-bit floats, the first in the low half."""
+    kind = "f16x2" if dtype == jnp.float16 else "bf16x2"
+
+    def write(out: list[str], names: list[str], factors: list[str]) -> Iterator[str]:
+        if factors:
+            yield f".reg .f32 x<{len(names)}>"
+            yield from (f"mul.f32 x{n}, {name}, {factors[n % len(factors)]}" for n, name in enumerate(names))
+            names = [f"x{n}" for n in range(len(names))]
+        yield from (
+            f"cvt.rn.{kind}.f32 {word}, {high}, {low}" for word, (low, high) in zip(out, batched(names, 2), strict=True)
+        )
+
+    return assemble(write, list(values), list(scales), results=[I32] * (len(values) // 2), pure=True)
+
+
+def pack_remainder(values: Sequence[Lanes], scales: Sequence[Lanes], words: Sequence[Lanes]) -> list[Lanes]:
+    """What `words = pack(values, scales=scales)` left out, packed in turn. An infinity leaves nothing."""
+
+    def write(out: list[str], names: list[str], factors: list[str], rounded: list[str]) -> Iterator[str]:
+        yield from (f".reg .f32 x<{len(names)}>", ".reg .pred finite")
+        for n, (name, part) in enumerate(zip(names, rounded, strict=True)):
+            yield from (f"neg.f32 x{n}, {part}", f"fma.rn.f32 x{n}, {name}, {factors[n % len(factors)]}, x{n}")
+            yield from (f"testp.finite.f32 finite, x{n}", f"selp.b32 x{n}, x{n}, 0, finite")
+        yield from (f"cvt.rn.f16x2.f32 {word}, x{2 * n + 1}, x{2 * n}" for n, word in enumerate(out))
+
+    return assemble(write, list(values), list(scales), unpack(words), results=[I32] * len(words), pure=True)
+
+
+def unpack(words: Sequence[Lanes], dtype: DTypeLike = jnp.float16) -> list[Lanes]:
+    """The two 16-bit floats of each word, as float32."""
+    kind = "f16" if dtype == jnp.float16 else "bf16"
+
+    def write(out: list[str], names: list[str]) -> Iterator[str]:
+        yield ".reg .b16 low, high"
+        for word, (first, second) in zip(names, batched(out, 2), strict=True):
+            yield f"mov.b32 {{low, high}}, {word}"
+            yield f"cvt.f32.{kind} {first}, low"
+            yield f"cvt.f32.{kind} {second}, high"
+
+    return assemble(write, list(words), results=[F32] * (2 * len(words)), pure=True)
+
+
+def mma(chains: Sequence[Chain], starts: Sequence[Sequence[Lanes]] = ()) -> list[Sequence[Lanes]]:
+    """For each chain, the float32 sum of its products, added to its start if there is one."""
+
+    def write(
+        out: list[str], chains: list[list[tuple[list[str], list[str]]]], starts: list[list[str]]
+    ) -> Iterator[str]:
+        for total, chain, start in zip(
+            batched(out, 4), chains, starts or [["0f00000000"] * 4] * len(chains), strict=True
+        ):
+            for n, (left, right) in enumerate(chain):
+                operands = (vector(names)[1] for names in (total, left, right, total if n else start))
+                yield "mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 " + ", ".join(operands)
+
+    return list(batched(assemble(write, list(chains), list(starts), results=[F32] * (4 * len(chains)), pure=True), 4))

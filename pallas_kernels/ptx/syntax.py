@@ -1,0 +1,53 @@
+"""How operands and addresses are written in PTX."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+
+from pallas_kernels.assembly import Lanes, Ref
+
+F32, I32 = jnp.float32, jnp.int32
+type Index = Lanes | int
+
+
+class Near(NamedTuple):
+    """A column at a fixed distance from another. Accesses near the same column share an address register."""
+
+    column: Index
+    distance: int
+
+    def plus(self, distance: int) -> "Near":
+        return Near(self.column, self.distance + distance)
+
+
+type Column = Index | Near
+
+
+def vector(names: Sequence[str], bits: int = 32) -> tuple[str, str]:
+    """The type suffix and the operand of an access of one, two or four words."""
+    return (f"v{len(names)}.b{bits}", "{" + ", ".join(names) + "}") if len(names) > 1 else (f"b{bits}", names[0])
+
+
+def guard(when: str | None) -> str:
+    return f"@{when} " if when else ""
+
+
+def shared_address(ref: str, index: Any, name: str = "s") -> tuple[str, ...]:
+    if isinstance(index, Near):
+        return *shared_address(ref, index.column, name), f"add.s32 {name}, {name}, {4 * int(index.distance)}"
+    return f".reg .b32 {name}", f"mad.lo.s32 {name}, {index}, 4, {ref}"
+
+
+def global_address(matrix: Ref, ref: str, row: str, column: Any) -> tuple[str, ...]:
+    size, columns = matrix.dtype.itemsize, matrix.shape[1]
+    if isinstance(column, Near):
+        return *global_address(matrix, ref, row, column.column), f"add.s64 a, a, {size * int(column.distance)}"
+    if matrix.size < 2**31:  # half the instructions
+        return (
+            ".reg .b64 a",
+            ".reg .b32 e",
+            f"mad.lo.s32 e, {row}, {columns}, {column}",
+            f"mad.wide.u32 a, e, {size}, {ref}",
+        )
+    return ".reg .b64 a", f"mad.wide.u32 a, {column}, {size}, {ref}", f"mad.wide.u32 a, {row}, {size * columns}, a"
