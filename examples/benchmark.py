@@ -47,7 +47,7 @@ def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
     add("--dtype", choices=["float32", "bfloat16", "float16"], default="float32", help="of jax-lstm's input and output")
     add("--lengths", action="store_true", help="also time jax-lstm with random sequence lengths")
     add("--resets", type=float, default=0, metavar="RATE", help="also time jax-lstm with resets on this share of steps")
-    add("--seconds", type=float, default=0.1, help="the time to spend on each measurement (default: 0.1)")
+    add("--seconds", type=float, default=0.2, help="the time to spend on each measurement (default: 0.2)")
     add("--json", type=Path, help="where to write the results, updated after each row")
     arguments = parser.parse_args(argv)
     try:

@@ -124,9 +124,7 @@ mlir.register_lowering(_on_gpu, lambda _, array: [array], platform="cuda")
 
 
 def _forward(launch: Launch, save: bool, inputs: Inputs, _parts: int) -> tuple[Outputs, Tape]:
-    def scan() -> Outputs:
-        return jax.vmap(functools.partial(_scan_forward, launch))(inputs)
-
+    scan = jax.vmap(functools.partial(_scan_forward, launch))
     x, w, r, b, carry, lengths, resets = inputs
 
     def kernels() -> tuple[Outputs, Tape]:
@@ -142,7 +140,7 @@ def _forward(launch: Launch, save: bool, inputs: Inputs, _parts: int) -> tuple[O
             out_dtype=launch.out_dtype,
             save=save,
         )
-        outputs = _unless_stalled([result.stalled], (tuple(result.carry), result.y), scan)
+        outputs = _unless_stalled([result.stalled], (tuple(result.carry), result.y), scan, inputs)
         # The geometry depends on a shard's batch, and the tape's structure must not.
         stalled = result.stalled
         if stalled is None and pallas_kernels.may_stall(r.shape[-1], launch.options.highest, launch.options.device):
@@ -151,7 +149,7 @@ def _forward(launch: Launch, save: bool, inputs: Inputs, _parts: int) -> tuple[O
 
     def elsewhere() -> tuple[Outputs, Tape]:
         unread = jax.tree.map(lambda like: jnp.zeros(like.shape, like.dtype), jax.eval_shape(kernels)[1])
-        return scan(), unread
+        return scan(inputs), unread
 
     return jax.lax.platform_dependent(cuda=kernels, default=elsewhere) if launch.portable else kernels()
 
@@ -159,30 +157,41 @@ def _forward(launch: Launch, save: bool, inputs: Inputs, _parts: int) -> tuple[O
 def _backward(launch: Launch, arguments: tuple[Inputs, Array, Tape, Outputs], parts: int) -> Inputs:
     inputs, y, tape, cotangents = arguments
     x, w, r, _, carry, lengths, resets = inputs
-
-    def scan() -> Inputs:
-        axes = (launch.input_axes, launch.output_axes), launch.gradient_axes
-        return jax.vmap(map_parts(functools.partial(_scan_backward, launch), *axes, parts))((inputs, cotangents))
+    axes = (launch.input_axes, launch.output_axes), launch.gradient_axes
+    scan = jax.vmap(map_parts(functools.partial(_scan_backward, launch), *axes, parts))
 
     def kernels() -> Inputs:
         dcarry, dy = cotangents
         (dx, dw, dr, db), dcarry, stalled = pallas_kernels.backward(
             w, r, x, carry, lengths, resets, y, tape.saved, dy, dcarry, options=launch.options, parts=parts
         )
-        return _unless_stalled([tape.stalled, stalled], Inputs(dx, dw, dr, db, carry and dcarry, None, None), scan)
+        gradients = Inputs(dx, dw, dr, db, carry and dcarry, None, None)
+        return _unless_stalled([tape.stalled, stalled], gradients, scan, (inputs, cotangents))
 
-    return jax.lax.platform_dependent(cuda=kernels, default=scan) if launch.portable else kernels()
+    return (
+        jax.lax.platform_dependent(cuda=kernels, default=lambda: scan((inputs, cotangents)))
+        if launch.portable
+        else kernels()
+    )
 
 
-def _unless_stalled[T](flags: list[Bool[Array, "members batch"] | None], results: T, scan: Callable[[], T]) -> T:
+def _unless_stalled[A, T](flags: list[Array | None], results: T, scan: Callable[[A], T], arguments: A) -> T:
+    """`results`, or `scan(arguments)` if any flag is set.
+
+    It is a loop of one turn or none, over flat arrays: XLA would copy the results through a conditional,
+    and give them whichever layout suits the scan.
+    """
     stalled = [flag for flag in flags if flag is not None]
     if not stalled:
         return results
-    # A loop of one turn or none, over flat arrays: XLA would copy the results through a conditional, and
-    # give them whichever layout suits the scan.
-    flatten = functools.partial(jax.tree.map, jnp.ravel)
-    start = jnp.stack(stalled).any(), flatten(results)
-    _, flat = jax.lax.while_loop(lambda state: state[0], lambda _: (jnp.bool(False), flatten(scan())), start)
+
+    def redo(state: tuple[Array, T]) -> tuple[Array, T]:
+        flag, inside = jax.lax.optimization_barrier((state[0], arguments))  # or XLA starts on them before the loop
+        return ~flag, jax.tree.map(jnp.ravel, scan(inside))
+
+    _, flat = jax.lax.while_loop(
+        lambda state: state[0], redo, (jnp.stack(stalled).any(), jax.tree.map(jnp.ravel, results))
+    )
     return jax.tree.map(lambda array, like: array.reshape(like.shape), flat, results)
 
 

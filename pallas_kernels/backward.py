@@ -63,7 +63,7 @@ def backward(
 ) -> Backward:
     """Pulls the cotangents of a layer's output and last carry back. Each of a batch's `parts` gets its own sums."""
     members, directions, batch, hidden = dcarry[0].shape
-    geometry = geometry or plan(hidden, batch, members * directions, options.highest, options.device, backward=True)
+    geometry = geometry or plan(hidden, batch, members * directions, options.highest, options.device, "backward")
     layer = Layer(members, batch, dy.shape[1 if options.time_major else 2], hidden, options, geometry)
     out = _recur(r, saved, dy, dcarry, lengths, resets, layer)
     steps = Steps(x, saved.x_down, y, carry and carry[1], lengths, resets)

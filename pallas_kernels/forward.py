@@ -17,7 +17,7 @@ from pallas_kernels.bulk import BulkForward
 from pallas_kernels.gather import Gather
 from pallas_kernels.geometry import GATES, BulkGeometry, Geometry, Options
 from pallas_kernels.masking import Step, Timeline, Track, unless_reset
-from pallas_kernels.plan import plan
+from pallas_kernels.plan import Task, plan
 from pallas_kernels.schedule import Arrival, ForwardSchedule
 from pallas_kernels.team import Layer, launch
 
@@ -76,7 +76,8 @@ def forward(
     """Runs one layer for each member of an ensemble. `save` keeps what `backward` needs."""
     members, directions, _, hidden = r.shape
     steps, batch = x.shape[1:3] if options.time_major else x.shape[2:0:-1]
-    geometry = geometry or plan(hidden, batch, members * directions, options.highest, options.device)
+    task: Task = "saving" if save else "forward"
+    geometry = geometry or plan(hidden, batch, members * directions, options.highest, options.device, task)
     gates, x_down = projection.project(w, b, x.reshape(members, batch * steps, -1), options.highest, options.device)
     layer = Layer(members, batch, steps, hidden, options, geometry)
     return _recur(gates, x_down, r, carry, lengths, resets, layer, jnp.dtype(out_dtype), save)

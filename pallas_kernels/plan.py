@@ -24,12 +24,16 @@ _MAX_WEIGHT_BYTES = 220 << 10  # of a block's shared memory
 _BULK_FROM = 257  # hidden units: below that, small clusters serve any batch as fast
 
 
+type Task = Literal["forward", "saving", "backward"]
+"""A recurrence. The second is the forward one when it stores what the backward one needs."""
+
+
 class _Cycles(NamedTuple):
     """The costs of a step, fitted to single launches on Hopper."""
 
     cells: int  # a warpgroup's cells, loads and stores
     register: float  # its products, for each register of weights
-    latency: dict[str, int]  # the exchange, by kind
+    latency: dict[str, int]  # the exchange, by kind, less what a block's warps hide of it
     sent: float  # each unit of a tile that crosses a large cluster
     posted: float  # each unit of a tile that crosses device memory
     operands: int  # the values for each unit that a bulk team passes round
@@ -37,8 +41,9 @@ class _Cycles(NamedTuple):
     depth: float  # its waits for operands, for each unit
 
 
-_FORWARD = _Cycles(150, 2.8, {"block": 150, "cluster": 200, "wide": 800, "bulk": 2400}, 0.35, 1.0, 1, 450, 0.0)
+_FORWARD = _Cycles(150, 2.8, {"block": 0, "cluster": 200, "wide": 800, "bulk": 2400}, 0.35, 1.0, 1, 450, 0.0)
 _BACKWARD = _Cycles(430, 3.3, {"block": 200, "cluster": 200, "wide": 620, "bulk": 2400}, 0.3, 1.6, GATES, 600, 5.5)
+_COSTS = {"forward": _FORWARD, "saving": _FORWARD._replace(cells=200), "backward": _BACKWARD}
 _COMBINE = 30  # the slices' barrier, and again each of their tiles
 _PRODUCT = 2.4  # a warp's product with weights from shared memory, when at least four warps share the block
 _BYTE = 1 / 150  # what a bulk block's operands add to its products
@@ -58,10 +63,10 @@ def may_stall(hidden: int, highest: bool, device: Device) -> bool:
 
 
 @functools.cache
-def plan(hidden: int, batch: int, sets: int, highest: bool, device: Device, backward: bool = False) -> Geometry:
+def plan(hidden: int, batch: int, sets: int, highest: bool, device: Device, task: Task = "forward") -> Geometry:
     """The fastest geometry for a batch that runs through each of `sets` sets of weights."""
-    costs, geometries = _BACKWARD if backward else _FORWARD, _candidates(hidden, highest, device)
-    if not backward:
+    costs, geometries = _COSTS[task], _candidates(hidden, highest, device)
+    if task != "backward":
         geometries += [
             dataclasses.replace(each, cells=1)
             for each in geometries

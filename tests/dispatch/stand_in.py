@@ -22,6 +22,11 @@ class StandIn:
         self.stalls = stalls
         self.traced = []
 
+    def install(self, monkeypatch):
+        monkeypatch.setattr(pallas_kernels, "forward", self.forward)
+        monkeypatch.setattr(pallas_kernels, "backward", self.backward)
+        monkeypatch.setattr(_passes._on_gpu, "bind", lambda array: array)
+
     def forward(self, w, r, b, x, carry, lengths, resets, *, options, out_dtype, save):
         assert w.dtype == r.dtype == b.dtype == jnp.float32
         x, resets = _time_first((x, resets), options)
@@ -130,9 +135,7 @@ def _time_back(array, options):
 def stand_in(request, monkeypatch):
     """A `StandIn` in the kernels' place, on the CPU. An indirect parameter gives its `stalls`."""
     stand_in = StandIn(getattr(request, "param", None))
-    monkeypatch.setattr(pallas_kernels, "forward", stand_in.forward)
-    monkeypatch.setattr(pallas_kernels, "backward", stand_in.backward)
-    monkeypatch.setattr(_passes._on_gpu, "bind", lambda array: array)
+    stand_in.install(monkeypatch)
     monkeypatch.setattr(jax, "device_count", lambda: len(jax.devices("cpu")))
     fused_layer.clear_cache()
     with jax.default_device(jax.local_devices(backend="cpu")[0]):

@@ -7,11 +7,11 @@ import sys
 
 import jax
 import numpy as np
+import pytest
 from jax.sharding import AxisType, NamedSharding
 from problems import answer, problem, row_specs, solve
 from stand_in import StandIn
 
-import pallas_kernels
 from reference import relative_error
 
 
@@ -34,7 +34,7 @@ def main(address, answer_path, rank):
     expected = list(np.load(answer_path).values())
     for axis_type in (AxisType.Explicit, AxisType.Auto):
         kernels = StandIn()
-        pallas_kernels.forward, pallas_kernels.backward = kernels.forward, kernels.backward
+        kernels.install(pytest.MonkeyPatch())
         mesh = jax.make_mesh((2,), ("data",), (axis_type,))
 
         def distribute(spec, subtree, mesh=mesh):

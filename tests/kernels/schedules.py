@@ -7,14 +7,15 @@ import itertools
 import pallas_kernels
 
 DEVICE = pallas_kernels.Device()
+TASKS = "forward", "saving", "backward"
 
 
 @functools.cache
-def planned(backward):
+def planned():
     """Every geometry that some shape gets."""
     batches = [2**power * factor // 2 for power in range(1, 15) for factor in (2, 3)]
-    shapes = itertools.product(range(16, 1025, 16), batches, (False, True))
-    return {pallas_kernels.plan(hidden, batch, 1, highest, DEVICE, backward) for hidden, batch, highest in shapes}
+    shapes = itertools.product(range(16, 1025, 16), batches, (False, True), TASKS)
+    return {pallas_kernels.plan(hidden, batch, 1, highest, DEVICE, task) for hidden, batch, highest, task in shapes}
 
 
 def schedules(pick):
@@ -23,7 +24,7 @@ def schedules(pick):
     def family(geometry):
         return str([value for name, value in dataclasses.asdict(geometry).items() if name not in ("blocks", "warps")])
 
-    families = itertools.groupby(sorted(planned(False) | planned(True), key=family), family)
+    families = itertools.groupby(sorted(planned(), key=family), family)
     return [pick(members, key=lambda each: (each.blocks, each.sequences)) for _, members in families]
 
 

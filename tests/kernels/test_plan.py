@@ -4,7 +4,7 @@ import jax
 import numpy as np
 import pytest
 from layers import Case
-from schedules import DEVICE, name, schedules
+from schedules import DEVICE, TASKS, name, schedules
 
 from pallas_kernels import Device, may_stall, plan, refusal
 from pallas_kernels.geometry import BulkGeometry
@@ -15,11 +15,11 @@ def test_a_team_holds_the_whole_layer_and_fits_the_device(device):
     rng = np.random.default_rng(0)
     for _ in range(300):
         hidden, batch, sets = (round(size) for size in np.exp(rng.uniform(0, np.log([1024, 100_000, 8]))))
-        highest, backward = map(bool, rng.integers(0, 2, 2))
+        highest, task = bool(rng.integers(2)), str(rng.choice(TASKS))
         if refusal(hidden, highest, device):
             assert highest and hidden > 512 and device != DEVICE
             continue
-        geometry = plan(hidden, batch, sets, highest, device, backward)
+        geometry = plan(hidden, batch, sets, highest, device, task)
         assert hidden <= geometry.hidden < 2 * hidden + 64 and geometry.planes == 1 + highest
         assert geometry.blocks <= (16 if geometry.clustered else device.multiprocessors)
         assert may_stall(hidden, highest, device) or not geometry.stalls
