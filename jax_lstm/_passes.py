@@ -185,14 +185,19 @@ def _unless_stalled[A, T](flags: list[Array | None], results: T, scan: Callable[
     if not stalled:
         return results
 
-    def redo(state: tuple[Array, T]) -> tuple[Array, T]:
-        flag, inside = jax.lax.optimization_barrier((state[0], arguments))  # or XLA starts on them before the loop
-        return ~flag, jax.tree.map(jnp.ravel, scan(inside))
+    def flatten(arrays: Arrays) -> Arrays:
+        return jax.tree.map(jnp.ravel, arrays)
 
-    _, flat = jax.lax.while_loop(
-        lambda state: state[0], redo, (jnp.stack(stalled).any(), jax.tree.map(jnp.ravel, results))
-    )
-    return jax.tree.map(lambda array, like: array.reshape(like.shape), flat, results)
+    def restore(flat: Arrays, shaped: Arrays) -> Arrays:
+        return jax.tree.map(lambda array, like: array.reshape(like.shape), flat, shaped)
+
+    def redo(state: tuple[Array, T]) -> tuple[Array, T]:
+        flag, inside = jax.lax.optimization_barrier((state[0], given))  # or XLA starts on them before the loop
+        return ~flag, flatten(scan(restore(inside, arguments)))
+
+    given = flatten(arguments)
+    _, flat = jax.lax.while_loop(lambda state: state[0], redo, (jnp.stack(stalled).any(), flatten(results)))
+    return restore(flat, results)
 
 
 def _scan_forward(launch: Launch, inputs: Inputs) -> Outputs:

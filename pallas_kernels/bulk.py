@@ -155,12 +155,12 @@ def _pipeline[T, U](
             loaded.append(load(first, n + ahead))
         return loaded, sums
 
-    start = run(0, rest, [load(0, n) for n in range(ahead)], sums)
-    loaded, sums = (
-        lax.fori_loop(jnp.int32(0), jnp.int32(laps), lambda lap, state: run(rest + lap * ahead, ahead, *state), start)
-        if laps
-        else start
-    )
+    def lap(number: Any, state: tuple[list[T], _Sums]) -> tuple[list[T], _Sums]:
+        return run(rest + number * ahead, ahead, *state)
+
+    loaded, sums = run(0, rest, [load(0, n) for n in range(ahead)], sums)
+    if laps:
+        loaded, sums = lax.fori_loop(jnp.int32(0), jnp.int32(laps), lap, (loaded, sums))
     for n, item in enumerate(loaded):
         sums = add(0, count - ahead + n, item, sums)
         if n == ahead // 2:
@@ -187,7 +187,7 @@ class BulkForward(_Bulk):
         per_sequence = {"scales": locate_scales, "resets": track.timeline.locate_reset}
         return reads | {name: Read(refs[name], locate, [0], 1) for name, locate in per_sequence.items() if name in refs}
 
-    def arrivals(self, step: Step) -> Iterator[Sequence[Arrival]]:
+    def arrivals(self, step: Step) -> Iterator[Sequence[Sequence[Arrival]]]:
         self._await(step)
         sums, fetched = _pipeline(
             functools.partial(self._load_fragment, step),
@@ -197,15 +197,17 @@ class BulkForward(_Bulk):
             ahead=min(_AHEAD, 18 // self._geometry.groups),  # as the sums leave registers
             then=lambda: _fetch(list(map(self._reads, self.streams[0])), step),
         )
-        arrivals, downs = [], self._downs()
-        for number, words in enumerate(fetched):
+        downs = self._downs()
+
+        def arrive(number: int, words: Mapping[str, Any]) -> Iterator[Arrival]:
             group, sequence = divmod(number, 2)
             tiles = range(group * GATES, (group + 1) * GATES)
             scales, (reset,) = words.get("scales"), words.get("resets", [None])
             for unit, inputs in enumerate(projection.decode(words["gates"], scales and 2 * scales)):
                 own = [sums[tile][2 * sequence + unit] for tile in tiles]
-                arrivals.append(Arrival(inputs, own, [downs[tile][unit] for tile in tiles], reset))
-        yield arrivals
+                yield Arrival(inputs, own, [downs[tile][unit] for tile in tiles], reset)
+
+        yield [list(arrive(*track)) for track in enumerate(fetched)]
 
     def share(self, stream: int, step: Step, h: Sequence[Lanes], up: Sequence[Lanes]) -> None:
         """A group is half of a left operand."""

@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Mapping, Sequence
-from itertools import islice
 from typing import NamedTuple
 
 import jax
@@ -106,9 +105,8 @@ def _recur(
         inputs["h0_largest"] = jnp.max(jnp.abs(inputs["h0"]), axis=1, keepdims=True, initial=1.0)
     outputs = {"y": layer.per_step(layer.hidden, out_dtype), "c": layer.per_sequence(), "h": layer.per_sequence()}
     if save:
-        outputs["saved_gates"] = layer.per_step(
-            GATES * layer.stored_hidden, jnp.float32 if layer.options.highest else jnp.float16
-        )
+        dtype = jnp.float32 if layer.options.highest else jnp.float16
+        outputs["saved_gates"] = layer.per_step(GATES * layer.stored_hidden, dtype)
         outputs["saved_cells"] = layer.per_step(layer.stored_hidden, jnp.float32)
 
     out = launch(functools.partial(_kernel, schedule), layer, "lstm_forward", inputs, outputs, shared)
@@ -130,16 +128,17 @@ def _kernel(make_schedule: type[ForwardSchedule], layer: Layer, refs: Mapping[st
     tracks: list[Track] = jax.tree.leaves(schedule.streams)
     first_downs = {timeline: _first_down(timeline, refs) for timeline in dict.fromkeys(t.timeline for t in tracks)}
 
-    def advance(stream: int, step: Step, states: Sequence[_State], arrivals: Sequence[Arrival]) -> list[_State]:
-        remaining, steps = iter(arrivals), []
-        for track, state in zip(schedule.streams[stream], states, strict=True):
-            h_down = jnp.where(step == 0, first_downs[track.timeline], 1 / _H_UP) if "h0" in refs else 1 / _H_UP
-            steps.append(
-                [_step(*each, h_down, layer) for each in zip(islice(remaining, track.width), state.c, strict=True)]
-            )
-        cells = [each.new for track in steps for each in track]
+    def compute(step: Step, track: Track, state: _State, arrivals: Sequence[Arrival]) -> list[_Step]:
+        h_down = jnp.where(step == 0, first_downs[track.timeline], 1 / _H_UP) if "h0" in refs else 1 / _H_UP
+        return [_step(arrival, c, h_down, layer) for arrival, c in zip(arrivals, state.c, strict=True)]
+
+    def advance(
+        stream: int, step: Step, states: Sequence[_State], arrivals: Sequence[Sequence[Arrival]]
+    ) -> list[_State]:
+        computed = [compute(step, *each) for each in zip(schedule.streams[stream], states, arrivals, strict=True)]
+        cells = [each.new for track in computed for each in track]
         schedule.share(stream, step + 1, [each.tanh_c for each in cells], [each.o * _H_UP for each in cells])
-        return [_record(*each, refs, step) for each in zip(schedule.streams[stream], states, steps, strict=True)]
+        return [_record(*each, refs, step) for each in zip(schedule.streams[stream], states, computed, strict=True)]
 
     def run_step(step: Step, states: list[list[_State]]) -> list[list[_State]]:
         return [advance(n, step, states[n], arrivals) for n, arrivals in enumerate(schedule.arrivals(step))]

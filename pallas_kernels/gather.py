@@ -42,7 +42,7 @@ class Gather:
         self._weights = self._hold_weights()
         self._team = exchange.connect(place, refs)
 
-    def arrivals(self, step: Step) -> Iterator[Sequence[Arrival]]:
+    def arrivals(self, step: Step) -> Iterator[Sequence[Sequence[Arrival]]]:
         geometry, team = self.place.geometry, self._team
         streams = self._prefetcher.read(step)
         if not team.refills_late:
@@ -56,7 +56,7 @@ class Gather:
             sums = team.combine(partial_sums)
             downs: list[Lanes | float] = [row.down if geometry.slices == 1 else 1.0 for row in self._weights]
             resets = fetched.get("resets", [None] * geometry.cells)
-            yield [Arrival(inputs[n], sums[n :: geometry.cells], downs, resets[n]) for n in range(geometry.cells)]
+            yield [[Arrival(inputs[n], sums[n :: geometry.cells], downs, resets[n])] for n in range(geometry.cells)]
 
     def share(self, stream: int, step: Step, h: Sequence[Lanes], up: Sequence[Lanes]) -> None:
         planes = scaling.to_planes([h[0], h[-1]], [up[0], up[-1]], self.place.geometry.planes)

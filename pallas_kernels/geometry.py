@@ -13,7 +13,6 @@ GATES = 4  # i, f, g, o
 TILE = 8  # sequences in a tile: the columns of one tensor-core product
 GROUP = 8  # hidden units of a warp: with their gates, two products' worth of rows
 FRAGMENT = 32  # contraction length of one load from shared memory
-MAX_WEIGHT_REGISTERS = 128  # of a thread's 255; the cells and the operands need the rest
 
 
 def whole_groups(hidden: int) -> int:

@@ -22,6 +22,7 @@ from pallas_kernels.tiles import COLUMNS, DEPTH, Number, Tiles, span
 
 _RESIDENT = 2  # blocks on a multiprocessor, which hide each other's waits
 _LONGEST_CHAIN = 512  # stages that the tensor cores add up, rounding towards zero
+_ONE_UP = 2.0**scaling.TOP  # of the column of ones, which gives the bias's gradient
 _TILE_STAGES = 8  # what a tile's store costs, in stages
 
 
@@ -45,6 +46,15 @@ class Gradients(NamedTuple):
     b: Float[Array, "members parts directions gates"]
 
 
+class _Downs(NamedTuple):
+    """The scales of the cotangents' rows and their largest, and on top of that those of the input and of h."""
+
+    rows: Float[Array, "sets rows"]
+    top: Float[Array, "sets 1"]
+    x: Float[Array, "sets 1"]
+    h: Float[Array, "sets 1"]
+
+
 @dataclasses.dataclass(frozen=True)
 class _Sets:
     """Each part of each member's batch is a set of rows, padded to `rows`, and cut into `cuts` for its sum."""
@@ -59,15 +69,13 @@ class _Sets:
         """From `[members, _, _, ...]` to `[sets, rows, ...]`."""
         split = steps.reshape(*self._split_shape(), *steps.shape[3:]).swapaxes(1, 2)
         sets = split.reshape(self.shape[0] * self.parts, -1, *steps.shape[3:])
-        return jnp.pad(
-            sets, [(0, 0), (0, self.rows - sets.shape[1])] + [(0, 0)] * (sets.ndim - 2), constant_values=fill
-        )
+        padding = [(0, self.rows - sets.shape[1] if axis == 1 else 0) for axis in range(sets.ndim)]
+        return jnp.pad(sets, padding, constant_values=fill)
 
     def restore(self, sets: Float[Array, "sets rows columns"]) -> Float[Array, "members _ _ columns"]:
         members, outer, parts, inner = self._split_shape()
-        return (
-            sets[:, : outer * inner].reshape(members, parts, outer, inner, -1).swapaxes(1, 2).reshape(*self.shape, -1)
-        )
+        split = sets[:, : outer * inner].reshape(members, parts, outer, inner, -1)
+        return split.swapaxes(1, 2).reshape(*self.shape, -1)
 
     def _split_shape(self) -> tuple[int, int, int, int]:
         members, first, second = self.shape
@@ -94,37 +102,24 @@ def gradients(
     granule = math.lcm(cuts * DEPTH, tile_rows)
     sets = _Sets(steps.x_down.shape, parts, options.time_major, pl.cdiv(rows, granule) * granule, cuts)
 
-    source, previous = (sets.arrange(each, NOWHERE) for each in _locate(steps, options))
-    down = jnp.where(source == NOWHERE, 0.0, sets.arrange(dz_down.max(axis=1).reshape(sets.shape)))
-    down = jnp.maximum(down, scaling.SMALLEST)
-    top = down.max(axis=1, keepdims=True)
-    relative = jnp.where(source == NOWHERE, 0.0, down / top)
-    x_down = (relative * sets.arrange(steps.x_down)).max(axis=1, keepdims=True, initial=scaling.SMALLEST)
-    largest_h = jnp.ones(members) if steps.h0 is None else jnp.nanmax(jnp.abs(steps.h0), axis=(1, 2, 3), initial=1.0)
-    h_down, one_down = scaling.scales(largest_h.repeat(parts)[:, None].astype(jnp.float32))[1], 2.0**-scaling.TOP
-
-    factors = 1.0 / down, relative / x_down, relative / one_down, relative / h_down
+    table, downs = _scale_rows(sets, steps, dz_down, options)
     x, y, h0 = jax.tree.map(lambda array: array.reshape(-1, array.shape[-1]), (steps.x, steps.y, steps.h0))
-    dz, read = rescale(
-        Rows(*(each.reshape(source.size, -1) for each in (source, previous, *factors))),
-        Sources(dz, dz_down, x, y, h0),
-        widths,
-    )
+    dz, read = rescale(table, Sources(dz, dz_down, x, y, h0), widths)
 
-    dx = _by_input(dz, down.ravel(), w, widths, tile_rows, workers).reshape(members * parts, sets.rows, -1)
+    dx = _by_input(dz, downs.rows.ravel(), w, widths, tile_rows, workers).reshape(members * parts, sets.rows, -1)
     sums = _by_weights(dz, read, sets, widths, tile_rows, workers)
     sums = sums.reshape(members * parts, cuts, directions, -1, GATES, 2, widths.x + widths.h).sum(axis=1)
     sums = sums.swapaxes(2, 3).reshape(members * parts, directions, GATES, -1, widths.x + widths.h)[:, :, :, :hidden]
 
     def gradient(start: int, count: int, down: Any) -> Array:
-        unscaled = sums[..., start : start + count].reshape(members * parts, -1) * down * top
+        unscaled = sums[..., start : start + count].reshape(members * parts, -1) * down * downs.top
         return unscaled.reshape(members, parts, directions, gates, count)
 
     return Gradients(
         sets.restore(dx[..., :width]).astype(steps.x.dtype),
-        gradient(0, width, x_down),
-        gradient(widths.x, hidden, h_down),
-        gradient(width, 1, one_down)[..., 0],
+        gradient(0, width, downs.x),
+        gradient(widths.x, hidden, downs.h),
+        gradient(width, 1, 1 / _ONE_UP)[..., 0],
     )
 
 
@@ -133,6 +128,24 @@ def _cuts(stages: int, count: int, workers: int) -> int:
     fewest = pl.cdiv(stages, _LONGEST_CHAIN)
     options = range(fewest, fewest + min(stages, workers))
     return min(options, key=lambda cuts: pl.cdiv(cuts * count, workers) * (pl.cdiv(stages, cuts) + _TILE_STAGES))
+
+
+def _scale_rows(
+    sets: _Sets, steps: Steps, dz_down: Float[Array, "steps groups"], options: Options
+) -> tuple[Rows, _Downs]:
+    """The table for `rescale`, and what undoes its factors."""
+    source, previous = (sets.arrange(each, NOWHERE) for each in _locate(steps, options))
+    down = jnp.where(source == NOWHERE, 0.0, sets.arrange(dz_down.max(axis=1).reshape(sets.shape)))
+    down = jnp.maximum(down, scaling.SMALLEST)
+    top = down.max(axis=1, keepdims=True)
+    relative = jnp.where(source == NOWHERE, 0.0, down / top)
+    x_down = (relative * sets.arrange(steps.x_down)).max(axis=1, keepdims=True, initial=scaling.SMALLEST)
+    largest_h = jnp.ones(len(steps.x), jnp.float32)
+    if steps.h0 is not None:
+        largest_h = jnp.nanmax(jnp.abs(steps.h0), axis=(1, 2, 3), initial=1.0)
+    h_down = scaling.scales(largest_h.repeat(sets.parts)[:, None])[1]
+    columns = source, previous, 1.0 / down, relative / x_down, relative * _ONE_UP, relative / h_down
+    return Rows(*(each.reshape(source.size, -1) for each in columns)), _Downs(down, top, x_down, h_down)
 
 
 def _locate(steps: Steps, options: Options) -> tuple[Int[Array, "members _ _"], Int[Array, "members _ _ directions"]]:
@@ -178,14 +191,14 @@ def _by_input(
 
     def windows(refs: Any, job: Number, step: Number) -> list[Ref]:
         (member, row, column), stage = locate(job), span(step, DEPTH)
-        return [plane.at[row, stage] for plane in refs[0]] + [plane.at[member, stage, column] for plane in refs[1]]
+        return [plane.at[row, stage] for plane in refs["dz"]] + [plane.at[member, stage, column] for plane in refs["w"]]
 
     def finish(refs: Any, out: Ref, job: Number, multiply: Any) -> None:
         member, row, column = locate(job)
-        sums = multiply() * product.stretch(tiles.load_vector(refs[3].at[member, column], 1), 1)
-        out[row, column] = sums * product.stretch(tiles.load_vector(refs[2].at[row], 0), 0)
+        sums = multiply() * product.stretch(tiles.load_vector(refs["w_down"].at[member, column], 1), 1)
+        out[row, column] = sums * product.stretch(tiles.load_vector(refs["down"].at[row], 0), 0)
 
-    operands = dz, scaling.split(w * w_up[:, None], len(dz)), down, w_down
+    operands = {"dz": dz, "w": scaling.split(w * w_up[:, None], len(dz)), "down": down, "w_down": w_down}
     return _launch("lstm_dx", product, operands, (rows, column_tiles * COLUMNS), workers, windows, finish)
 
 
@@ -208,14 +221,14 @@ def _by_weights(
         direction, stage = divide(row, widths.gates // tile_rows)[0], span(cut * steps + step, DEPTH)
         column += jnp.where(column < widths.x // COLUMNS, 0, direction * (widths.h // COLUMNS))
         left, right = span(row, tile_rows), span(column, COLUMNS)
-        return [plane.at[stage, left] for plane in refs[0]] + [plane.at[stage, right] for plane in refs[1]]
+        return [plane.at[stage, left] for plane in refs["dz"]] + [plane.at[stage, right] for plane in refs["read"]]
 
     def finish(_: Any, out: Ref, job: Number, multiply: Any) -> None:
         row, column = divide(job, column_tiles)
         out[span(row, tile_rows), span(column, COLUMNS)] = multiply()
 
     shape = rows // (steps * DEPTH) * gates, column_tiles * COLUMNS
-    return _launch("lstm_dw", product, (dz, read), shape, workers, windows, finish)
+    return _launch("lstm_dw", product, {"dz": dz, "read": read}, shape, workers, windows, finish)
 
 
 def _launch(

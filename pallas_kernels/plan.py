@@ -7,18 +7,9 @@ import math
 from collections.abc import Iterable, Iterator
 from typing import Literal, NamedTuple
 
-from pallas_kernels.geometry import (
-    FRAGMENT,
-    GATES,
-    GROUP,
-    MAX_WEIGHT_REGISTERS,
-    TILE,
-    BulkGeometry,
-    Device,
-    Geometry,
-    RegisterGeometry,
-)
+from pallas_kernels.geometry import FRAGMENT, GATES, GROUP, TILE, BulkGeometry, Device, Geometry, RegisterGeometry
 
+_MAX_WEIGHT_REGISTERS = 128  # of a thread's 255; the cells and the operands need the rest
 _MAX_CLUSTER = 16  # blocks
 _MAX_WEIGHT_BYTES = 220 << 10  # of a block's shared memory
 _BULK_FROM = 257  # hidden units: below that, small clusters serve any batch as fast
@@ -41,8 +32,26 @@ class _Cycles(NamedTuple):
     depth: float  # its waits for operands, for each unit
 
 
-_FORWARD = _Cycles(150, 2.8, {"block": 0, "cluster": 200, "wide": 800, "bulk": 2400}, 0.35, 1.0, 1, 450, 0.0)
-_BACKWARD = _Cycles(430, 3.3, {"block": 200, "cluster": 200, "wide": 620, "bulk": 2400}, 0.3, 1.6, GATES, 600, 5.5)
+_FORWARD = _Cycles(
+    cells=150,
+    register=2.8,
+    latency={"block": 0, "cluster": 200, "wide": 800, "bulk": 2400},
+    sent=0.35,
+    posted=1.0,
+    operands=1,
+    group=450,
+    depth=0.0,
+)
+_BACKWARD = _Cycles(
+    cells=430,
+    register=3.3,
+    latency={"block": 200, "cluster": 200, "wide": 620, "bulk": 2400},
+    sent=0.3,
+    posted=1.6,
+    operands=GATES,
+    group=600,
+    depth=5.5,
+)
 _COSTS = {"forward": _FORWARD, "saving": _FORWARD._replace(cells=200), "backward": _BACKWARD}
 _COMBINE = 30  # the slices' barrier, and again each of their tiles
 _PRODUCT = 2.4  # a warp's product with weights from shared memory, when at least four warps share the block
@@ -109,7 +118,7 @@ def _wide(hidden: int, planes: int) -> Iterator[RegisterGeometry]:
     for slices, tiles in itertools.product((4, 8), (1, 2)):
         blocks = _blocks(hidden, GROUP * 8 // slices, FRAGMENT * slices)
         geometry = RegisterGeometry("wide", blocks, 2, slices, tiles, 1, planes)
-        if tiles == 1 or geometry.weight_registers < MAX_WEIGHT_REGISTERS:  # a second tile needs more registers
+        if tiles == 1 or geometry.weight_registers < _MAX_WEIGHT_REGISTERS:  # a second tile needs more registers
             yield geometry
 
 
@@ -121,7 +130,7 @@ def _bulk(hidden: int) -> Iterator[BulkGeometry]:
 def _fits(geometry: Geometry) -> bool:
     """Whether a block has room for its weights. Past 256 threads, each has fewer registers."""
     if isinstance(geometry, RegisterGeometry):
-        return geometry.weight_registers * max(256, geometry.threads) <= MAX_WEIGHT_REGISTERS * 256
+        return geometry.weight_registers * max(256, geometry.threads) <= _MAX_WEIGHT_REGISTERS * 256
     return 2 * GATES * geometry.units * geometry.hidden <= _MAX_WEIGHT_BYTES
 
 

@@ -68,8 +68,8 @@ class Schedule(Protocol):
 class ForwardSchedule(Schedule, Protocol):
     def __init__(self, layer: Layer, refs: Mapping[str, Ref]) -> None: ...
 
-    def arrivals(self, step: Step) -> Iterator[Sequence[Arrival]]:
-        """For each stream in turn, what its cells get."""
+    def arrivals(self, step: Step) -> Iterator[Sequence[Sequence[Arrival]]]:
+        """For each stream in turn, what the cells of each track get."""
 
     def share(self, stream: int, step: Step, h: Sequence[Lanes], up: Sequence[Lanes]) -> None:
         """Gives the team the h that `step` starts from: for each cell, `h` times `up`."""
