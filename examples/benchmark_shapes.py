@@ -8,8 +8,8 @@ import numpy as np
 # The H100 SXM's data sheet: memory bandwidth, and dense float16 products, which have TF32's mantissa.
 BYTES_PER_SECOND = 3.35e12
 OPERATIONS_PER_SECOND = 989e12
-# The shortest step measured for a recurrence on that card, at hidden size 64.
-SECONDS_PER_STEP = 0.24e-6
+# The shortest step measured for a recurrence on that card, at hidden size 32.
+SECONDS_PER_STEP = 0.14e-6
 
 
 @dataclasses.dataclass(frozen=True)

@@ -129,7 +129,7 @@ class Case:
         make = peers.JAX_PEERS["jax-lstm-xla" if reference else name.partition("+")[0]]
         try:
             peer = make(self.shape, "highest" if reference else self.precision)
-            parameters = peer.pack(peers.make_weights(self.shape, functools.partial(np.empty, dtype=np.float32)))
+            parameters = peer.pack(peers.make_weights(self.shape, functools.partial(np.zeros, dtype=np.float32)))
             x, *dy = (jax.ShapeDtypeStruct(sizes, self._dtype(name)) for sizes in self._data_shapes())
             # Tracing holds Python's lock, so only the compiler's part gains from threads.
             lowered = jax.jit(peer.train if self.train else peer.forward).lower(

@@ -3,6 +3,8 @@ from pathlib import Path
 
 # PyTorch, onnxruntime and the tests' subprocesses share the GPU with this process.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+# The interpreter needs a thread for each warpgroup of a team, however few cores there are.
+os.environ.setdefault("PJRT_NPROC", "16")
 os.environ.setdefault("KERAS_BACKEND", "jax")
 
 import jax

@@ -4,6 +4,7 @@ import jax.numpy as jnp
 import pytest
 from interpreter import interpreted
 from layers import Case
+from schedules import name
 
 from pallas_kernels import projection
 from pallas_kernels.geometry import BulkGeometry, RegisterGeometry
@@ -26,6 +27,11 @@ def check(case, tolerance):
 @pytest.mark.parametrize("case", CASES, ids=str)
 def test_a_single_block(case):
     check(case, 1e-6 if case.highest else 1e-3)
+
+
+@pytest.mark.parametrize("geometry", [RegisterGeometry("cluster", 2, 1), BulkGeometry(2, 1, 2)], ids=name)
+def test_two_blocks_exchange_their_results(geometry):
+    check(Case(geometry, geometry.hidden - 2, batch=3, steps=3, direction="reverse"), 1e-3)
 
 
 @pytest.mark.parametrize(("cells", "dtype"), [(1, jnp.float32), (2, jnp.float16)])
