@@ -8,14 +8,14 @@ from jax_lstm._activations import Activation as Activation
 from jax_lstm._config import LSTMConfig as LSTMConfig
 from jax_lstm._importers.flax import from_flax as from_flax
 from jax_lstm._importers.keras import from_keras as from_keras
+from jax_lstm._importers.onnx.api import list_onnx as list_onnx
+from jax_lstm._importers.onnx.api import load_onnx as load_onnx
+from jax_lstm._importers.onnx.listing import OnnxStack as OnnxStack
+from jax_lstm._importers.onnx.recurrent import onnx_lstm as onnx_lstm
 from jax_lstm._importers.torch import from_torch as from_torch
 from jax_lstm._importers.torch import to_torch as to_torch
 from jax_lstm._lstm import explain as explain
 from jax_lstm._lstm import lstm as lstm
-from jax_lstm._onnx_files import OnnxStack as OnnxStack
-from jax_lstm._onnx_files import list_onnx as list_onnx
-from jax_lstm._onnx_files import load_onnx as load_onnx
-from jax_lstm._onnx_operator import onnx_lstm as onnx_lstm
 from jax_lstm._weights import LayerWeights as LayerWeights
 from jax_lstm._weights import LSTMWeights as LSTMWeights
 

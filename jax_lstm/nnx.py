@@ -11,7 +11,8 @@ from jaxtyping import Array, ArrayLike, Bool, Float
 from jax_lstm import _lstm, _modules
 from jax_lstm._arguments import Implementation, Lengths, Precision
 from jax_lstm._config import LSTMConfig
-from jax_lstm._onnx_files import OnnxSource, load_onnx
+from jax_lstm._importers.onnx.api import load_onnx
+from jax_lstm._importers.onnx.listing import OnnxSource
 from jax_lstm._weights import Carry, LayerWeights, LSTMWeights, check_weights
 
 __all__ = ["LSTM"]

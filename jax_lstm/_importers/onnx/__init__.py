@@ -1,1 +1,1 @@
-"""The ONNX reader. It is imported on first use, since it loads onnx and onnx-ir."""
+"""Everything ONNX. `api`, `listing` and `recurrent` are imported with the package, and the rest on first use."""

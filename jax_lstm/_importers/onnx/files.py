@@ -10,7 +10,7 @@ import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
 from jax_lstm._importers.onnx.limits import Budget
-from jax_lstm._onnx_files import OnnxSource
+from jax_lstm._importers.onnx.listing import OnnxSource
 
 _LARGE_FILE = 32 * 2**20
 _LFS_POINTER = b"version https://git-lfs"

@@ -12,7 +12,7 @@ from jax_lstm._importers.arrays import as_numpy
 from jax_lstm._importers.onnx.constants import Constants, TensorType
 from jax_lstm._importers.onnx.graph import QUANTIZED_LSTM, Depends, Node, Value
 from jax_lstm._importers.onnx.operators import MOVES, Unevaluable
-from jax_lstm._onnx_operator import is_batch_major, operator_config, operator_layer
+from jax_lstm._importers.onnx.recurrent import is_batch_major, operator_config, operator_layer
 from jax_lstm._weights import LayerWeights
 
 _WEIGHTS = {"W": 1, "R": 2, "B": 3, "P": 7}

@@ -15,8 +15,8 @@ from jax_lstm._importers.onnx.files import ModelFile
 from jax_lstm._importers.onnx.graph import LSTM_OPERATORS, QUANTIZED_LSTM, Depends, Graph, Node, Value
 from jax_lstm._importers.onnx.layers import BYTES_PER_PYTHON_NUMBER, Layer
 from jax_lstm._importers.onnx.limits import Budget
+from jax_lstm._importers.onnx.listing import OnnxSource, OnnxStack
 from jax_lstm._importers.onnx.rearrangement import REARRANGING, data_inputs, why_not_rearranged
-from jax_lstm._onnx_files import OnnxSource, OnnxStack
 from jax_lstm._weights import LSTMWeights
 
 _SHARED = ("hidden_size", "direction", "peepholes", "activations", "clip", "input_forget")

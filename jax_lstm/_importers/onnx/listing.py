@@ -1,11 +1,10 @@
-"""The public functions that read ONNX files. They import the reader when called."""
+"""What the public functions take and return. Nothing here needs the onnx package."""
 
 import dataclasses
 import os
 from typing import TYPE_CHECKING
 
 from jax_lstm._config import Direction
-from jax_lstm._weights import LSTMWeights
 
 if TYPE_CHECKING:
     import onnx
@@ -40,22 +39,3 @@ class OnnxStack:
         parts += [f"given {' and '.join(self.runtime_inputs)} at run time"] * bool(self.runtime_inputs)
         parts += [self.boundary] * bool(self.boundary)
         return f"{self.node!r}: {'; '.join(parts)}"
-
-
-def load_onnx(path_or_model_proto: OnnxSource, node: str | None = None) -> LSTMWeights:
-    """Reads a stack of LSTM layers from an ONNX model, without running the model.
-
-    Args:
-        path_or_model_proto: An ONNX file, with its external data in its folder, or an `onnx.ModelProto`.
-        node: The name of the stack's first node, from `list_onnx`. `None` takes the only stack.
-    """
-    from jax_lstm._importers.onnx import stacks
-
-    return stacks.load(path_or_model_proto, node)
-
-
-def list_onnx(path_or_model_proto: OnnxSource) -> list[OnnxStack]:
-    """Describes every stack of LSTM layers in an ONNX model, in the model's order. Without one, it is empty."""
-    from jax_lstm._importers.onnx import stacks
-
-    return stacks.describe_all(path_or_model_proto)
