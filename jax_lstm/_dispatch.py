@@ -14,9 +14,8 @@ import pallas_kernels
 from jax_lstm._activations import STANDARD_ACTIVATIONS
 from jax_lstm._arguments import LIBRARIES, Implementation
 from jax_lstm._config import LSTMConfig
-from jax_lstm._fused import fused_layer
-from jax_lstm._passes import Launch
 from jax_lstm._scan import scan_layer
+from jax_lstm._transforms import Launch, fused_layer
 from jax_lstm._weights import Carry, LayerWeights
 
 # Up to this many steps, loading the weights on chip costs more than keeping them there saves.

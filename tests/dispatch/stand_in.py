@@ -8,8 +8,7 @@ import jax.numpy as jnp
 import pytest
 
 import pallas_kernels
-from jax_lstm import _passes
-from jax_lstm._fused import fused_layer
+from jax_lstm._transforms import fused_layer, passes
 
 
 class StandIn:
@@ -25,7 +24,7 @@ class StandIn:
     def install(self, monkeypatch):
         monkeypatch.setattr(pallas_kernels, "forward", self.forward)
         monkeypatch.setattr(pallas_kernels, "backward", self.backward)
-        monkeypatch.setattr(_passes._on_gpu, "bind", lambda array: array)
+        monkeypatch.setattr(passes, "on_gpu", lambda array: array)
 
     def forward(self, w, r, b, x, carry, lengths, resets, *, options, out_dtype, save):
         assert w.dtype == r.dtype == b.dtype == jnp.float32

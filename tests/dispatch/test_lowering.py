@@ -63,3 +63,9 @@ def test_with_automatic_axes_the_compiler_lowers_the_kernels_of_one_shard(monkey
 def test_running_the_kernels_on_a_cpu_is_refused_with_a_remedy(function):
     with pytest.raises(ValueError, match=r'no NVIDIA GPU. Pass implementation="xla"'):
         function(jax.device_put(problem(), jax.devices("cpu")[0]))
+
+
+@pytest.mark.parametrize(("batch", "can_stall"), [(8, False), (2048, True)])
+def test_the_fallback_is_lowered_only_where_a_pass_can_stall(batch, can_stall):
+    text = lower(solve, problem(hidden=512, batch=batch, steps=3, direction="forward", extras=()))
+    assert ("dot_general" in text) == ("stablehlo.while" in text) == can_stall

@@ -8,9 +8,9 @@ from jax._src.config import _check_vma
 from jax._src.core import remove_explicit_mesh_axis_names
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
-from jaxtyping import Array, PyTree, Shaped
+from jaxtyping import Array, Shaped
 
-type Arrays = PyTree[Shaped[Array, "..."]]
+from jax_lstm._transforms.axes import Arrays
 
 # The identity, typed as if its result were the same on every device. `lax.pcast` only casts the other way.
 _forget_varying = Primitive("forget_varying")

@@ -12,7 +12,7 @@ from jax.extend.core import ClosedJaxpr, Primitive, jaxpr_as_fun
 from jax.interpreters import ad, batching, mlir
 from jaxtyping import Array, PyTree
 
-from jax_lstm._mesh_types import Arrays
+from jax_lstm._transforms.axes import Arrays
 
 type Rule = Callable[[int, PyTree[bool], Arrays], Arrays]
 """From the mapped axis's size, which arrays have it and the arrays, to outputs. The axis is the first in both."""

@@ -1,0 +1,82 @@
+"""What a layer on the kernels reads and writes, whatever its cell."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+from jax.typing import DTypeLike
+from jaxtyping import Array, Bool, Float, Int
+
+import pallas_kernels
+from jax_lstm._config import LSTMConfig
+from jax_lstm._transforms.axes import SUMMED, Groups, RowAxes
+
+type States = tuple[Float[Array, "*ensemble directions batch hidden"], ...]
+"""A layer's carry, with h last."""
+type Outputs = tuple[States, Float[Array, "*ensemble batch time output"]]
+
+
+class Weights(NamedTuple):
+    """A layer's weights. `extra` is what its cell has besides, if anything."""
+
+    w: Float[Array, "*ensemble directions gates input"]
+    r: Float[Array, "*ensemble directions gates hidden"]
+    b: Float[Array, "*ensemble directions gates"]
+    extra: Float[Array, "*ensemble directions extra"] | None
+
+
+class Inputs(NamedTuple):
+    """What a layer reads. With `time_major`, time and batch change places."""
+
+    x: Float[Array, "*ensemble batch time input"]
+    weights: Weights
+    carry: States | None
+    lengths: Int[Array, "*ensemble batch"] | None
+    resets: Bool[Array, "*ensemble batch time"] | None
+
+
+class Tape(NamedTuple):
+    """What the forward pass leaves for the backward pass."""
+
+    saved: pallas_kernels.Saved | None
+    stalled: Bool[Array, "*ensemble batch"] | None
+
+
+@dataclasses.dataclass(frozen=True)
+class Launch:
+    """All that is static about a layer on the kernels.
+
+    A `portable` one takes the scan wherever the kernels cannot serve. Its batch is `batch_axes` adjacent axes.
+    """
+
+    config: LSTMConfig
+    options: pallas_kernels.Options
+    out_dtype: DTypeLike
+    portable: bool
+    batch_axes: int = 1
+
+    @property
+    def groups(self) -> Groups:
+        return Groups(0, self.batch_axes, self.batch_axes)
+
+    @property
+    def row_axis(self) -> int:
+        return 1 if self.options.time_major else 0
+
+    @property
+    def input_axes(self) -> RowAxes:
+        axes: Any = (self.row_axis, None, 1, 0, self.row_axis)
+        return Inputs(*axes)
+
+    @property
+    def output_axes(self) -> RowAxes:
+        return 1, self.row_axis
+
+    @property
+    def gradient_axes(self) -> RowAxes:
+        axes: Any = (self.row_axis, SUMMED, 1, None, None)
+        return Inputs(*axes)
+
+    @property
+    def tape_axes(self) -> RowAxes:
+        axes: Any = (self.row_axis, 0)
+        return Tape(*axes)

@@ -1,0 +1,44 @@
+"""One layer on the kernels."""
+
+import dataclasses
+import functools
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int, PyTree
+
+from jax_lstm._transforms.derivatives import differentiable
+from jax_lstm._transforms.early_vmap import with_early_vmap
+from jax_lstm._transforms.launch import Inputs, Launch, Outputs, States, Weights
+from jax_lstm._transforms.sharding import align
+from jax_lstm._transforms.vmap import fold
+from jax_lstm._weights import LayerWeights
+
+
+@functools.partial(jax.jit, static_argnames="launch")
+def fused_layer(
+    layer: LayerWeights,
+    x: Float[Array, "_ _ input"],
+    carry: States | None,
+    seq_lengths: Int[Array, " batch"] | None,
+    resets: Bool[Array, "_ _"] | None,
+    *,
+    launch: Launch,
+) -> Outputs:
+    """Run a layer on the kernels. Being jitted, layers of the same shapes are traced and lowered once."""
+    weights = Weights(layer.w, layer.r, layer.b, layer.p)
+    weights, carry = jax.tree.map(lambda array: array.astype(jnp.float32), (weights, carry))
+    return _mappable(launch, Inputs(x, weights, carry, seq_lengths, resets))
+
+
+def _mappable(launch: Launch, inputs: Inputs) -> Outputs:
+    """Under `grad` of `vmap`, calls that share their weights are one batch, with one sum for the weights' gradient."""
+    layer = functools.partial(differentiable, launch)
+
+    def rule(size: int, mapped: PyTree[bool], inputs: Inputs) -> Outputs:
+        if any(mapped.weights) or size == 0:
+            return jax.vmap(layer, (jax.tree.map(lambda has_axis: 0 if has_axis else None, mapped),))(inputs)
+        wider = functools.partial(_mappable, dataclasses.replace(launch, batch_axes=launch.batch_axes + 1))
+        return fold(wider, launch.input_axes, launch.output_axes, size, mapped, inputs)
+
+    return with_early_vmap(layer, rule, align(launch.input_axes, launch.batch_axes, inputs))

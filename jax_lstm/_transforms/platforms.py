@@ -1,0 +1,34 @@
+"""Where a traced call will run is known only when it is lowered."""
+
+from collections.abc import Callable
+from typing import NoReturn
+
+import jax
+from jax.extend.core import Primitive
+from jax.interpreters import mlir
+from jaxtyping import Array, Shaped
+
+from jax_lstm._transforms.launch import Launch
+
+
+def by_platform[T](launch: Launch, kernels: Callable[[], T], elsewhere: Callable[[], T]) -> T:
+    """`kernels()`, or for a portable launch `elsewhere()` if the call is compiled for another device."""
+    return jax.lax.platform_dependent(cuda=kernels, default=elsewhere) if launch.portable else kernels()
+
+
+def on_gpu(array: Shaped[Array, "*shape"]) -> Shaped[Array, "*shape"]:
+    """The identity, which refuses with a remedy to be lowered for any other device."""
+    return _on_gpu.bind(array)
+
+
+def _refuse(*_: object) -> NoReturn:
+    raise ValueError(
+        'implementation="mosaic" cannot run this call: it is compiled for a device that is no NVIDIA GPU. '
+        'Pass implementation="xla" or None.'
+    )
+
+
+_on_gpu = Primitive("on_gpu")
+_on_gpu.def_abstract_eval(lambda array: array)
+mlir.register_lowering(_on_gpu, _refuse)
+mlir.register_lowering(_on_gpu, lambda _, array: [array], platform="cuda")
