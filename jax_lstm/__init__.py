@@ -1,11 +1,15 @@
-"""A fast LSTM for JAX and Flax, on Pallas kernels for NVIDIA GPUs."""
+"""A fast LSTM and GRU for JAX and Flax, on Pallas kernels for NVIDIA GPUs."""
 
 import importlib as _importlib
 import types as _types
 import typing as _typing
 
 from jax_lstm._activations import Activation as Activation
+from jax_lstm._config import GRUConfig as GRUConfig
 from jax_lstm._config import LSTMConfig as LSTMConfig
+from jax_lstm._functions import explain as explain
+from jax_lstm._functions import gru as gru
+from jax_lstm._functions import lstm as lstm
 from jax_lstm._importers.flax import from_flax as from_flax
 from jax_lstm._importers.keras import from_keras as from_keras
 from jax_lstm._importers.onnx.api import list_onnx as list_onnx
@@ -14,8 +18,7 @@ from jax_lstm._importers.onnx.listing import OnnxStack as OnnxStack
 from jax_lstm._importers.onnx.recurrent import onnx_lstm as onnx_lstm
 from jax_lstm._importers.torch import from_torch as from_torch
 from jax_lstm._importers.torch import to_torch as to_torch
-from jax_lstm._lstm import explain as explain
-from jax_lstm._lstm import lstm as lstm
+from jax_lstm._weights import GRUWeights as GRUWeights
 from jax_lstm._weights import LayerWeights as LayerWeights
 from jax_lstm._weights import LSTMWeights as LSTMWeights
 

@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
 import jax
@@ -12,7 +12,7 @@ from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
-from jax_lstm._config import LSTMConfig
+from jax_lstm._config import Config
 from jax_lstm._weights import Carry
 
 type Precision = str | lax.Precision | None
@@ -73,37 +73,59 @@ def as_input(x: ArrayLike, time_major: bool, features: int | None) -> Float[Arra
     return x
 
 
-def carry_shape(config: LSTMConfig, batch: int) -> tuple[int, int, int]:
-    return config.num_layers * config.directions, batch, config.hidden_size
+def state_shapes(config: Config, batch: int) -> list[tuple[int, int, int]]:
+    return [(config.num_layers * config.directions, batch, size) for size in config.state_sizes]
 
 
-def default_carry(config: LSTMConfig, batch: int, dtype: DTypeLike) -> Carry:
+def default_carry(config: Config, batch: int, dtype: DTypeLike) -> Carry:
     """The config's constant initial state for a batch, or zeros."""
-    shape = carry_shape(config, batch)
-    if config.initial_carry is None:
-        return jnp.zeros(shape, dtype), jnp.zeros(shape, dtype)
-    c, h = (np.asarray(state, dtype) for state in config.initial_carry)
-    for rows in (c.shape[1], h.shape[1]):
-        if batch and rows not in (1, batch):
+    shapes = state_shapes(config, batch)
+    if config.initial_carry is None or batch == 0:
+        return tuple(jnp.zeros(shape, dtype) for shape in shapes)
+    states = [np.asarray(state, dtype) for state in config.to_states(config.initial_carry)]
+    for rows in (state.shape[1] for state in states):
+        if rows not in (1, batch):
             raise ValueError(
                 f"The model's own initial state has {rows} different rows, so it needs a batch of {rows}, "
                 f"got {batch}. Pass initial_carry to run another batch size."
             )
-    return jnp.broadcast_to(c[:, :batch], shape), jnp.broadcast_to(h[:, :batch], shape)
+    return tuple(map(jnp.broadcast_to, states, shapes))
 
 
-def as_carry(carry: Carry | None, config: LSTMConfig, batch: int, dtype: DTypeLike) -> Carry | None:
-    """The initial carry, or `None` for zeros."""
+def as_carry(carry: Any, config: Config, batch: int, dtype: DTypeLike) -> Carry | None:
+    """The initial carry as a tuple of states, or `None` for zeros. A state of one row serves every row."""
     if carry is None:
         return None if config.initial_carry is None else default_carry(config, batch, dtype)
-    shape = carry_shape(config, batch)
-    expected = f"initial_carry must be a pair (c, h), each [layers * directions, batch, hidden] = {shape}"
-    if not isinstance(carry, tuple | list) or len(carry) != 2 or any(state is None for state in carry):
-        raise TypeError(f"{expected}, got {jax.tree.map(np.shape, carry)} in a {type(carry).__name__}.")
-    c, h = (as_floats("initial_carry", state, dtype) for state in carry)
-    if c.shape != shape or h.shape != shape:
-        raise ValueError(f"{expected}, got {c.shape} and {h.shape}.")
-    return c, h
+    shapes = state_shapes(config, batch)
+    form = "a pair (c, h), each" if len(shapes) > 1 else "h alone,"
+    sizes = " and ".join(map(str, dict.fromkeys(shapes)))
+    expected = f"initial_carry must be {form} [layers * directions, batch or 1, its width] = {sizes}"
+
+    def refuse(remedy: str = "") -> TypeError:
+        return TypeError(f"{expected}, got {jax.tree.map(np.shape, carry)} in a {type(carry).__name__}.{remedy}")
+
+    if len(shapes) > 1 and not isinstance(carry, tuple | list):
+        raise refuse()
+    given = config.to_states(carry)
+    if any(_may_be_a_carry(state, len(shapes)) for state in given):
+        raise refuse(
+            " If these are Flax's carries, one for each layer and direction, stack them: "
+            "jax.tree.map(lambda *states: jnp.stack(states), *carries)."
+        )
+    if len(given) != len(shapes) or any(state is None or isinstance(state, Mapping) for state in given):
+        raise refuse()
+    states = [as_floats("initial_carry", state, dtype) for state in given]
+    if any(state.shape not in (shape, (shape[0], 1, shape[2])) for state, shape in zip(states, shapes, strict=True)):
+        raise ValueError(f"{expected}, got {' and '.join(str(state.shape) for state in states)}.")
+    return tuple(map(jnp.broadcast_to, states, shapes))
+
+
+def _may_be_a_carry(state: Any, states: int) -> bool:
+    """Whether what stands for one state is a sequence of arrays that could mean something else than their stack."""
+    if not isinstance(state, tuple | list) or not any(np.ndim(leaf) for leaf in jax.tree.leaves(state)):
+        return False
+    # A pair in c's place may be one layer's (c, h), and any sequence in a lone h's place an LSTM's carry.
+    return states in (1, len(state))
 
 
 def _on_host(value: Any) -> np.ndarray | None:

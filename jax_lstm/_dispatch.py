@@ -13,7 +13,7 @@ from jaxtyping import Array, Bool, Float, Int
 import pallas_kernels
 from jax_lstm._activations import STANDARD_ACTIVATIONS
 from jax_lstm._arguments import LIBRARIES, Implementation
-from jax_lstm._config import LSTMConfig
+from jax_lstm._config import Config, GRUConfig
 from jax_lstm._scan import scan_layer
 from jax_lstm._transforms import Launch, fused_layer
 from jax_lstm._weights import Carry, LayerWeights
@@ -54,7 +54,7 @@ type Choice = Scan | Kernels
 
 
 def choose(
-    config: LSTMConfig,
+    config: Config,
     x: Float[Array, "batch time input"],
     *,
     time_major: bool,
@@ -90,7 +90,7 @@ def choose(
 def run_layer(
     choice: Choice,
     layer: LayerWeights,
-    config: LSTMConfig,
+    config: Config,
     x: Float[Array, "batch time input"],
     carry: Carry | None,
     seq_lengths: Int[Array, " batch"] | None,
@@ -130,8 +130,11 @@ def _gpu_refusal(gpus: list[jax.Device]) -> str | None:
     return None
 
 
-def _cell_refusal(config: LSTMConfig) -> str | None:
+def _cell_refusal(config: Config) -> str | None:
+    if isinstance(config, GRUConfig):
+        return "the kernels do not compute a GRU"
     extras = {
+        "a projection": config.proj_size is not None,
         "peepholes": config.peepholes,
         "other activations": any(triple != STANDARD_ACTIVATIONS for triple in config.activations or ()),
         "clip": config.clip is not None,

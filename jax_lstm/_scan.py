@@ -8,8 +8,8 @@ from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int
 
-from jax_lstm._activations import STANDARD_ACTIVATIONS
-from jax_lstm._config import LSTMConfig
+from jax_lstm._cells import STEPS
+from jax_lstm._config import Config
 from jax_lstm._weights import Carry, LayerWeights, state_dtype
 
 # What one direction reads at a step: its projected input, which rows are real, and which start a segment.
@@ -20,7 +20,7 @@ type _Step = tuple[Float[Array, "*time batch gates"], _Mask, _Mask]
 @functools.partial(jax.jit, static_argnames=("config", "time_major", "highest", "out_dtype"))
 def scan_layer(
     layer: LayerWeights,
-    config: LSTMConfig,
+    config: Config,
     x: Float[Array, "batch time input"],
     carry: Carry | None,
     seq_lengths: Int[Array, " batch"] | None,
@@ -38,12 +38,12 @@ def scan_layer(
     if not time_major:
         x, resets = jax.tree.map(lambda array: array.swapaxes(0, 1), (x, resets))
     if carry is None:
-        carry = (jnp.zeros((config.directions, x.shape[1], config.hidden_size), dtype),) * 2
+        carry = tuple(jnp.zeros((config.directions, x.shape[1], size), dtype) for size in config.state_sizes)
     layer, x, carry, seq_lengths, resets = _shard_by_rows(layer, x, carry, seq_lengths, resets)
 
     real = None
     if seq_lengths is not None:
-        real = jnp.arange(len(x), dtype=seq_lengths.dtype)[:, None] < seq_lengths[None]
+        real = jnp.arange(x.shape[0], dtype=seq_lengths.dtype)[:, None] < seq_lengths[None]
         x = jnp.where(real[..., None], x, 0)
         resets = None if resets is None else resets & real
 
@@ -55,21 +55,18 @@ def scan_layer(
 
     # The directions are stacked a step at a time: stacking whole sequences would copy the largest array.
     steps = [direction_steps(w, reverse) for w, reverse in zip(layer.w, config.reverse, strict=True)]
-    recurrent = layer.r.mT
 
     def step(carry: Carry, directions: list[_Step]) -> tuple[Carry, Float[Array, "directions batch hidden"]]:
         projected, real, start = jax.tree.map(lambda *arrays: jnp.stack(arrays), *directions)
-        c, h = carry
         if start is not None:
-            c, h = jnp.where(start, 0, c), jnp.where(start, 0, h)
-        z = projected + jnp.matmul(h, recurrent, precision=precision) + layer.b[:, None]
-        new_c, new_h = _cell(config, z, c, layer.p)
+            carry = tuple(jnp.where(start, 0, state) for state in carry)
+        new = STEPS[config.cell](config, layer, projected, carry, precision)
         if real is None:
-            return (new_c, new_h), new_h
-        return (jnp.where(real, new_c, c), jnp.where(real, new_h, h)), jnp.where(real, new_h, 0)
+            return new, new[-1]
+        return jax.tree.map(functools.partial(jnp.where, real), new, carry), jnp.where(real, new[-1], 0)
 
     after_first, y = step(carry, jax.tree.map(lambda array: array[0], steps))
-    if len(x) == 1:
+    if x.shape[0] == 1:
         carry, y = after_first, y[None]
     else:
         # Under `shard_map`, a loop's carry must vary from the start over the mesh axes that a step makes it vary over.
@@ -77,8 +74,8 @@ def scan_layer(
         carry, y = lax.scan(step, carry, steps)
 
     y = jnp.concatenate([_flip(y[:, d], reverse) for d, reverse in enumerate(config.reverse)], axis=-1)
-    c, h = carry
-    return (c.astype(carry_dtype), h.astype(carry_dtype)), (y if time_major else y.swapaxes(0, 1)).astype(out_dtype)
+    carry = tuple(state.astype(carry_dtype) for state in carry)
+    return carry, (y if time_major else y.swapaxes(0, 1)).astype(out_dtype)
 
 
 def _shard_by_rows(
@@ -101,32 +98,3 @@ def _flip(sequence: Array, reverse: bool) -> Array:
 def _starts(resets: Bool[Array, "time batch"], reverse: bool) -> Bool[Array, "time batch"]:
     """Where a direction enters a new segment: running backwards, that is one step before each reset."""
     return jnp.pad(resets[1:], ((0, 1), (0, 0))) if reverse else resets
-
-
-def _cell(
-    config: LSTMConfig,
-    z: Float[Array, "directions batch gates"],
-    c: Float[Array, "directions batch hidden"],
-    peepholes: Float[Array, "directions peepholes"] | None,
-) -> Carry:
-    """The new `(c, h)` from the pre-activations and the old cell state."""
-
-    def activate(role: int, value: Array) -> Array:
-        functions = [triple[role] for triple in config.activations or [STANDARD_ACTIVATIONS]]
-        if len(set(functions)) == 1:
-            return functions[0](value)
-        return jnp.stack([function(value[direction]) for direction, function in enumerate(functions)])
-
-    def clip(value: Array) -> Array:
-        return value if config.clip is None else jnp.clip(value, -config.clip, config.clip)
-
-    def gate(value: Array, peephole: int, c: Array) -> Array:
-        if peepholes is not None:
-            value = value + jnp.split(peepholes[:, None], 3, axis=-1)[peephole] * c
-        return activate(0, clip(value))
-
-    z_i, z_f, z_g, z_o = jnp.split(z, 4, axis=-1)
-    i = gate(z_i, 0, c)
-    f = 1 - i if config.input_forget else gate(z_f, 1, c)
-    c = f * c + i * activate(1, clip(z_g))
-    return c, gate(z_o, 2, c) * activate(2, c)

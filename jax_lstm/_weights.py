@@ -1,59 +1,96 @@
 """The weights of a stack, in gate-major form."""
 
 import dataclasses
+from collections.abc import Iterable
 
 import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
-from jax_lstm._config import LSTMConfig
+from jax_lstm._config import Config, GRUConfig, LSTMConfig
 
-type Carry = tuple[Float[Array, "states batch hidden"], Float[Array, "states batch hidden"]]
+type State = Float[Array, "sets batch width"]
+type LSTMCarry = tuple[State, State]
+type GRUCarry = State
+# Below the public functions, every cell's carry is a tuple of its states, with h last.
+type Carry = tuple[State, ...]
+type Weights = LSTMWeights | GRUWeights
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class LayerWeights:
-    """One layer. Row `gate * hidden + unit`, gates i, f, g, o; peepholes i, f, o."""
+    """One layer of any cell. Row `gate * hidden + unit`, with an LSTM's gates i, f, g, o and a GRU's r, z, n.
+
+    Attributes:
+        w: The input weights.
+        r: The recurrent weights.
+        b: The sum of the input and recurrent biases, except for `b_hn`.
+        p: An LSTM's peepholes i, f, o, if its config has them.
+        proj: An LSTM's projection of h, if its config has a `proj_size`.
+        b_hn: The recurrent bias of a GRU's candidate, which the reset gate scales.
+    """
 
     w: Float[Array, "directions gates input"]
-    r: Float[Array, "directions gates hidden"]
+    r: Float[Array, "directions gates h"]
     b: Float[Array, "directions gates"]
     p: Float[Array, "directions peepholes"] | None = None
+    proj: Float[Array, "directions h hidden"] | None = None
+    b_hn: Float[Array, "directions hidden"] | None = None
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class LSTMWeights:
-    """A stack of layers: a pytree of arrays with a static `config`."""
+    """A stack of LSTM layers: a pytree of arrays with a static `config`."""
 
     layers: tuple[LayerWeights, ...]
     config: LSTMConfig = dataclasses.field(metadata={"static": True})
 
 
-def layer_shapes(config: LSTMConfig, index: int) -> dict[str, tuple[int, ...]]:
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class GRUWeights:
+    """A stack of GRU layers: a pytree of arrays with a static `config`."""
+
+    layers: tuple[LayerWeights, ...]
+    config: GRUConfig = dataclasses.field(metadata={"static": True})
+
+
+def make_weights(layers: Iterable[LayerWeights], config: Config) -> Weights:
+    """The weights of the class that goes with the config."""
+    return GRUWeights(tuple(layers), config) if isinstance(config, GRUConfig) else LSTMWeights(tuple(layers), config)
+
+
+def layer_shapes(config: Config, index: int) -> dict[str, tuple[int, ...]]:
     """The shape of each array of a layer, by its name in `LayerWeights`."""
-    directions, hidden = config.directions, config.hidden_size
-    width = directions * hidden if index else config.input_size
-    shapes = {
-        "w": (directions, 4 * hidden, width),
-        "r": (directions, 4 * hidden, hidden),
-        "b": (directions, 4 * hidden),
-    }
-    return shapes | {"p": (directions, 3 * hidden)} if config.peepholes else shapes
+    hidden, h = config.hidden_size, config.state_sizes[-1]
+    rows = config.gates * hidden
+    shapes = {"w": (rows, config.output_size if index else config.input_size), "r": (rows, h), "b": (rows,)}
+    if isinstance(config, GRUConfig):
+        shapes["b_hn"] = (hidden,)
+    else:
+        shapes |= {"p": (3 * hidden,)} if config.peepholes else {}
+        shapes |= {"proj": (h, hidden)} if config.proj_size else {}
+    return {name: (config.directions, *shape) for name, shape in shapes.items()}
 
 
-def check_weights(weights: LSTMWeights) -> None:
-    """Raises unless the arrays are those that the config describes.
+def check_weights(weights: Weights, kind: type[Weights] | None = None) -> None:
+    """Raises unless the weights are of the class `kind`, if given, and hold the arrays that their config describes.
 
     The constructor cannot check this: JAX rebuilds pytrees around leaves of any shape and type.
     """
-    if not isinstance(weights, LSTMWeights):
+    mismatch = f"Expected {kind.__name__ if kind else 'LSTMWeights or GRUWeights'}, got {type(weights).__name__}."
+    if not isinstance(weights, LSTMWeights | GRUWeights):
         raise TypeError(
-            f"Expected LSTMWeights, got {type(weights).__name__}. "
-            "Make them with load_onnx, from_torch, from_keras, from_flax or a module's to_weights."
+            f"{mismatch} Make them with load_onnx, from_torch, from_keras, from_flax or a module's to_weights."
         )
+    if not isinstance(weights.config, GRUConfig if isinstance(weights, GRUWeights) else LSTMConfig):
+        raise TypeError(f"{type(weights).__name__} cannot have a {type(weights.config).__name__} as their config.")
+    if kind and not isinstance(weights, kind):
+        cell = weights.config.cell
+        raise TypeError(f"{mismatch} Run them with jax_lstm.{cell}, or with the module {cell.upper()}.")
     if len(weights.layers) != weights.config.num_layers:
         raise ValueError(f"The config has {weights.config.num_layers} layer(s), but got {len(weights.layers)}.")
     for index, layer in enumerate(weights.layers):

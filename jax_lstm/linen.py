@@ -10,7 +10,7 @@ from jax.nn.initializers import Initializer
 from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray
 
-from jax_lstm import _lstm, _modules
+from jax_lstm import _call, _modules
 from jax_lstm._arguments import Implementation, Lengths, Precision
 from jax_lstm._config import LSTMConfig
 from jax_lstm._importers.onnx.api import load_onnx
@@ -95,7 +95,7 @@ class LSTM(nn.Module):
     @classmethod
     def from_weights(cls, weights: LSTMWeights, **options: Any) -> Self:
         """A module whose `init` returns these weights, with `w` and `r` rounded to TF32 at the default precision."""
-        check_weights(weights)
+        check_weights(weights, LSTMWeights)
         return cls(*_modules.sizes(weights.config), _source=_Source(weights.config, weights.layers), **options)
 
     @classmethod
@@ -174,7 +174,7 @@ class LSTM(nn.Module):
     @nn.nowrap
     def _prepare(
         self, x: ArrayLike, initial_carry: Carry | None, seq_lengths: Lengths | None, resets: ArrayLike | None
-    ) -> _lstm.Call:
+    ) -> _call.Call:
         x = _modules.module_input(x, self.dtype, self.time_major)
         if self.has_variable("params", extra := _modules.layer_name(self.num_layers)):
             raise ValueError(f"The parameters hold {extra}, but this module has {self.num_layers} layer(s).")
@@ -187,7 +187,7 @@ class LSTM(nn.Module):
             else:
                 params[name] = self.param(name, self._init_layer, index, x.shape[-1])
         weights = self.to_weights(params)
-        return _lstm.prepare(
+        return _call.prepare(
             weights, x, initial_carry, seq_lengths, resets, self.time_major, self.precision, self.implementation
         )
 

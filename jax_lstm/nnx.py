@@ -8,7 +8,7 @@ from jax.nn.initializers import Initializer
 from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Bool, Float
 
-from jax_lstm import _lstm, _modules
+from jax_lstm import _call, _modules
 from jax_lstm._arguments import Implementation, Lengths, Precision
 from jax_lstm._config import LSTMConfig
 from jax_lstm._importers.onnx.api import load_onnx
@@ -106,7 +106,7 @@ class LSTM(nnx.Module):
     @classmethod
     def from_weights(cls, weights: LSTMWeights, **options: Any) -> Self:
         """A module that holds these weights, with `w` and `r` rounded to TF32 at the default precision."""
-        check_weights(weights)
+        check_weights(weights, LSTMWeights)
         return cls.from_config(weights.config, _layers=weights.layers, **options)
 
     @classmethod
@@ -135,7 +135,7 @@ class LSTM(nnx.Module):
 
         x = _modules.module_input(x, self.dtype, self.time_major)
         options = self.time_major, self.precision, self.implementation
-        carry, y = _lstm.prepare(self._weights(), x, initial_carry, seq_lengths, resets, *options).run(dropout)
+        carry, y = _call.prepare(self._weights(), x, initial_carry, seq_lengths, resets, *options).run(dropout)
         return (carry, y) if (self.return_carry if return_carry is None else return_carry) else y
 
     def initialize_carry(self, input_shape: Sequence[int], rngs: nnx.Rngs | None = None) -> Carry:

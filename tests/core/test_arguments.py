@@ -42,7 +42,7 @@ def weights():
         ({"resets": np.zeros((3, 6), np.float32)}, TypeError, "boolean, got float32"),
         ({"precision": "float8"}, ValueError, "'highest'.*got 'float8'"),
         ({"implementation": "cudnn"}, ValueError, "'mosaic' or 'xla', got 'cudnn'"),
-        ({"weights": {"params": {}}}, TypeError, "Expected LSTMWeights, got dict.*to_weights"),
+        ({"weights": {"params": {}}}, TypeError, "Expected LSTMWeights.*, got dict.*to_weights"),
     ],
 )
 def test_bad_argument(function, weights, arguments, error, message):

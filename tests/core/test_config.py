@@ -41,9 +41,9 @@ def test_spelling_out_the_defaults_gives_an_equal_config():
         ({"clip": -1}, "clip must be positive"),
         ({"clip": float("nan")}, "clip must be positive"),
         ({"peepholes": "no"}, "peepholes must be True or False"),
-        ({"activations": [STANDARD] * 2}, "three Activations for each of 1"),
-        ({"activations": [["sigmoid", "tanh", "tanh"]]}, "three Activations"),
-        ({"initial_carry": np.ones((2, 1, 1, 3))}, r"each \[1\]\[rows\]\[2\], got \[\(1, 1, 3\)"),
+        ({"activations": [STANDARD] * 2}, "3 Activations for each of 1"),
+        ({"activations": [["sigmoid", "tanh", "tanh"]]}, "3 Activations"),
+        ({"initial_carry": np.ones((2, 1, 1, 3))}, r"h as \[1\]\[rows\]\[2\], got \[\(1, 1, 3\)"),
     ],
 )
 def test_bad_field(fields, message):

@@ -1,4 +1,4 @@
-"""The semantics of `lstm`, on the scan path."""
+"""The semantics of `lstm` and `gru`, on the scan path."""
 
 import dataclasses
 import functools
@@ -16,9 +16,13 @@ from reference import random_array, random_carry, random_weights, reference_grad
 
 pytestmark = pytest.mark.usefixtures("strict_cpu")
 
-lstm = functools.partial(jax_lstm.lstm, implementation="xla")
 LENGTHS = np.array([6, 0, 3, 1])
 RESETS = np.array([[1, 0, 0, 1, 1, 0], [1, 0, 1, 0, 0, 0], [0, 0, 1, 1, 0, 1], [0, 1, 0, 0, 0, 0]], bool)
+
+
+def lstm(weights, *arguments, **options):
+    """The function of the weights' cell."""
+    return getattr(jax_lstm, weights.config.cell)(weights, *arguments, implementation="xla", **options)
 
 
 def triples(*names):
@@ -36,7 +40,7 @@ def problem(batch=4, steps=6, time_major=False, **config):
     axes = (steps, batch) if time_major else (batch, steps)
     cotangents = (
         random_carry(config, batch, seed=3),
-        random_array(*axes, config.directions * config.hidden_size, seed=4),
+        random_array(*axes, config.output_size, seed=4),
     )
     return weights, random_array(*axes, config.input_size), random_carry(config, batch), cotangents
 
@@ -47,21 +51,31 @@ def assert_matches_reference(weights, x, carry, cotangents, **options):
     assert relative_error(gradients, reference_gradients(weights, x, cotangents, carry, **options)) < 1e-5
 
 
-def test_the_reference_agrees_with_torch():
+@pytest.mark.filterwarnings("ignore:LSTM with projections")
+@pytest.mark.parametrize("cell", [{}, {"proj_size": 3}, {"cell": "gru"}])
+def test_the_reference_agrees_with_torch(cell):
     torch = pytest.importorskip("torch")
-    weights, x, carry, _ = problem(num_layers=2, direction="bidirectional")
-    module = torch.nn.LSTM(5, 4, num_layers=2, bidirectional=True, batch_first=True)
+    weights, x, carry, _ = problem(num_layers=2, direction="bidirectional", **cell)
+    kind = torch.nn.GRU if "cell" in cell else functools.partial(torch.nn.LSTM, **cell)
+    module = kind(5, 4, num_layers=2, bidirectional=True, batch_first=True)
     for index, layer in enumerate(weights.layers):
+        bias_hh = 0 * layer.b if layer.b_hn is None else np.pad(layer.b_hn, ((0, 0), (8, 0)))
+        arrays = {"weight_ih": layer.w, "weight_hh": layer.r, "weight_hr": layer.proj}
+        arrays |= {"bias_ih": layer.b, "bias_hh": bias_hh}
         for direction, suffix in enumerate([f"l{index}", f"l{index}_reverse"]):
-            arrays = {"weight_ih": layer.w, "weight_hh": layer.r, "bias_ih": layer.b, "bias_hh": 0 * layer.b}
             for name, array in arrays.items():
-                getattr(module, f"{name}_{suffix}").data.copy_(torch.tensor(np.asarray(array[direction])))
+                if array is not None:
+                    getattr(module, f"{name}_{suffix}").data.copy_(torch.tensor(np.asarray(array[direction])))
+
+    def swapped(carry):
+        return carry[::-1] if isinstance(carry, tuple) else carry
+
     lengths = [6, 2, 3, 1]
     packed = torch.nn.utils.rnn.pack_padded_sequence(torch.tensor(x), lengths, batch_first=True, enforce_sorted=False)
     with torch.no_grad():
-        y, (h, c) = module(packed, (torch.tensor(carry[1]), torch.tensor(carry[0])))
+        y, final = module(packed, swapped(jax.tree.map(torch.tensor, carry)))
     y, _ = torch.nn.utils.rnn.pad_packed_sequence(y, batch_first=True)
-    assert relative_error(((c, h), y), reference_lstm(weights, x, carry, lengths)) < 1e-6
+    assert relative_error((swapped(final), y), reference_lstm(weights, x, carry, lengths)) < 1e-6
 
 
 @pytest.mark.parametrize(
@@ -83,6 +97,10 @@ def test_values_and_gradients(direction, lengths, resets, time_major):
     "cell",
     [
         {"peepholes": True, "clip": 0.7},
+        {"peepholes": True, "proj_size": 3},
+        {"cell": "gru"},
+        {"cell": "gru", "reset_after": False, "clip": 0.7},
+        {"cell": "gru", "clip": 0.9, "activations": triples(["hardsigmoid", "relu"], ["sigmoid", "softsign"])},
         {"peepholes": True, "input_forget": True},
         {"activations": triples(["hardsigmoid", "elu", "softsign"], ["sigmoid", ("leakyrelu", 0.3), "softplus"])},
         {"activations": triples([("scaledtanh", 0.8, 0.5), "relu", ("affine", 0.5, 0.1)], ["tanh", "tanh", "tanh"])},

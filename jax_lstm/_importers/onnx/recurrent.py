@@ -14,7 +14,7 @@ from jax_lstm import _arguments
 from jax_lstm._activations import Activation
 from jax_lstm._arguments import Implementation, Precision
 from jax_lstm._config import LSTMConfig
-from jax_lstm._lstm import lstm
+from jax_lstm._functions import lstm
 from jax_lstm._weights import LayerWeights, LSTMWeights, state_dtype
 
 ATTRIBUTES = (

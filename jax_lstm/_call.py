@@ -1,0 +1,88 @@
+"""A call of a stack of layers, from its arguments to its result, for the functions and modules of every cell."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike, Bool, Float, Int
+
+from jax_lstm import _arguments, _dispatch
+from jax_lstm._arguments import Implementation, Lengths, Precision
+from jax_lstm._weights import Carry, Weights, check_weights, state_dtype
+
+
+@dataclasses.dataclass(frozen=True)
+class Call:
+    """A call whose arguments are checked and whose path is chosen. An empty input has no path."""
+
+    weights: Weights
+    x: Float[Array, "batch time input"]
+    carry: Carry | None
+    seq_lengths: Int[Array, " batch"] | None
+    resets: Bool[Array, "batch time"] | None
+    batch: int
+    choice: _dispatch.Choice | None
+
+    def run(
+        self, between_layers: Callable[[Array], Array] = lambda y: y
+    ) -> tuple[Any, Float[Array, "batch time output"]]:
+        """The final carry, as users see it, and the output."""
+        config, y = self.weights.config, self.x
+        dtype = state_dtype(y.dtype)
+        if self.choice is None:
+            empty = jnp.repeat(y[..., :1], config.output_size, axis=-1)
+            return config.to_carry(self.carry or _arguments.default_carry(config, self.batch, dtype)), empty
+
+        carries = []
+        for index, layer in enumerate(self.weights.layers):
+            sets = slice(index * config.directions, (index + 1) * config.directions)
+            carry, y = _dispatch.run_layer(
+                self.choice,
+                layer,
+                config,
+                between_layers(y) if index else y,
+                None if self.carry is None else tuple(state[sets] for state in self.carry),
+                self.seq_lengths,
+                self.resets,
+                out_dtype=self.x.dtype if index == config.num_layers - 1 else dtype,
+            )
+            carries.append(carry)
+        return config.to_carry([jnp.concatenate(states) for states in zip(*carries, strict=True)]), y
+
+
+def prepare(
+    weights: Weights,
+    x: Float[ArrayLike, "batch time input"],
+    initial_carry: Any,
+    seq_lengths: Lengths | None,
+    resets: Bool[ArrayLike, "batch time"] | None,
+    time_major: bool,
+    precision: Precision,
+    implementation: Implementation,
+) -> Call:
+    """Checks the arguments of `lstm` or `gru` and chooses the path."""
+    check_weights(weights)
+    _arguments.check_implementation(implementation)
+    highest = _arguments.is_highest(precision)
+    config = weights.config
+    weights = jax.tree.map(lambda array: _arguments.as_floats("A weight", array), weights)
+    weights_dtype = state_dtype(*(array.dtype for array in jax.tree.leaves(weights)))
+    weights = jax.tree.map(lambda array: array.astype(weights_dtype), weights)
+    x = _arguments.as_input(x, time_major, config.input_size)
+    batch, steps = (x.shape[1], x.shape[0]) if time_major else x.shape[:2]
+    carry = _arguments.as_carry(initial_carry, config, batch, state_dtype(x.dtype))
+    lengths = None if seq_lengths is None else _arguments.as_lengths(seq_lengths, batch, steps)
+    starts = None if resets is None else _arguments.as_resets(resets, x.shape[:2], time_major)
+    choice = None
+    if batch and steps:
+        choice = _dispatch.choose(
+            config,
+            x,
+            time_major=time_major,
+            highest=highest,
+            implementation=implementation,
+            weights_dtype=weights_dtype,
+        )
+    return Call(weights, x, carry, lengths, starts, batch, choice)
