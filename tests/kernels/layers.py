@@ -5,7 +5,7 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 import numpy as np
-from schedules import name
+from schedules import DEVICE, name
 
 import pallas_kernels
 from pallas_kernels.geometry import RegisterGeometry
@@ -14,7 +14,10 @@ from reference import random_array, random_carry, random_weights, reference_grad
 
 @dataclasses.dataclass(frozen=True)
 class Case:
-    """`masked` adds unsorted lengths with NaN in the padding, resets and an initial carry."""
+    """`masked` adds unsorted lengths with NaN in the padding, resets and an initial carry.
+
+    Each of an ensemble's `members` has a problem of its own, and each of a batch's `parts` its own weight gradients.
+    """
 
     geometry: pallas_kernels.Geometry
     hidden: int
@@ -25,6 +28,9 @@ class Case:
     masked: bool = True
     time_major: bool = False
     dtype: type = jnp.float32
+    members: int = 1
+    parts: int = 1
+    device: pallas_kernels.Device = DEVICE
 
     def __str__(self):
         return f"{name(self.geometry)}-h{self.hidden}b{self.batch}t{self.steps}"
@@ -34,30 +40,38 @@ class Case:
         return self.geometry.planes == 2
 
     def problem(self):
-        """The weights, the input, the masks as keywords of the reference, and cotangents."""
-        weights = random_weights(self.width, self.hidden, direction=self.direction, scale=2.0)
-        x = random_array(self.batch, self.steps, self.width) * np.sqrt(self.hidden / self.width, dtype=np.float32) / 2
-        dy = random_array(self.batch, self.steps, weights.config.directions * self.hidden, seed=3)
+        """For each member: the weights, the input, the masks as keywords of the reference, and cotangents."""
+        return [self._member(10 * member) for member in range(self.members)]
+
+    def _member(self, seed):
+        weights = random_weights(self.width, self.hidden, direction=self.direction, scale=2.0, seed=seed)
+        x = random_array(self.batch, self.steps, self.width, seed=seed + 1)
+        x *= np.sqrt(self.hidden / self.width, dtype=np.float32) / 2
+        dy = random_array(self.batch, self.steps, weights.config.directions * self.hidden, seed=seed + 3)
         masks = {"initial_carry": None, "seq_lengths": None, "resets": None}
-        swap = (lambda array: array.swapaxes(0, 1)) if self.time_major else (lambda array: array)
         if self.masked:
-            rng = np.random.default_rng(4)
+            rng = np.random.default_rng(seed + 4)
             lengths = rng.integers(0, self.steps + 1, self.batch, np.int32)
             lengths[:2] = (self.steps, 0)[: self.batch]
             x[np.arange(self.steps) >= lengths[:, None]] = np.nan
-            resets = swap(rng.random((self.batch, self.steps)) < 0.15)
             masks = {
-                "initial_carry": random_carry(weights.config, self.batch),
+                "initial_carry": random_carry(weights.config, self.batch, seed=seed + 2),
                 "seq_lengths": lengths,
-                "resets": resets,
+                "resets": self._laid_out(rng.random((self.batch, self.steps)) < 0.15),
             }
-        cotangents = random_carry(weights.config, self.batch, seed=5), swap(dy).astype(self.dtype)
-        return weights, swap(x).astype(self.dtype), masks, cotangents
+        cotangents = random_carry(weights.config, self.batch, seed=seed + 5), self._laid_out(dy).astype(self.dtype)
+        return weights, self._laid_out(x).astype(self.dtype), masks, cotangents
 
-    def run(self, weights, x, masks, cotangents):
-        """The results of both kernels, for an ensemble of one."""
-        options = pallas_kernels.Options(weights.config.reverse, self.time_major, self.highest, pallas_kernels.Device())
-        (layer,), x, masks, (dcarry, dy) = jax.tree.map(lambda a: a[None], (weights.layers, x, masks, cotangents))
+    def _laid_out(self, array):
+        return array.swapaxes(0, 1) if self.time_major else array
+
+    def run(self, *members):
+        """The results of both kernels."""
+        reverse = members[0][0].config.reverse
+        options = pallas_kernels.Options(reverse, self.time_major, self.highest, self.device)
+        (layer,), x, masks, (dcarry, dy) = jax.tree.map(
+            lambda *arrays: jnp.stack(arrays), *((weights.layers, *rest) for weights, *rest in members)
+        )
         carry, *masks = (masks[name] for name in ("initial_carry", "seq_lengths", "resets"))
         static = {"options": options, "geometry": self.geometry}
         out = pallas_kernels.forward(
@@ -65,23 +79,42 @@ class Case:
         )
         if isinstance(self.geometry, RegisterGeometry):
             static["geometry"] = dataclasses.replace(self.geometry, cells=2)
-        back = pallas_kernels.backward(layer.w, layer.r, x, carry, *masks, out.y, out.saved, dy, dcarry, **static)
-        return jax.tree.map(lambda array: array[0], (out._replace(saved=None), back))
+        back = pallas_kernels.backward(
+            layer.w, layer.r, x, carry, *masks, out.y, out.saved, dy, dcarry, parts=self.parts, **static
+        )
+        return out._replace(saved=None), back
 
     def errors(self, problem, results):
-        """Relative errors by name."""
-        (weights, x, masks, cotangents), (out, back) = problem, jax.device_get(results)
-        assert not np.any(out.stalled) and not np.any(back.stalled)
+        """Relative errors by name, of the worst member."""
+        results = jax.device_get(results)
+        assert not any(np.any(result.stalled) for result in results)
+        errors = [self._errors(*member, *_pick(results, n)) for n, member in enumerate(problem)]
+        return jax.tree.map(lambda *each: float(np.max(each)), *errors)
+
+    def _errors(self, weights, x, masks, cotangents, out, back):
         carry, y = reference_lstm(weights, x, time_major=self.time_major, **masks)
         x = np.nan_to_num(x.astype(np.float64))
-        dweights, dx, dcarry = reference_gradients(weights, x, cotangents, time_major=self.time_major, **masks)
-        (layer,), gradients = dweights.layers, back.gradients
+        parts = [
+            reference_gradients(weights, x, self._of_part(cotangents, part), time_major=self.time_major, **masks)
+            for part in range(self.parts)
+        ]
+        dweights, dx, dcarry = jax.tree.map(lambda *each: np.stack(each), *((w.layers[0], *rest) for w, *rest in parts))
+        gradients = back.gradients
         return {
             "y": relative_error(out.y, y),
             "carry": relative_error(out.carry, carry),
-            "dx": relative_error(gradients.x, dx),
-            "dw": relative_error(gradients.w[0], layer.w),
-            "dr": relative_error(gradients.r[0], layer.r),
-            "db": relative_error(gradients.b[0], layer.b),
-            "dcarry": relative_error(back.carry, dcarry),
+            "dx": relative_error(gradients.x, dx.sum(axis=0)),
+            "dw": relative_error(gradients.w, dweights.w),
+            "dr": relative_error(gradients.r, dweights.r),
+            "db": relative_error(gradients.b, dweights.b),
+            "dcarry": relative_error(back.carry, [each.sum(axis=0) for each in dcarry]),
         }
+
+    def _of_part(self, cotangents, part):
+        """Zeros for the sequences of the other parts."""
+        (dcarry, dy), own = cotangents, np.arange(self.batch) // (self.batch // self.parts) == part
+        return [each * own[:, None] for each in dcarry], dy * self._laid_out(own[:, None, None])
+
+
+def _pick(tree, index):
+    return jax.tree.map(lambda array: array[index], tree)

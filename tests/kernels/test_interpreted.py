@@ -1,12 +1,15 @@
 """The kernels' numbers, on a CPU."""
 
+import dataclasses
+
+import jax
 import jax.numpy as jnp
 import pytest
-from interpreter import interpreted
+from interpreter import interpret
 from layers import Case
-from schedules import name
+from schedules import DEVICE, name
 
-from pallas_kernels import projection
+from pallas_kernels import patience, projection
 from pallas_kernels.geometry import BulkGeometry, RegisterGeometry
 
 CASES = [
@@ -15,29 +18,68 @@ CASES = [
     Case(RegisterGeometry("block", 1, 2), hidden=64, batch=2, steps=2, direction="forward", masked=False),
     Case(BulkGeometry(1, 2, 4), hidden=29, batch=19, steps=3, direction="forward"),
 ]
+TEAMS = [
+    RegisterGeometry("cluster", 2, 2, slices=2, tiles=2),
+    RegisterGeometry("cluster", 2, 1, streams=2),
+    RegisterGeometry("wide", 4, 1, slices=2),
+    BulkGeometry(2, 1, 2),
+]
 
 
-def check(case, tolerance):
+def check(case, resident=None):
     problem = case.problem()
-    with interpreted():
-        errors = case.errors(problem, case.run(*problem))
-    assert all(error < tolerance for error in errors.values()), errors
+    errors = case.errors(problem, interpret(case.run, *problem, resident=resident))
+    assert all(error < (1e-6 if case.highest else 1e-3) for error in errors.values()), errors
 
 
 @pytest.mark.parametrize("case", CASES, ids=str)
 def test_a_single_block(case):
-    check(case, 1e-6 if case.highest else 1e-3)
+    check(case)
 
 
-@pytest.mark.parametrize("geometry", [RegisterGeometry("cluster", 2, 1), BulkGeometry(2, 1, 2)], ids=name)
-def test_two_blocks_exchange_their_results(geometry):
-    check(Case(geometry, geometry.hidden - 2, batch=3, steps=3, direction="reverse"), 1e-3)
+@pytest.mark.parametrize("geometry", TEAMS, ids=name)
+def test_blocks_exchange_their_results(geometry):
+    """Five steps use each slot with both of its tags or phases. The second team starts as the first makes room."""
+    case = Case(geometry, geometry.hidden - 2, batch=geometry.sequences + 1, steps=5, direction="reverse")
+    check(case, resident=geometry.blocks + 1)
 
 
+@pytest.fixture
+def fresh_traces():
+    """For tests that change a constant, which no cache of traces knows about."""
+    jax.clear_caches()
+    yield
+    jax.clear_caches()
+
+
+@pytest.mark.usefixtures("fresh_traces")
+@pytest.mark.parametrize("geometry", [each for each in TEAMS if each.stalls], ids=name)
+def test_a_team_that_cannot_run_together_ends_and_says_so(monkeypatch, geometry):
+    monkeypatch.setattr(patience, "TRIES", 10)
+    monkeypatch.setattr(patience, "TRIES_PER_STEP", 0)
+    case = Case(geometry, geometry.hidden, batch=2, steps=2, direction="forward", masked=False)
+    forward, backward = interpret(case.run, *case.problem(), resident=geometry.blocks - 1)
+    assert forward.stalled.all() and backward.stalled.all()
+
+
+@pytest.mark.parametrize("geometry", [RegisterGeometry("block", 1, 1), BulkGeometry(2, 1, 2)], ids=name)
+def test_members_of_an_ensemble_and_parts_of_a_batch_keep_apart(geometry):
+    time_major = isinstance(geometry, BulkGeometry)
+    check(Case(geometry, hidden=28, batch=6, steps=3, members=2, parts=2, time_major=time_major))
+
+
+@pytest.mark.parametrize("multiprocessors", [1, DEVICE.multiprocessors])
+def test_products_of_many_tiles(multiprocessors):
+    """With few multiprocessors a block takes several tiles. With many, the weights' gradients are cut into sums."""
+    device = dataclasses.replace(DEVICE, multiprocessors=multiprocessors)
+    check(Case(RegisterGeometry("block", 1, 1), hidden=32, batch=8, steps=37, width=270, device=device))
+
+
+@pytest.mark.usefixtures("fresh_traces")
 @pytest.mark.parametrize(("cells", "dtype"), [(1, jnp.float32), (2, jnp.float16)])
 def test_halved_gates_and_a_16_bit_input(monkeypatch, cells, dtype):
     monkeypatch.setattr(projection, "_HALVE_FROM", 0)
     case = Case(
         RegisterGeometry("block", 1, 1, cells=cells), hidden=30, batch=3, steps=3, direction="forward", dtype=dtype
     )
-    check(case, 1e-3)
+    check(case)

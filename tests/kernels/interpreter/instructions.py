@@ -1,0 +1,286 @@
+"""Executes inline PTX for the 128 threads of a warpgroup at once. A register is an array with a value for each."""
+
+import collections
+import functools
+import operator
+import re
+
+import ml_dtypes
+import numpy as np
+
+from interpreter.hardware import ALLOCATION_BITS, SHARED_OFFSET_BITS, THREADS, Barrier, Wait, garbage, until
+
+THREAD = np.arange(THREADS, dtype=np.int32)
+RANK_SHIFT = SHARED_OFFSET_BITS + ALLOCATION_BITS
+U16, U32, S32, S64, F32, PRED = map(np.dtype, ("u2", "u4", "i4", "i8", "f4", bool))
+TYPES = {"f16": np.dtype("f2"), "bf16": np.dtype(ml_dtypes.bfloat16), "f32": F32, "s32": S32, "pred": PRED}
+TYPES |= {"b16": U16, "u16": U16, "b32": U32, "u32": U32, "b64": S64, "s64": S64, "u64": S64}
+ARITHMETIC = {
+    "abs": np.abs,
+    "add": np.add,
+    "and": np.bitwise_and,
+    "ex2": np.exp2,
+    "fma": lambda a, b, c: (a.astype(np.float64) * b + c).astype(a.dtype),
+    "lg2": np.log2,
+    "max": np.fmax,
+    "min": np.fmin,
+    "mul": np.multiply,
+    "neg": np.negative,
+    "not": np.invert,
+    "or": np.bitwise_or,
+    "rcp": np.reciprocal,
+    "shl": np.left_shift,
+    "shr": np.right_shift,
+    "sub": np.subtract,
+    "tanh": np.tanh,
+    "xor": np.bitwise_xor,
+}
+
+
+def run(warpgroup, assembly, operands):
+    """A generator of the warpgroup's waits, which returns the results."""
+    statements, labels = _parse(assembly.statements)
+    threads = _Threads(warpgroup, dict(enumerate(operands, len(assembly.results))))
+    position, again = 0, False
+    while position < len(statements):
+        guard, name, threads.modifiers, arguments = statements[position]
+        position += 1
+        if not threads.select(guard):
+            continue
+        if name == "bra":  # All branches here repeat a read, which does no harm to the threads that are done.
+            yield Wait(f"the loop {arguments[0]}", again)
+            position, again = labels[arguments[0]], True
+        elif name in ARITHMETIC:
+            threads.compute(ARITHMETIC[name], *arguments)
+        elif waits := getattr(threads, f"do_{name}")(*arguments):
+            yield from waits
+    return [threads.get(f"${number}", np.dtype(dtype)) for number, dtype in enumerate(assembly.results)]
+
+
+@functools.lru_cache(4096)
+def _parse(texts):
+    statements, labels = [], {}
+    for text in texts:
+        label, guard, opcode, rest = re.fullmatch(r"(?:(\w+): )?(?:@(\S+) )?(\S+) ?(.*)", text).groups()
+        operands = [each[1:-1].split(", ") if each[0] == "{" else each for each in re.findall(r"\{.*?\}|[^, ]+", rest)]
+        name, *modifiers = opcode.split(".")
+        labels[label] = len(statements)
+        if opcode != ".reg":
+            statements.append((guard, name, modifiers, operands))
+    return statements, labels
+
+
+@functools.cache
+def _constant(text, dtype):
+    return _as(np.full(THREADS, int(text[2:], 16) if text.startswith("0f") else int(text, 0)), dtype)
+
+
+def _as(value, dtype):
+    """The same bits in another type, cut or filled with zeros."""
+    if value.itemsize != dtype.itemsize:
+        value = value.view(f"u{value.itemsize}").astype(f"u{dtype.itemsize}")
+    return value.view(dtype)
+
+
+def _listed(names):
+    return names if isinstance(names, list) else [names]
+
+
+class _Threads:
+    """The registers of one piece of assembly, and its instructions."""
+
+    def __init__(self, warpgroup, operands):
+        self.warpgroup, self.cluster, self.modifiers = warpgroup, warpgroup.cluster, []
+        self.registers = {f"${number}": self._register(operand) for number, operand in operands.items()}
+        self.active = self.live = None if warpgroup.running.all() else warpgroup.running  # None stands for all
+
+    def _register(self, operand):
+        address = self.cluster.device_memory.address(operand) or self.cluster.shared_memory.address(operand)
+        if address or not operand.ndim:
+            return np.full(THREADS, address or operand)
+        return np.ascontiguousarray(operand)
+
+    def select(self, guard):
+        """Finds the threads that run a statement, and says whether there are any."""
+        self.active = self.live
+        if guard is None:
+            return True
+        active = self.get(guard.lstrip("!"), PRED) ^ (guard[0] == "!")
+        self.active = active if self.live is None else active & self.live
+        return np.count_nonzero(self.active)
+
+    def get(self, text, dtype):
+        if (value := self.registers.get(text)) is not None:
+            return value if value.dtype is dtype else _as(value, dtype)
+        if text[0] == "%":
+            first, (depth, *_) = THREADS * self.warpgroup.number, self.warpgroup.grid[2:] or [1]
+            return _as({"%tid.x": THREAD + first, "%nctaid.z": 0 * THREAD + depth}[text], dtype)
+        return _constant(text, dtype)
+
+    def set(self, name, value):
+        if self.active is not None:
+            before = self.get(name, value.dtype) if name in self.registers else garbage(value)
+            value = np.where(self.active, value, before)
+        self.registers[name] = value
+
+    def gather(self, names, dtype):
+        """`[threads, names]`."""
+        return np.array([self.get(name, dtype) for name in _listed(names)]).T.copy()
+
+    def scatter(self, names, values):
+        for name, value in zip(_listed(names), values.T.copy(), strict=True):
+            self.set(name, value)
+
+    @property
+    def type(self):
+        return TYPES[self.modifiers[-1]]
+
+    # Arithmetic
+
+    def compute(self, function, target, *sources):
+        self.set(target, function(*[self.get(source, self.type) for source in sources]))
+
+    def do_mad(self, target, a, b, c):
+        total = S64 if "wide" in self.modifiers else self.type
+        self.set(target, self.get(a, self.type).astype(total) * self.get(b, self.type) + self.get(c, total))
+
+    def do_setp(self, target, a, b):
+        self.compute(getattr(operator, self.modifiers[0]), target, a, b)
+
+    def do_testp(self, target, source):
+        self.compute(
+            {"finite": np.isfinite, "infinite": np.isinf, "notanumber": np.isnan}[self.modifiers[0]], target, source
+        )
+
+    def do_selp(self, target, a, b, condition):
+        self.compute(functools.partial(np.where, self.get(condition, PRED)), target, a, b)
+
+    def do_mov(self, target, source):
+        half = np.dtype(f"u{max(1, self.type.itemsize // 2)}")
+        if isinstance(target, list):
+            self.scatter(target, self.get(source, self.type).view(half).reshape(THREADS, 2))
+        elif isinstance(source, list):
+            self.set(target, self.gather(source, half).view(self.type).ravel())
+        else:
+            self.set(target, self.get(source, self.type))
+
+    def do_cvt(self, target, *sources):
+        to = TYPES[self.modifiers[-2].removesuffix("x2")]
+        values = self.gather(list(sources[::-1]), self.type)
+        if "satfinite" in self.modifiers:
+            values = values.clip(-float(ml_dtypes.finfo(to).max), float(ml_dtypes.finfo(to).max))
+        self.set(target, values.astype(to).view(f"u{to.itemsize * len(sources)}").ravel())
+
+    def do_shfl(self, target, source, lane, *_):
+        lane = self.get(lane, S32)
+        self.set(target, self.get(source, U32)[{"bfly": THREAD ^ lane, "idx": THREAD & -32 | lane}[self.modifiers[1]]])
+
+    def do_mma(self, targets, left, right, start):
+        assert self.modifiers[2:] == ["m16n8k16", "row", "col", "f32", "f16", "f16", "f32"]
+        a, b = (np.array([self.get(name, U32) for name in names]).view(np.float16) for names in (left, right))
+        # Axes: the halves of k and of m, the warp, the row or column that four threads share, and k in its half.
+        a = a.astype(np.float64).reshape(2, 2, 4, 8, 8).transpose(2, 1, 3, 0, 4).reshape(4, 16, 16)
+        b = b.astype(np.float64).reshape(2, 4, 8, 8).transpose(1, 0, 3, 2).reshape(4, 16, 8)
+        sums = (a @ b).reshape(4, 2, 32, 2).transpose(0, 2, 1, 3).reshape(THREADS, 4)
+        self.scatter(targets, (sums + self.gather(start, F32)).astype(F32))
+
+    # Memory
+
+    @property
+    def memory(self):
+        return self.cluster.device_memory if "global" in self.modifiers else self.cluster.shared_memory
+
+    def addresses(self, text, threads=None):
+        """Those of the active threads."""
+        base, _, offset = text[1:-1].partition("+")
+        return self.of_active(self.registers[base].astype(S64) + int(offset or 0), threads)
+
+    def of_active(self, values, threads=None):
+        threads = self.active if threads is None else threads
+        return values if threads is None else values[threads]
+
+    def read(self, memory, address, size, threads=None):
+        """`size` bytes for each thread, which are zeros where it is not active."""
+        threads = self.active if threads is None else threads
+        data = np.zeros(THREADS, f"V{size}")
+        data[... if threads is None else threads] = memory.read(self.addresses(address, threads), size)
+        return data
+
+    def do_ld(self, targets, address):
+        if "nc" in self.modifiers:
+            contents = self.memory.locate(self.addresses(address), 1)
+            assert not any(content.flags.writeable for content, *_ in contents), "a read-only load of an output"
+        data = self.read(self.memory, address, self.type.itemsize * len(_listed(targets)))
+        self.scatter(targets, data.view(self.type).reshape(THREADS, -1))
+
+    def do_ldmatrix(self, targets, address):
+        matrices = self.read(self.memory, address, 16).view(U16).reshape(4, 4, 8, 8)[:, : len(_listed(targets))]
+        matrices = matrices.swapaxes(2, 3) if "trans" in self.modifiers else matrices
+        self.scatter(targets, matrices.copy().view(U32).reshape(4, -1, 32).swapaxes(1, 2).reshape(THREADS, -1))
+
+    def do_st(self, address, sources, barrier=None):
+        values = self.gather(sources, self.type)
+        data = self.of_active(values.view(f"V{values[0].nbytes}").ravel())
+        self.memory.write(self.addresses(address), data)
+        if barrier:
+            for each, threads in collections.Counter(self.addresses(barrier).tolist()).items():
+                peer = self.cluster.blocks[each >> RANK_SHIFT]
+                assert not all(warpgroup.ended for warpgroup in peer.warpgroups), "a store into a block that has ended"
+                self.cluster.barriers[each].count(expected_bytes=-threads * data.itemsize)
+
+    def do_cp(self, *arguments):
+        loads, shared = self.warpgroup.loads, self.cluster.shared_memory
+        if "commit_group" in self.modifiers:
+            loads.commit()
+        elif "wait_group" in self.modifiers:
+            loads.wait(int(arguments[0]))
+        else:
+            target, source, size, *skip = arguments
+            reading = self.warpgroup.running if self.active is None else self.active
+            reading = reading & ~self.get(*skip, PRED) if skip else reading
+            data = self.of_active(self.read(self.cluster.device_memory, source, int(size), reading))
+            shared.write(addresses := self.addresses(target), garbage(data.view(U32)).view(data.dtype))
+            loads.start(functools.partial(shared.write, addresses, data))
+
+    def do_red(self, address, value):
+        function = {"add": np.add, "max": np.maximum, "or": np.bitwise_or}[self.modifiers[-2]]
+        values = self.of_active(self.get(value, self.type))
+        for content, which, pieces in self.memory.locate(self.addresses(address), self.type.itemsize):
+            function.at(content.view(self.type), pieces, values[which])
+
+    def do_mapa(self, target, address, block):
+        self.set(target, self.get(address, U32) & (1 << RANK_SHIFT) - 1 | self.get(block, U32) << RANK_SHIFT)
+
+    # Synchronization
+
+    def do_exit(self):
+        self.warpgroup.running &= False if self.active is None else ~self.active
+        self.live = self.warpgroup.running
+        return until(lambda: not self.warpgroup.ended, "exit")
+
+    def do_fence(self):
+        pass
+
+    def do_bar(self, _):
+        if "warp" not in self.modifiers:
+            self.warpgroup.arrivals["bar.sync"] += 1
+            yield from self.warpgroup.await_others(self.warpgroup.block.warpgroups, "bar.sync")
+
+    def do_barrier(self):
+        if "arrive" in self.modifiers:
+            self.warpgroup.arrivals["barrier.cluster"] += 1
+        else:
+            yield from self.warpgroup.await_others(self.cluster.warpgroups, "barrier.cluster")
+
+    def do_mbarrier(self, *arguments):
+        addresses = self.addresses(next(argument for argument in arguments if argument[0] == "["))
+        barriers, values = self.cluster.barriers, self.of_active(self.get(arguments[-1], S32))
+        address, value = int(addresses[0]), int(values[0])
+        assert self.cluster.shared_memory.locate(addresses, 8) and np.ptp(addresses) == np.ptp(values) == 0
+        if "init" in self.modifiers:
+            barriers[address] = Barrier(arrivals=value)
+        elif "arrive" in self.modifiers:
+            barriers[address].count(len(values), value * len(values))
+        else:
+            yield from until(lambda: barriers[address].phase % 2 != value, "mbarrier.try_wait")
+            self.set(arguments[0], THREAD >= 0)

@@ -1,0 +1,240 @@
+"""Evaluates a kernel's jaxpr for one warpgroup. A value and a reference are both NumPy arrays."""
+
+import collections
+import functools
+import inspect
+
+import numpy as np
+from jax.experimental import pallas as pl
+from jax.extend.core import Literal
+
+from interpreter import instructions
+from interpreter.hardware import spoil
+
+
+def _broadcast(x, *, shape, broadcast_dimensions, **_):
+    sizes = dict(zip(broadcast_dimensions, np.shape(x), strict=True))
+    return np.broadcast_to(np.reshape(x, [sizes.get(axis, 1) for axis in range(len(shape))]), shape)
+
+
+def _divide(a, b):
+    return (a - np.fmod(a, b)) // b if a.dtype.kind in "iu" else a / b
+
+
+def _unsigned(x):
+    return x.view(f"u{x.itemsize}")
+
+
+ELEMENTWISE = {
+    "abs": np.abs,
+    "add": np.add,
+    "add_any": np.add,
+    "and": np.bitwise_and,
+    "clamp": lambda low, x, high: np.clip(x, low, high),
+    "div": _divide,
+    "eq": np.equal,
+    "exp": np.exp,
+    "exp2": np.exp2,
+    "expm1": np.expm1,
+    "ge": np.greater_equal,
+    "gt": np.greater,
+    "layout_cast": lambda x: x,
+    "le": np.less_equal,
+    "log": np.log,
+    "log1p": np.log1p,
+    "logistic": lambda x: 1 / (1 + np.exp(-x)),
+    "lt": np.less,
+    "max": np.maximum,
+    "min": np.minimum,
+    "mul": np.multiply,
+    "ne": np.not_equal,
+    "neg": np.negative,
+    "not": np.invert,
+    "or": np.bitwise_or,
+    "rem": np.fmod,
+    "select_n": lambda which, if_false, if_true: np.where(which, if_true, if_false),
+    "shift_left": np.left_shift,
+    "shift_right_arithmetic": np.right_shift,
+    "shift_right_logical": lambda a, b: (_unsigned(a) >> _unsigned(b)).view(a.dtype),
+    "sign": np.sign,
+    "square": np.square,
+    "sub": np.subtract,
+    "tanh": np.tanh,
+    "xor": np.bitwise_xor,
+}
+WITH_PARAMETERS = {
+    "bitcast_convert_type": lambda x, *, new_dtype: x.view(new_dtype),
+    "broadcast_in_dim": _broadcast,
+    "convert_element_type": lambda x, *, new_dtype, **_: x.astype(new_dtype),
+    "integer_pow": lambda x, *, y: x**y,
+    "reduce_max": lambda x, *, axes, **_: x.max(axes),
+    "reduce_sum": lambda x, *, axes, **_: x.sum(axes),
+}
+
+
+def evaluate(warpgroup, jaxpr, arguments):
+    """A generator of the warpgroup's waits, which returns the jaxpr's results."""
+    literals, equations, results = _prepare(jaxpr)
+    values = literals | dict(zip(map(id, [*jaxpr.constvars, *jaxpr.invars]), arguments, strict=True))
+    for function, rule, parameters, inputs, outputs in equations:
+        operands = [values[each] for each in inputs]
+        if function:
+            values[outputs[0]] = function(*operands)
+            continue
+        result = rule(warpgroup, *operands, **parameters)
+        if inspect.isgenerator(result):
+            result = yield from result
+        values.update(zip(outputs, result or (), strict=True))
+    return [values[each] for each in results]
+
+
+@functools.lru_cache(256)
+def _prepare(jaxpr):
+    """The jaxpr as a list of functions, with its variables named by their identity."""
+    equations, atoms = [], list(jaxpr.outvars)
+    for eqn in jaxpr.eqns:
+        name = eqn.primitive.name.removesuffix("_p")
+        function = ELEMENTWISE.get(name)
+        if name in WITH_PARAMETERS:
+            function = functools.partial(WITH_PARAMETERS[name], **eqn.params)
+        rule = None if function else globals().get(f"do_{name}")
+        assert function or rule, f"the interpreter has no rule for {name}"
+        equations.append((function, rule, eqn.params, list(map(id, eqn.invars)), list(map(id, eqn.outvars))))
+        atoms += eqn.invars
+    literals = {id(atom): np.asarray(atom.val, atom.aval.dtype)[()] for atom in atoms if isinstance(atom, Literal)}
+    return literals, equations, list(map(id, jaxpr.outvars))
+
+
+# Control
+
+
+def do_jit(warpgroup, *operands, jaxpr, **_):
+    return evaluate(warpgroup, jaxpr.jaxpr, [*jaxpr.consts, *operands])
+
+
+def do_custom_jvp_call(warpgroup, *operands, call_jaxpr, **_):
+    return do_jit(warpgroup, *operands, jaxpr=call_jaxpr)
+
+
+def do_cond(warpgroup, index, *operands, branches, **_):
+    return do_jit(warpgroup, *operands, jaxpr=branches[index])
+
+
+def do_while(warpgroup, *operands, cond_jaxpr, cond_nconsts, body_jaxpr, body_nconsts):
+    constants, state = operands[: cond_nconsts + body_nconsts], operands[cond_nconsts + body_nconsts :]
+    while (yield from do_jit(warpgroup, *constants[:cond_nconsts], *state, jaxpr=cond_jaxpr))[0]:
+        state = yield from do_jit(warpgroup, *constants[cond_nconsts:], *state, jaxpr=body_jaxpr)
+    return state
+
+
+def do_axis_index(warpgroup, *, axis_name):
+    return [np.int32(warpgroup.axes[axis_name])]
+
+
+def do_run_scoped(warpgroup, *operands, jaxpr, **_):
+    def allocate(variable):
+        aval = variable.aval
+        if hasattr(aval.dtype, "num_arrivals"):
+            return _tma_barriers(*aval.shape, aval.dtype.num_arrivals)
+        return warpgroup.block.allocate(variable) if "smem" in str(aval) else np.zeros(aval.shape, aval.dtype)
+
+    return evaluate(warpgroup, jaxpr, [*operands, *map(allocate, jaxpr.invars)])
+
+
+def do_inline_mgpu(warpgroup, *operands, mgpu_fn, **_):
+    return instructions.run(warpgroup, mgpu_fn, operands)
+
+
+# References
+
+
+def _views(refs, trees, leaves):
+    """The part of each reference that its transforms pick. Tiling and swizzling are the compiler's business."""
+    leaves, views = iter(leaves), []
+    for view, tree in zip(refs, trees, strict=True):
+        for transform in tree.unflatten([next(leaves) for _ in range(tree.num_leaves)]) if tree else ():
+            if hasattr(transform, "indices"):
+                view = view[(*map(_index, transform.indices, view.shape), ...)]
+            elif hasattr(transform, "permutation"):
+                view = view.transpose(transform.permutation)
+            elif hasattr(transform, "tiling"):
+                view = view.reshape(*view.shape[:-4], *np.multiply(view.shape[-4:-2], transform.tiling))
+            else:
+                assert hasattr(transform, "swizzle"), f"the interpreter has no rule for {transform}"
+        views.append(view)
+    assert next(leaves, None) is None
+    return views
+
+
+def _index(index, size):
+    start, count = (index.start, index.size) if isinstance(index, pl.Slice) else (index, 1)
+    assert 0 <= start <= size - count, f"{index} is out of bounds for {size} elements"
+    return slice(start, start + count) if isinstance(index, pl.Slice) else index
+
+
+def do_get(_, ref, *leaves, tree, **__):
+    return [_views([ref], [tree], leaves)[0].copy()]
+
+
+do_load = do_get
+
+
+def do_swap(_, ref, value, *leaves, tree):
+    (view,) = _views([ref], [tree], leaves)
+    before, view[...] = view.copy(), value
+    return [before]
+
+
+# TMA and wgmma
+
+
+_TmaBarrier = collections.namedtuple("_TmaBarrier", "arrivals copies")
+
+
+def _tma_barriers(count, arrivals):
+    barriers = np.empty(count, object)
+    for n in range(count):
+        barriers[n] = _TmaBarrier(arrivals, [])
+    return barriers
+
+
+def do_copy_gmem_to_smem(_, source, target, barrier, *leaves, **parameters):
+    trees = [parameters[f"{name}_transforms_treedef"] for name in ("src", "dst", "barrier")]
+    source, target, barrier = _views([source, target, barrier], trees, leaves)
+    barrier.item().copies.append((spoil(target), source))
+
+
+def do_barrier_wait(_, barrier, *leaves, transforms_treedef):
+    arrivals, copies = _views([barrier], [transforms_treedef], leaves)[0].item()
+    assert len(copies) == arrivals, f"a barrier for {arrivals} copies is awaited after {len(copies)}"
+    while copies:
+        np.copyto(*copies.pop())
+
+
+def do_commit_smem(_):
+    pass
+
+
+def do_copy_smem_to_gmem(warpgroup, source, target, *leaves, src_transforms_treedef, dst_transforms_treedef, **_):
+    source, target = _views([source, target], [src_transforms_treedef, dst_transforms_treedef], leaves)
+    warpgroup.stores.start(functools.partial(np.copyto, target, source))
+    warpgroup.stores.commit()
+
+
+def do_wait_smem_to_gmem(warpgroup, *, n, **_):
+    warpgroup.stores.wait(n)
+
+
+def do_wgmma_ref(warpgroup, sums, a, b, *leaves, **trees):
+    sums, a, b = _views([sums, a, b], [trees[f"{name}_transforms_tree"] for name in ("acc", "a", "b")], leaves)
+    warpgroup.products.start(lambda: np.add(sums, a.astype(np.float64) @ b.astype(np.float64), out=sums))
+    warpgroup.products.commit()
+
+
+def do_wgmma_wait(warpgroup, *, n):
+    warpgroup.products.wait(n)
+
+
+def do_wgmma_accumulator_deref(warpgroup, sums, *, wait_n):
+    warpgroup.products.wait(wait_n)
+    return [sums.copy()]
