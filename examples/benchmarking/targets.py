@@ -1,0 +1,49 @@
+"""What we aim for on an H100 at the default precision, forward and in training."""
+
+_MILLISECONDS = {
+    "pyannote-b32": (0.75, 2.0),
+    "pyannote-b256": (1.4, 5.0),
+    "dprnn": (0.40, 1.9),
+    "hydrology": (0.40, 1.2),
+    "encodec": (1.2, 2.9),
+    "wide-h768": (1.35, 3.6),
+    "wide-h1024": (1.0, 2.9),
+    "ge2e": (5.2, 14.5),
+    "basecall-h1024": (17, 52),
+    "legged-rl": (0.85, 2.7),
+    "awd-h1150": (1.7, 5.2),
+    "wide-h2048": (1.1, 2.7),
+}
+# Over cuDNN with TF32, by the GPU whose source the H100 runs.
+_SPEED_UPS = {
+    None: {
+        "pyannote-b1": (9, 6),
+        "vad-b1": (4.5, 4),
+        "small-h64": (1.6, 1.5),
+        "kokoro-b1": (8, 6),
+        "ppo": (3, 2.5),
+        "gru-ppo": (1.9, 2.4),
+        "gru-denoise": (6, 5),
+        "gru-crnn": (4, 4),
+        "gru-dual": (6.5, 6.5),
+        "gru-vocoder": (7, 8),
+        "gru-h1024": (3.5, 2.7),
+        "lstmp-small": (15, 15),
+        "lstmp-speaker": (2, 1.8),
+    },
+    "A100": {
+        "pyannote-b32": (7, 5),
+        "pyannote-b256": (7, 4.5),
+        "dprnn": (8, 6),
+        "kokoro-b1": (4.5, 4.5),
+        "hydrology": (3.5, 3.5),
+        "encodec": (4, 5),
+        "wide-h1024": (2.8, 2.4),
+    },
+}
+
+
+def targets(name: str, train: bool, as_gpu: str | None) -> dict[str, float]:
+    """A shape's `target`, which is a speed-up, or its `target_ms`, if it has either."""
+    tables = {"target": _SPEED_UPS.get(as_gpu, {}), "target_ms": {} if as_gpu else _MILLISECONDS}
+    return {key: table[name][train] for key, table in tables.items() if name in table}
