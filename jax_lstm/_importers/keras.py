@@ -1,25 +1,46 @@
-"""Keras's layers, of version 2 or 3. Their gate order is ours, and their matrices are transposed."""
+"""Keras's layers, of version 2 or 3. Their matrices are ours transposed, and a GRU's first two gates are swapped."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 
 from jax_lstm._activations import Activation
-from jax_lstm._importers.arrays import as_numpy
-from jax_lstm._importers.cells import Cell, Layer, identify, stack
-from jax_lstm._weights import LSTMWeights
+from jax_lstm._importers.arrays import AnyArray, as_array, as_numpy, namespace, one_direction
+from jax_lstm._importers.cells import Cell, Layer, stack
+from jax_lstm._importers.functions import identify
+from jax_lstm._importers.notices import warn, warn_if_namesake, warn_unread
 
+_PACKAGES = ("keras", "tf_keras", "tensorflow")
 # These hand their input on unchanged at inference.
 _IDLE = ("InputLayer", "Identity", "Dropout", "SpatialDropout1D", "GaussianDropout", "GaussianNoise")
+_WEIGHTS = ("kernel", "recurrent_kernel", "bias")
+# The options that weights cannot hold, by what to do about them. Each is off when it is false or None.
+_OPTIONS = {
+    "Inference is the same. To train alike, drop the inputs out yourself": ["dropout"],
+    "Inference is the same. There is no dropout between steps here": ["recurrent_dropout"],
+    "To train alike, add the penalty to your loss": [
+        f"{name}_regularizer" for name in ("kernel", "recurrent", "bias", "activity")
+    ],
+    "To train alike, apply it after each update": [f"{name}_constraint" for name in ("kernel", "recurrent", "bias")],
+    "Pass each call's carry to the next as initial_carry, beginning with the layer's states": ["stateful"],
+    "Pass time_major=True to each call": ["time_major"],
+}
 
 
-def from_keras(layers: Any) -> LSTMWeights:
-    """Reads the weights and activations of Keras's LSTM layers.
+def from_keras(layers: Any) -> Any:
+    """Reads the weights and activations of Keras's LSTM or GRU layers.
+
+    On the JAX backend the weights may be traced, as in `stateless_call`. A warning names each option that is not
+    imported, such as `dropout` or `stateful`.
 
     Args:
-        layers: A built `LSTM`, `Bidirectional(LSTM)`, `LSTMCell` or `RNN` of such cells, or a list or
-            `Sequential` of them in which each reads the one before. Dropout layers are skipped.
+        layers: A built `LSTM`, `GRU`, `Bidirectional` of either, `LSTMCell`, `GRUCell` or `RNN` of such cells, or a
+            list or `Sequential` of them in which each reads the one before. Dropout layers are skipped.
+
+    Returns:
+        `LSTMWeights` or `GRUWeights`.
     """
     layers = layers.layers if _kind(layers) == "Sequential" else layers
     layers = [
@@ -33,12 +54,26 @@ def from_keras(layers: Any) -> LSTMWeights:
             )
     if len({getattr(layer, "time_major", False) for layer in layers}) > 1:
         raise ValueError("The layers are not one stack: they differ in time_major. Import each apart.")
-    return stack(read)
+    weights = stack(read)
+    for layer in layers:
+        _warn_about_the_rest(layer)
+    return weights
 
 
 def _kind(layer: Any) -> str:
     """A subclass has another name, and may compute anything."""
     return type(layer).__name__
+
+
+def _children(layer: Any) -> Sequence[Any]:
+    match _kind(layer):
+        case "Bidirectional":
+            return layer.forward_layer, layer.backward_layer
+        case "LSTM" | "GRU" | "RNN":
+            return [layer.cell]
+        case "StackedRNNCells":
+            return layer.cells
+    return []
 
 
 def _read(layer: Any) -> Iterator[Layer]:
@@ -48,14 +83,14 @@ def _read(layer: Any) -> Iterator[Layer]:
                 f"{layer.name!r} has merge_mode={layer.merge_mode!r}, and only 'concat' can be represented. Set its "
                 "merge_mode to 'concat', and merge the two halves of the output yourself."
             )
-        halves = [*_read(layer.forward_layer), *_read(layer.backward_layer)]
+        halves = [half for child in _children(layer) for half in _read(child)]
         if [half.backwards for half in halves] != [False, True]:
             raise ValueError(
                 f"{layer.name!r} must hold one forward cell, then one with go_backwards=True. "
                 "Import its forward_layer and its backward_layer apart."
             )
         yield Layer(repr(layer.name), [half.cells[0] for half in halves])
-    elif _kind(layer) in ("LSTM", "RNN"):
+    elif _kind(layer) in ("LSTM", "GRU", "RNN"):
         cells = layer.cell.cells if _kind(layer.cell) == "StackedRNNCells" else [layer.cell]
         for index, cell in enumerate(cells):
             flips = layer.go_backwards and layer.return_sequences and index == len(cells) - 1
@@ -65,23 +100,75 @@ def _read(layer: Any) -> Iterator[Layer]:
 
 
 def _cell(cell: Any) -> Cell:
-    if _kind(cell) != "LSTMCell":
-        remedy = "Pass seq_lengths in its place" if _kind(cell) == "Masking" else "Pass the model's LSTM layers alone"
-        raise TypeError(f"Expected Keras's LSTM, Bidirectional or LSTMCell, got {_kind(cell)}. {remedy}.")
-    if not (arrays := [as_numpy("A Keras weight", array) for array in cell.get_weights()]):
+    if _kind(cell) not in ("LSTMCell", "GRUCell"):
+        remedy = "Pass the model's recurrent layers alone"
+        if _kind(cell) == "Masking":
+            remedy += f", and call ours with mask=(x != {cell.mask_value}).any(axis=-1)"
+        elif getattr(cell, "mask_zero", False):
+            remedy += ", and call ours with mask=(tokens != 0)"
+        raise TypeError(f"Expected Keras's LSTM, GRU, Bidirectional, LSTMCell or GRUCell, got {_kind(cell)}. {remedy}.")
+    if not cell.weights:
         raise ValueError("The layer has no weights yet. Build it or load its model first.")
-    w, r = arrays[0].T, arrays[1].T
+    arrays = [_array(getattr(cell, name)) for name in _WEIGHTS if name != "bias" or cell.use_bias]
+    gate, candidate = _activation(cell, "recurrent_activation"), _activation(cell, "activation")
+    if _kind(cell) == "LSTMCell":
+        w, r, *biases = arrays
+        return Cell(one_direction(repr(cell.name), w.T, r.T, *biases), (gate, candidate, candidate))
+    w, r, *biases = map(_reset_gate_first, arrays)
+    if biases and cell.reset_after:  # A row for the input's bias, and one for the recurrent bias
+        biases = list(biases[0])
+    fields = {"reset_after": bool(cell.reset_after)}
+    return Cell(one_direction(repr(cell.name), w.T, r.T, *biases), (gate, candidate), fields)
 
-    def activation(name: str) -> Activation:
-        function = getattr(cell, name)
-        # Keras 2's functions take only the backend's own tensors, and a weight is one way to make those.
-        zero = cell.kernel[0, :1] * 0
-        return identify(
-            name, function, lambda xs: np.concatenate([as_numpy(name, function(zero + x)) for x in xs.tolist()])
-        )
 
-    inner = activation("activation")
-    return Cell(
-        (w, r, arrays[2] if cell.use_bias else np.zeros(len(r), r.dtype)),
-        (activation("recurrent_activation"), inner, inner),
+def _reset_gate_first(array: AnyArray) -> AnyArray:
+    xp = namespace(array)
+    update, reset, candidate = xp.split(array, 3, axis=-1)
+    return xp.concatenate([reset, update, candidate], axis=-1)
+
+
+def _is_jax(variable: Any) -> bool:
+    return isinstance(getattr(variable, "value", None), jax.Array)
+
+
+def _array(variable: Any) -> AnyArray:
+    return as_array("A Keras weight", variable.value if _is_jax(variable) else variable.numpy())
+
+
+def _activation(cell: Any, name: str) -> Activation:
+    function = getattr(cell, name)
+    if _is_jax(cell.kernel):
+        return identify(name, function)
+    # Keras 2's functions take only the backend's own tensors, and a weight is one way to make those.
+    zero = cell.kernel[0, :1] * 0
+    return identify(
+        name,
+        function,
+        lambda xs: np.concatenate([as_numpy(name, function(zero + x)) for x in xs.tolist()]),
+        rounded=cell.dtype in ("bfloat16", "float16"),
     )
+
+
+def _parts(layer: Any) -> list[Any]:
+    """A layer and all that it wraps."""
+    return [layer, *(part for child in _children(layer) for part in _parts(child))]
+
+
+def _warn_about_the_rest(layer: Any) -> None:
+    """Names the options and the variables of a layer that its weights and its config do not hold."""
+    parts = _parts(layer)
+    notes = []
+    for part in parts:
+        warn_if_namesake(part, _PACKAGES)
+        for remedy, options in _OPTIONS.items():
+            for option in options:
+                if value := getattr(part, option, None):
+                    notes.append(f"{option}={value if isinstance(value, int | float) else _kind(value)}. {remedy}.")
+        if part.compute_dtype in ("bfloat16", "float16"):
+            notes.append(f"dtype={part.dtype_policy.name}. Cast the input to {part.compute_dtype} for such an output.")
+    if layer.non_trainable_weights:
+        notes.append("trainable=False. To train alike, keep these weights from the optimizer.")
+    if notes:
+        warn("\n  ".join([f"These options of {layer.name!r} are not imported:", *dict.fromkeys(notes)]))
+    read = {id(getattr(part, name, None)) for part in parts for name in _WEIGHTS if not _children(part)}
+    warn_unread("variables", [getattr(v, "path", v.name) for v in layer.weights if id(v) not in read])

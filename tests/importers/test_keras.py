@@ -1,7 +1,9 @@
+import inspect
+
 import jax
 import numpy as np
 import pytest
-from onnx_builder import HIDDEN, X, output_of
+from imported import HIDDEN, X, output_of
 
 import jax_lstm
 from reference import random_array, relative_error
@@ -13,6 +15,10 @@ pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
 def lstm(units=HIDDEN, **options):
     return layers.LSTM(units, **{"return_sequences": True} | options)
+
+
+def gru(units=HIDDEN, **options):
+    return layers.GRU(units, **{"return_sequences": True} | options)
 
 
 def built(*stack):
@@ -38,6 +44,10 @@ MODELS = {
     "keras 3's hard sigmoid": lambda: [lstm(recurrent_activation="hard_sigmoid", activation="relu")],
     "keras 2's hard sigmoid": lambda: [lstm(recurrent_activation=keras_2_hard_sigmoid, activation=None)],
     "leaky": lambda: [lstm(activation="leaky_relu")],
+    "grus": lambda: [layers.Bidirectional(gru()), layers.Bidirectional(gru(use_bias=False))],
+    "grus that reset before": lambda: [gru(reset_after=False), gru(reset_after=False, use_bias=False)],
+    "keras 1's gru": lambda: [gru(reset_after=False, recurrent_activation=keras_2_hard_sigmoid, implementation=1)],
+    "gru cells": lambda: [layers.RNN([layers.GRUCell(HIDDEN, "relu") for _ in range(2)], return_sequences=True)],
 }
 
 
@@ -45,16 +55,16 @@ MODELS = {
 def test_agrees_with_keras(name):
     model, expected = built(*MODELS[name]())
     for source in (model, model.layers):
-        assert relative_error(output_of(jax_lstm.from_keras(source), time_major=False), expected) < 1e-5
+        assert relative_error(output_of(jax_lstm.from_keras(source)), expected) < 1e-5
 
 
 def test_go_backwards():
     model, expected = built(lstm(go_backwards=True), lstm())
     with pytest.warns(UserWarning, match="last step first"):
         weights = jax_lstm.from_keras(model)
-    assert relative_error(output_of(weights, time_major=False)[:, ::-1], expected) < 1e-5
+    assert relative_error(output_of(weights)[:, ::-1], expected) < 1e-5
     model, expected = built(lstm(go_backwards=True, return_sequences=False))
-    assert relative_error(output_of(jax_lstm.from_keras(model.layers[0]), time_major=False)[:, 0], expected) < 1e-5
+    assert relative_error(output_of(jax_lstm.from_keras(model.layers[0]))[:, 0], expected) < 1e-5
 
 
 @pytest.mark.parametrize(
@@ -69,8 +79,15 @@ def test_go_backwards():
         (lambda: [layers.Bidirectional(lstm(go_backwards=True), backward_layer=lstm())], "one forward cell"),
         (lambda: [lstm(activation="gelu")], "activation 'gelu'"),
         (lambda: [lstm(activation="relu6")], "activation 'relu6'"),
-        (lambda: [layers.GRU(HIDDEN)], "got GRU"),
-        (lambda: [layers.Masking(), lstm()], "Masking.*seq_lengths"),
+        (lambda: [layers.SimpleRNN(HIDDEN)], "got SimpleRNN"),
+        (lambda: [lstm(), gru()], "not one stack.*cell='gru'"),
+        (lambda: [gru(), gru(reset_after=False)], "not one stack.*reset_after=False"),
+        (
+            lambda: [layers.Bidirectional(gru(), backward_layer=gru(reset_after=False, go_backwards=True))],
+            "same cell.*reset_after",
+        ),
+        (lambda: [layers.Masking(-1.0), lstm()], r"Masking.*mask=\(x != -1.0\).any\(axis=-1\)"),
+        (lambda: [layers.Embedding(9, HIDDEN, mask_zero=True), lstm()], r"Embedding.*mask=\(tokens != 0\)"),
         (lambda: [lstm(), layers.Dense(HIDDEN), lstm()], "got Dense"),
         (list, "at least one"),
     ],
@@ -81,6 +98,82 @@ def test_refusals(stack, message):
         layer.build((None, None, HIDDEN))
     with pytest.raises((ValueError, TypeError), match=message):
         jax_lstm.from_keras(stack)
+
+
+NAMED = {
+    "dropout": 0.25,
+    "recurrent_dropout": 0.5,
+    "stateful": True,
+    "trainable": False,
+    "dtype": "mixed_bfloat16",
+    **{f"{name}_regularizer": "l2" for name in ("kernel", "recurrent", "bias", "activity")},
+    **{f"{name}_constraint": "non_neg" for name in ("kernel", "recurrent", "bias")},
+}
+USED = {"units", "activation", "recurrent_activation", "use_bias", "reset_after", "go_backwards", "merge_mode"}
+USED |= {"cell", "layer", "backward_layer"}
+# These choose among results that ours always returns, set the first weights, or change only how the work is done.
+IDLE = {"return_sequences", "return_state", "zero_output_for_mask", "unroll", "use_cudnn", "seed", "name", "weights"}
+IDLE |= {"unit_forget_bias", *(f"{name}_initializer" for name in ("kernel", "recurrent", "bias"))}
+
+
+@pytest.mark.parametrize("name", ["LSTM", "GRU", "LSTMCell", "GRUCell", "RNN", "Bidirectional"])
+def test_keras_has_no_option_that_we_do_not_know(name):
+    assert set(inspect.signature(getattr(layers, name)).parameters) - {"kwargs"} <= {*NAMED, *USED, *IDLE}
+
+
+@pytest.mark.parametrize("option", NAMED)
+def test_options_that_are_not_imported_are_named(option):
+    options = {option: NAMED[option]}
+    sources = [lstm(**options)]
+    if option != "stateful":  # Keras lets no part of a layer have it alone.
+        sources.append(layers.Bidirectional(gru(), backward_layer=gru(go_backwards=True, **options)))
+        sources.append(layers.RNN([layers.GRUCell(HIDDEN), layers.GRUCell(HIDDEN, **options)]))
+    for source in sources:
+        source.build(X.shape)
+        with pytest.warns(UserWarning, match=rf"{source.name}' are not imported:\n  {option}=[^\n]*$") as caught:
+            jax_lstm.from_keras(source)
+        assert [warning.filename for warning in caught] == [__file__]
+
+
+def test_dropout_leaves_inference_alone():
+    model, expected = built(gru(dropout=0.5, recurrent_dropout=0.25))
+    with pytest.warns(UserWarning, match=r"dropout=0.5.*\n  recurrent_dropout=0.25"):
+        assert relative_error(output_of(jax_lstm.from_keras(model)), expected) < 1e-5
+
+
+def test_a_further_variable_is_named():
+    layer = lstm()
+    layer.cell.add_weight(shape=(HIDDEN,), name="peephole")
+    layer.build(X.shape)
+    with pytest.warns(UserWarning, match="variables.*peephole"):
+        jax_lstm.from_keras(layer)
+
+
+def test_a_class_with_kerass_name_is_pointed_out():
+    class LSTMCell(layers.LSTMCell):
+        pass
+
+    layer = layers.RNN(LSTMCell(HIDDEN))
+    layer.build(X.shape)
+    with pytest.warns(UserWarning, match="LSTMCell is read as keras's own"):
+        jax_lstm.from_keras(layer)
+
+
+@pytest.mark.parametrize("make", [pytest.param(lstm, marks=pytest.mark.slow), gru])
+def test_gradients_through_the_import(make):
+    model, _ = built(make(activation="softsign"))
+    values = [variable.value for variable in model.trainable_variables]
+
+    def ours(values):
+        with keras.StatelessScope(list(zip(model.trainable_variables, values, strict=True))):
+            return output_of(jax_lstm.from_keras(model))
+
+    def theirs(values):
+        return model.stateless_call(values, model.non_trainable_variables, X)[0]
+
+    with jax.default_matmul_precision("highest"):
+        actual, expected = (jax.jit(jax.grad(lambda v, f=f: (f(v) ** 2).sum()))(values) for f in (ours, theirs))
+    assert relative_error(actual, expected) < 1e-5
 
 
 def test_an_unbuilt_layer():

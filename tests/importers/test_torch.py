@@ -1,13 +1,24 @@
 import dataclasses
+import functools
 
+import imported
+import jax
 import numpy as np
 import pytest
-from onnx_builder import BATCH, HIDDEN, INPUT, X, output_of
+from imported import HIDDEN, INPUT, X
 
 import jax_lstm
 from reference import random_carry, random_weights, relative_error
 
 torch = pytest.importorskip("torch")
+prune = pytest.importorskip("torch.nn.utils.prune")
+pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:LSTM with projections")
+output_of = functools.partial(imported.output_of, time_major=True)
+MODULES = {
+    "lstm": torch.nn.LSTM,
+    "gru": torch.nn.GRU,
+    "projected": functools.partial(torch.nn.LSTM, proj_size=3),
+}
 
 
 @pytest.fixture(autouse=True)
@@ -18,22 +29,108 @@ def seeded():
 
 
 @pytest.mark.parametrize("options", [{}, {"num_layers": 3, "bidirectional": True}, {"num_layers": 11, "bias": False}])
-def test_lstm(options):
-    module = torch.nn.LSTM(INPUT, HIDDEN, **options)
+@pytest.mark.parametrize("kind", MODULES)
+def test_agrees_with_torch(kind, options):
+    module = MODULES[kind](INPUT, HIDDEN, **options)
     weights = jax_lstm.from_torch(module.state_dict())
-    c0, h0 = random_carry(weights.config, BATCH)
-    y, (h, c) = module(torch.tensor(X), (torch.tensor(h0), torch.tensor(c0)))
-    actual = jax_lstm.lstm(weights, X, (c0, h0), time_major=True, precision="highest", implementation="xla")
-    assert relative_error(actual, ((c.numpy(), h.numpy()), y.numpy())) < 1e-5
+    carry = random_carry(weights.config, X.shape[1])
+    y, final = module(torch.tensor(X), torch.tensor(carry) if kind == "gru" else tuple(map(torch.tensor, carry[::-1])))
+    expected = jax.tree.map(torch.Tensor.numpy, (final if kind == "gru" else final[::-1], y))
+    assert relative_error(imported.run(weights, X, carry, time_major=True), expected) < 1e-5
+
+
+@pytest.mark.parametrize("kind", MODULES)
+def test_gradients_through_the_import(kind):
+    module = MODULES[kind](INPUT, HIDDEN, bidirectional=True)
+    with torch.enable_grad():
+        module(torch.tensor(X))[0].square().sum().backward()
+    arrays = {name: value.numpy() for name, value in module.state_dict().items()}
+    actual = jax.jit(jax.grad(lambda arrays: (output_of(jax_lstm.from_torch(arrays)) ** 2).sum()))(arrays)
+    assert relative_error(actual, {name: value.grad.numpy() for name, value in module.named_parameters()}) < 1e-5
 
 
 @pytest.mark.parametrize("bias", [True, False])
-def test_cell_as_numpy(bias):
-    cell, state = torch.nn.LSTMCell(INPUT, HIDDEN, bias), None
+@pytest.mark.parametrize("kind", [torch.nn.LSTMCell, torch.nn.GRUCell])
+def test_cell_as_numpy(kind, bias):
+    cell, state = kind(INPUT, HIDDEN, bias), None
     for x in torch.tensor(X):
         state = cell(x, state)
     weights = jax_lstm.from_torch({key: value.numpy() for key, value in cell.state_dict().items()})
-    assert relative_error(output_of(weights)[-1], state[0].numpy()) < 1e-5
+    assert relative_error(output_of(weights)[-1], (state[0] if kind is torch.nn.LSTMCell else state).numpy()) < 1e-5
+
+
+@pytest.mark.parametrize("cell", ["lstm", "gru"])
+def test_a_cell_with_one_bias(cell):
+    expected = random_weights(cell=cell)
+    w, r, b, *b_hn = (array[0] for array in jax.tree.leaves(expected))
+    state_dict = {"weight_ih": w, "weight_hh": r, "bias": b, "bias_n": b_hn[0] if b_hn else None}
+    assert relative_error(jax_lstm.from_torch(state_dict), expected) == 0
+
+
+@pytest.mark.parametrize("prefix", ["", "encoder.rnn."])
+@pytest.mark.parametrize(
+    "key", ["layernorm_i.weight", "h0", "bias", "forget_bias", "weight_ch", "raw_weight_hh", "inner.weight_ih"]
+)
+def test_keys_that_are_not_read_are_named(prefix, key):
+    state_dict = torch.nn.LSTMCell(INPUT, HIDDEN).state_dict(prefix=prefix)
+    expected = jax_lstm.from_torch(state_dict, prefix)
+    with pytest.warns(UserWarning, match=rf"keys \['{prefix}{key}'\] are not imported") as caught:
+        weights = jax_lstm.from_torch(state_dict | {prefix + key: torch.ones(4 * HIDDEN)}, prefix)
+    assert relative_error(weights, expected) == 0
+    assert [warning.filename for warning in caught] == [__file__]
+
+
+def test_a_bias_of_another_size_is_named():
+    state_dict = torch.nn.LSTMCell(INPUT, HIDDEN, bias=False).state_dict() | {"bias": torch.ones(HIDDEN)}
+    with pytest.warns(UserWarning, match=r"keys \['bias'\]"):
+        jax_lstm.from_torch(state_dict)
+
+
+@pytest.mark.parametrize("raw", ["rnns.0.weight_hh_l0_raw", "rnns.0.module.weight_hh_l0_raw"])
+@pytest.mark.parametrize("keeps_the_copy", [True, False])
+def test_weight_dropout_gives_the_trained_matrix(raw, keeps_the_copy):
+    module, other = torch.nn.LSTM(INPUT, HIDDEN), torch.nn.LSTM(HIDDEN, HIDDEN)
+    state_dict = module.state_dict(prefix="rnns.0.module.") | other.state_dict(prefix="rnns.1.module.")
+    state_dict[raw] = state_dict.pop("rnns.0.module.weight_hh_l0")
+    state_dict[raw.replace("rnns.0", "rnns.1")] = other.weight_hh_l0
+    if keeps_the_copy:
+        state_dict["rnns.0.module.weight_hh_l0"] = torch.nn.functional.dropout(module.weight_hh_l0)
+    with pytest.raises(ValueError, match=r"as prefix: \['rnns.0.module.', 'rnns.1.module.'\]"):
+        jax_lstm.from_torch(state_dict, "rnns.0")
+    with pytest.warns(UserWarning, match=rf"keys \['{raw}'\] are read in place"):
+        weights = jax_lstm.from_torch(state_dict, "rnns.0.module")
+    assert relative_error(output_of(weights), module(torch.tensor(X))[0].numpy()) < 1e-5
+
+
+@pytest.mark.parametrize("key", ["rnn.raw_weight_hh_l0", "rnn.originals.weight_hh_l0", "rnn.weight_hh_l0_raw"])
+def test_a_wrappers_copy_that_may_be_the_layers_is_named(key):
+    modules = torch.nn.ModuleDict({name: torch.nn.GRU(INPUT, HIDDEN) for name in "ab"})
+    state_dict = modules.state_dict(prefix="rnn.") | modules["a"].state_dict(prefix="other.")
+    state_dict[key] = modules["b"].weight_hh_l0
+    with pytest.warns(UserWarning, match=rf"keys \['{key}'\] are not imported"):
+        jax_lstm.from_torch(state_dict, "rnn.a")
+    assert jax_lstm.from_torch(state_dict, "other").config.hidden_size == HIDDEN
+
+
+REPARAMETRIZATIONS = {
+    "pruning": lambda module, name: prune.l1_unstructured(module, name, 0.5),
+    "old weight_norm": torch.nn.utils.weight_norm,
+    "old spectral_norm": torch.nn.utils.spectral_norm,
+    "weight_norm": torch.nn.utils.parametrizations.weight_norm,
+    "any": lambda module, name: torch.nn.utils.parametrize.register_parametrization(module, name, torch.nn.Tanh()),
+}
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.parametrize("names", ["weight_ih_l0", "bias_", "_l1", "_reverse", "weight_hr", "_l"])
+@pytest.mark.parametrize("kind", REPARAMETRIZATIONS)
+def test_renamed_parameters_are_refused(kind, names):
+    """Also if all of a kind are renamed, so that the rest looks like a whole layer."""
+    module = MODULES["projected"](INPUT, HIDDEN, 2, bidirectional=True)
+    for name in [name for name in module.state_dict() if names in name]:
+        REPARAMETRIZATIONS[kind](module, name)
+    with pytest.raises(ValueError, match=rf"lacks rnn.\w*{names}.*, but has.*{names}.*remove_parametrizations"):
+        jax_lstm.from_torch(module.state_dict(prefix="rnn."), "rnn")
 
 
 def test_prefix():
@@ -67,15 +164,10 @@ def without(key):
 @pytest.mark.parametrize(
     ("state_dict", "message"),
     [
-        (lambda: torch.nn.LSTM(3, 4, proj_size=2).state_dict(), "proj_size"),
-        (lambda: torch.nn.GRU(3, 4).state_dict(), "GRU"),
+        (lambda: torch.nn.GRUCell(3, 4).state_dict() | {"bias_hh": torch.ones(1)}, "biases.*shape"),
         (lambda: torch.nn.RNNCell(3, 4).state_dict(), "RNN"),
         (lambda: without("bias_hh_l1_reverse"), "lacks bias_hh_l1_reverse"),
         (lambda: without("_l1"), "weight_ih_l2.*no plain LSTM"),
-        (
-            lambda: torch.nn.utils.parametrizations.weight_norm(torch.nn.LSTM(3, 4), "weight_hh_l0").state_dict(),
-            "lacks weight_hh_l0.*weight normalization",
-        ),
         (lambda: torch.nn.LSTM(3, 4), r"Pass module\.state_dict"),
     ],
 )
@@ -84,15 +176,27 @@ def test_refusals(state_dict, message):
         jax_lstm.from_torch(state_dict())
 
 
-def test_to_torch():
-    weights = random_weights(INPUT, HIDDEN, num_layers=2, direction="bidirectional")
-    model = torch.nn.ModuleDict({"rnn": torch.nn.LSTM(INPUT, HIDDEN, 2, bidirectional=True)})
+@pytest.mark.parametrize(("kind", "config"), [("lstm", {}), ("gru", {"cell": "gru"}), ("projected", {"proj_size": 3})])
+def test_to_torch(kind, config):
+    weights = random_weights(INPUT, HIDDEN, num_layers=2, direction="bidirectional", **config)
+    model = torch.nn.ModuleDict({"rnn": MODULES[kind](INPUT, HIDDEN, 2, bidirectional=True)})
     model.load_state_dict(jax_lstm.to_torch(weights, "rnn"))
     assert relative_error(output_of(weights), model["rnn"](torch.tensor(X))[0].numpy()) < 1e-5
     assert relative_error(jax_lstm.from_torch(model.state_dict(), "rnn"), weights) == 0
 
 
-@pytest.mark.parametrize("config", [{"direction": "reverse"}, {"peepholes": True}, {"clip": 1}, {"input_forget": True}])
+@pytest.mark.parametrize(
+    "config",
+    [
+        {"direction": "reverse"},
+        {"peepholes": True},
+        {"clip": 1},
+        {"input_forget": True},
+        {"proj_size": 4},
+        {"reset_after": False, "cell": "gru"},
+        {"clip": 1, "cell": "gru"},
+    ],
+)
 def test_to_torch_drops_nothing(config):
     with pytest.raises(ValueError, match=f"has no {next(iter(config))}"):
         jax_lstm.to_torch(random_weights(**config))
