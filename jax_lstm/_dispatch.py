@@ -77,10 +77,10 @@ def choose(
     reason = _gpu_refusal(gpus) or _cell_refusal(config) or _dtype_refusal(x.dtype, weights_dtype)
     if reason is None:
         device = pallas_kernels.Device(min(gpu.core_count for gpu in gpus)) if gpus else pallas_kernels.Device()
-        reason = pallas_kernels.refusal(config.hidden_size, highest, device)
-    if reason is None:
-        geometry = pallas_kernels.plan(config.hidden_size, batch, config.directions, highest, device)
         options = pallas_kernels.Options(config.reverse, time_major, highest, device)
+        reason = pallas_kernels.refusal(config.hidden_size, options)
+    if reason is None:
+        geometry = pallas_kernels.plan(config.hidden_size, batch, config.directions, options)
         return Kernels(options, geometry, portable=implementation is None)
     if implementation is None:
         return scan(reason, warns=True)

@@ -1,20 +1,23 @@
-"""The LSTM's Mosaic GPU kernels for Hopper: arrays in, arrays out. Not public."""
+"""Mosaic GPU kernels for recurrent layers: arrays in, arrays out. Not public. docs/kernels.md is the guide."""
 
-from pallas_kernels.backward import Backward, backward
-from pallas_kernels.forward import Forward, Saved, forward
-from pallas_kernels.geometry import Device, Geometry, Options
-from pallas_kernels.gradients import Gradients
+from pallas_kernels import cells
+from pallas_kernels.device import Device
+from pallas_kernels.geometry import Geometry
+from pallas_kernels.layer import Options, Weights
 from pallas_kernels.plan import may_stall, plan, refusal
+from pallas_kernels.recurrence.backward import Backward, backward
+from pallas_kernels.recurrence.forward import Forward, Saved, forward
 
 __all__ = [
     "Backward",
     "Device",
     "Forward",
     "Geometry",
-    "Gradients",
     "Options",
     "Saved",
+    "Weights",
     "backward",
+    "cells",
     "forward",
     "may_stall",
     "plan",

@@ -1,18 +1,18 @@
 """How one layer's recurrence is laid over blocks, warps and threads.
 
-A team of blocks serves some tiles of eight sequences from the first step to the last. Each block holds
-the recurrent weights of a few groups of eight hidden units, and computes their cells.
+A team of blocks serves some sequences from the first step to the last. Each block holds the recurrent
+weights of a few groups of eight hidden units, and computes those units.
 """
 
 import dataclasses
 from typing import Literal
 
-from pallas_kernels.assembly import WARP, WARPGROUP
+from pallas_kernels.cells import GATES
+from pallas_kernels.ptx import WARP, WARPGROUP
 
-GATES = 4  # i, f, g, o
-TILE = 8  # sequences in a tile: the columns of one tensor-core product
-GROUP = 8  # hidden units of a warp: with their gates, two products' worth of rows
-FRAGMENT = 32  # contraction length of one load from shared memory
+BATCH_TILE = 8  # sequences: the columns of one `mma`
+GROUP = 8  # hidden units: with their gates, the rows of two `mma`s
+FRAGMENT = 32  # the contraction length of one load from shared memory
 
 
 def whole_groups(hidden: int) -> int:
@@ -20,28 +20,11 @@ def whole_groups(hidden: int) -> int:
     return -(-hidden // GROUP) * GROUP
 
 
-@dataclasses.dataclass(frozen=True)
-class Device:
-    """What the plan needs to know of a Hopper GPU. The default is an H100 SXM."""
-
-    multiprocessors: int = 132
-
-
-@dataclasses.dataclass(frozen=True)
-class Options:
-    """The static arguments of a layer. `reverse` has an entry for each direction."""
-
-    reverse: tuple[bool, ...]
-    time_major: bool
-    highest: bool
-    device: Device
-
-
 class Geometry:
     """A team and its share of the work."""
 
     blocks: int
-    planes: int
+    terms: int
 
     @property
     def threads(self) -> int:
@@ -86,25 +69,26 @@ class RegisterGeometry(Geometry):
         blocks: The blocks of a team.
         warpgroups: The warpgroups of a block.
         slices: The warps that share a group of units, each with a slice of the contraction.
-        tiles: The tiles multiplied together. Each slice then runs the cells of one.
-        streams: Sets of tiles that take turns, so that one is multiplied while the other's h travels.
-        planes: The float16 terms of an operand: one for TF32's precision, two for float32's.
-        cells: A thread's cells. With one, in the forward pass, a tile is half empty and its step is shorter.
+        batch_tiles: Those that are multiplied together. Each slice then computes the units of one.
+        microbatches: Sets of batch tiles that alternate, so that one is multiplied while the other's h travels.
+        terms: The float16 terms of an operand: one for TF32's precision, two for float32's.
+        thread_sequences: A thread's sequences in the forward pass. With one, a batch tile is half empty and the
+            step is shorter.
     """
 
     kind: Literal["block", "cluster", "wide"]
     blocks: int
     warpgroups: int
     slices: int = 1
-    tiles: int = 1
-    streams: int = 1
-    planes: int = 1
-    cells: int = 2
+    batch_tiles: int = 1
+    microbatches: int = 1
+    terms: int = 1
+    thread_sequences: int = 2
 
     def __post_init__(self) -> None:
         assert (self.kind == "block") == (self.blocks == 1)
-        assert self.warps % self.slices == 0 and self.slices % self.tiles == 0 and self.blocks % self.twins == 0
-        assert self.hidden % (FRAGMENT * self.slices) == 0
+        assert self.warps % self.slices == 0 and self.slices % self.batch_tiles == 0
+        assert self.blocks % self.replicas == 0 and self.hidden % (FRAGMENT * self.slices) == 0
 
     @property
     def threads(self) -> int:
@@ -116,7 +100,7 @@ class RegisterGeometry(Geometry):
 
     @property
     def sequences(self) -> int:
-        return TILE * self.tiles * self.streams * self.cells // 2
+        return BATCH_TILE * self.batch_tiles * self.microbatches * self.thread_sequences // 2
 
     @property
     def clustered(self) -> bool:
@@ -132,14 +116,14 @@ class RegisterGeometry(Geometry):
         return self.warps // self.slices
 
     @property
-    def twins(self) -> int:
-        """The warps that compute the same cells."""
-        return self.slices // self.tiles
+    def replicas(self) -> int:
+        """The warps that compute the same units of the same sequences."""
+        return self.slices // self.batch_tiles
 
     @property
     def weight_registers(self) -> int:
         """The registers that each thread gives to the weights."""
-        return self.planes * GATES * self.units * self.hidden // (2 * self.threads)
+        return self.terms * GATES * self.units * self.hidden // (2 * self.threads)
 
     @property
     def backward_slices(self) -> int:
@@ -157,12 +141,12 @@ class RegisterGeometry(Geometry):
 
 @dataclasses.dataclass(frozen=True)
 class BulkGeometry(Geometry):
-    """The weights are in shared memory, for the most sequences. A warp has two tiles, and all of its block's groups."""
+    """The weights are in shared memory, for the most sequences. A warp has two batch tiles, and every group."""
 
     blocks: int
     warps: int
     groups: int
-    planes: int = dataclasses.field(default=1, init=False)
+    terms: int = dataclasses.field(default=1, init=False)
 
     def __post_init__(self) -> None:
         assert self.hidden % FRAGMENT == 0
@@ -177,7 +161,7 @@ class BulkGeometry(Geometry):
 
     @property
     def sequences(self) -> int:
-        return 2 * TILE * self.warps
+        return 2 * BATCH_TILE * self.warps
 
     def __str__(self) -> str:
         return f"a bulk team of {self.blocks} blocks of {self.threads} threads for every {self.sequences} sequences"

@@ -7,11 +7,12 @@ import math
 from collections.abc import Iterable, Iterator
 from typing import Literal, NamedTuple
 
-from pallas_kernels.geometry import FRAGMENT, GATES, GROUP, TILE, BulkGeometry, Device, Geometry, RegisterGeometry
+from pallas_kernels.cells import GATES
+from pallas_kernels.device import Device
+from pallas_kernels.geometry import BATCH_TILE, FRAGMENT, GROUP, BulkGeometry, Geometry, RegisterGeometry
+from pallas_kernels.layer import Options
 
 _MAX_WEIGHT_REGISTERS = 128  # of a thread's 255; the cells and the operands need the rest
-_MAX_CLUSTER = 16  # blocks
-_MAX_WEIGHT_BYTES = 220 << 10  # of a block's shared memory
 _BULK_FROM = 257  # hidden units: below that, small clusters serve any batch as fast
 
 
@@ -53,46 +54,48 @@ _BACKWARD = _Cycles(
     depth=5.5,
 )
 _COSTS = {"forward": _FORWARD, "saving": _FORWARD._replace(cells=200), "backward": _BACKWARD}
-_COMBINE = 30  # the slices' barrier, and again each of their tiles
+_COMBINE = 30  # the slices' barrier, and again each of their batch_tiles
 _PRODUCT = 2.4  # a warp's product with weights from shared memory, when at least four warps share the block
 _BYTE = 1 / 150  # what a bulk block's operands add to its products
 
 
-def refusal(hidden: int, highest: bool, device: Device) -> str | None:
+def refusal(hidden: int, options: Options) -> str | None:
     """Why no geometry serves this size, if none does."""
-    if _candidates(hidden, highest, device):
+    if _candidates(hidden, options):
         return None
-    limit = next(size for size in range(min(hidden, 2048), 0, -1) if _candidates(size, highest, device))
+    limit = next(size for size in range(min(hidden, 2048), 0, -1) if _candidates(size, options))
     return f"the kernels hold the weights of at most {limit} hidden units on this GPU, and these have {hidden}"
 
 
-def may_stall(hidden: int, highest: bool, device: Device) -> bool:
+def may_stall(hidden: int, options: Options) -> bool:
     """Whether some batch of this size gets a geometry that can stall."""
-    return any(geometry.stalls for geometry in _candidates(hidden, highest, device))
+    return any(geometry.stalls for geometry in _candidates(hidden, options))
 
 
 @functools.cache
-def plan(hidden: int, batch: int, sets: int, highest: bool, device: Device, task: Task = "forward") -> Geometry:
+def plan(hidden: int, batch: int, sets: int, options: Options, task: Task = "forward") -> Geometry:
     """The fastest geometry for a batch that runs through each of `sets` sets of weights."""
-    costs, geometries = _COSTS[task], _candidates(hidden, highest, device)
+    costs, geometries = _COSTS[task], _candidates(hidden, options)
     if task != "backward":
         geometries += [
-            dataclasses.replace(each, cells=1)
+            dataclasses.replace(each, thread_sequences=1)
             for each in geometries
-            if isinstance(each, RegisterGeometry) and each.sequences == TILE
+            if isinstance(each, RegisterGeometry) and each.sequences == BATCH_TILE
         ]
-    return min(geometries, key=lambda each: _cycles(each, batch, sets, costs, device))
+    return min(geometries, key=lambda each: _cycles(each, batch, sets, costs, options.device))
 
 
-def _candidates(hidden: int, highest: bool, device: Device) -> list[Geometry]:
-    planes = 2 if highest else 1
+def _candidates(hidden: int, options: Options) -> list[Geometry]:
+    terms, device = options.terms, options.device
 
     def fitting[T: Geometry](geometries: Iterable[T], blocks: int) -> list[T]:
-        return [each for each in geometries if each.blocks <= min(blocks, device.multiprocessors) and _fits(each)]
+        return [
+            each for each in geometries if each.blocks <= min(blocks, device.multiprocessors) and _fits(each, device)
+        ]
 
     everywhere = device.multiprocessors
-    geometries = fitting(_on_chip(hidden, planes), _MAX_CLUSTER) or fitting(_wide(hidden, planes), everywhere)
-    has_bulk = geometries and hidden >= _BULK_FROM and not highest
+    geometries = fitting(_on_chip(hidden, terms), device.max_cluster) or fitting(_wide(hidden, terms), everywhere)
+    has_bulk = geometries and hidden >= _BULK_FROM and not options.highest
     return [*geometries, *fitting(_bulk(hidden) if has_bulk else (), everywhere)]
 
 
@@ -102,23 +105,23 @@ def _blocks(hidden: int, units: int, depth: int) -> int:
     return -(-hidden // granule) * granule // units
 
 
-def _on_chip(hidden: int, planes: int) -> Iterator[RegisterGeometry]:
-    for warpgroups, slices, tiles, streams in (
+def _on_chip(hidden: int, terms: int) -> Iterator[RegisterGeometry]:
+    for warpgroups, slices, batch_tiles, microbatches in (
         *((warpgroups, 1, 1, 1) for warpgroups in (1, 2, 3, 4)),
         *((warpgroups, 1, 1, 2) for warpgroups in (1, 2)),
-        *((2, 2, tiles, 1) for tiles in (1, 2)),
+        *((2, 2, batch_tiles, 1) for batch_tiles in (1, 2)),
     ):
         blocks = _blocks(hidden, GROUP * 4 * warpgroups // slices, FRAGMENT * slices)
         kind: Literal["block", "cluster"] = "block" if blocks == 1 else "cluster"
-        if tiles * streams * planes <= 2 and (warpgroups <= 2 if kind == "cluster" else streams == 1):
-            yield RegisterGeometry(kind, blocks, warpgroups, slices, tiles, streams, planes)
+        if batch_tiles * microbatches * terms <= 2 and (warpgroups <= 2 if kind == "cluster" else microbatches == 1):
+            yield RegisterGeometry(kind, blocks, warpgroups, slices, batch_tiles, microbatches, terms)
 
 
-def _wide(hidden: int, planes: int) -> Iterator[RegisterGeometry]:
-    for slices, tiles in itertools.product((4, 8), (1, 2)):
+def _wide(hidden: int, terms: int) -> Iterator[RegisterGeometry]:
+    for slices, batch_tiles in itertools.product((4, 8), (1, 2)):
         blocks = _blocks(hidden, GROUP * 8 // slices, FRAGMENT * slices)
-        geometry = RegisterGeometry("wide", blocks, 2, slices, tiles, 1, planes)
-        if tiles == 1 or geometry.weight_registers < _MAX_WEIGHT_REGISTERS:  # a second tile needs more registers
+        geometry = RegisterGeometry("wide", blocks, 2, slices, batch_tiles, 1, terms)
+        if batch_tiles == 1 or geometry.weight_registers < _MAX_WEIGHT_REGISTERS:  # a second tile needs more registers
             yield geometry
 
 
@@ -127,11 +130,11 @@ def _bulk(hidden: int) -> Iterator[BulkGeometry]:
         yield BulkGeometry(_blocks(hidden, GROUP * groups, FRAGMENT), warps, groups)
 
 
-def _fits(geometry: Geometry) -> bool:
+def _fits(geometry: Geometry, device: Device) -> bool:
     """Whether a block has room for its weights. Past 256 threads, each has fewer registers."""
     if isinstance(geometry, RegisterGeometry):
         return geometry.weight_registers * max(256, geometry.threads) <= _MAX_WEIGHT_REGISTERS * 256
-    return 2 * GATES * geometry.units * geometry.hidden <= _MAX_WEIGHT_BYTES
+    return 2 * GATES * geometry.units * geometry.hidden <= device.shared_bytes_each(1)
 
 
 def _cycles(geometry: Geometry, batch: int, sets: int, costs: _Cycles, device: Device) -> float:
@@ -157,16 +160,16 @@ def _register_cycles(geometry: RegisterGeometry, teams: int, costs: _Cycles, dev
     resident = 2 if geometry.warpgroups == 1 else 1
     capacity = max(1, multiprocessors * resident // geometry.blocks)
 
-    products = costs.register * geometry.weight_registers * (1.5 if geometry.planes == 2 else 1)
-    work = geometry.warpgroups * (costs.cells * (1 + geometry.cells) / 3 + products * geometry.tiles)
+    products = costs.register * geometry.weight_registers * (1.5 if geometry.terms == 2 else 1)
+    work = geometry.warpgroups * (costs.cells * (1 + geometry.thread_sequences) / 3 + products * geometry.batch_tiles)
     if geometry.slices > 1:
-        work += _COMBINE * (1 + geometry.tiles)
+        work += _COMBINE * (1 + geometry.batch_tiles)
     if geometry.blocks > 4:
-        work += geometry.hidden * geometry.tiles * (costs.posted if geometry.kind == "wide" else costs.sent)
+        work += geometry.hidden * geometry.batch_tiles * (costs.posted if geometry.kind == "wide" else costs.sent)
 
     def wave(teams: int) -> float:
         sharing = -(-teams * geometry.blocks // multiprocessors)
-        return sharing * geometry.streams * work + costs.latency[geometry.kind] / geometry.streams**2
+        return sharing * geometry.microbatches * work + costs.latency[geometry.kind] / geometry.microbatches**2
 
     full, rest = divmod(teams, capacity)
     return full * wave(capacity) + (wave(rest) if rest else 0)

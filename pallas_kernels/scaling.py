@@ -1,37 +1,53 @@
 """Float16 operands with float32's range.
 
 Float16 has TF32's ten mantissa bits in half the space, but only five bits of exponent. So every
-row is scaled by a power of two, which is exact, and the float32 sum is scaled back. An element keeps
-all its bits down to 2**-28 of its row's largest.
+row is scaled by a power of two, which is exact, and the float32 sum is multiplied by the inverse scale.
+An element keeps all its bits down to 2**-28 of its row's largest.
 """
 
+import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
 from pallas_kernels import ptx
-from pallas_kernels.assembly import Lanes
+from pallas_kernels.ptx import Lanes
 
 TOP = 14  # a row's largest element is scaled into [2**TOP, 2**(TOP + 1))
-SMALLEST = 2.0**-126  # of the scales that undo that
+SMALLEST = 2.0**-126  # of the inverse scales
 _MANTISSA, _BIAS = 23, 127
+
+type Terms = Sequence[Sequence[Lanes]]
+"""For each float16 term of an operand, a word for every eight elements."""
+
+
+class Scaled(NamedTuple):
+    """A row of an operand, shared by four threads, and the inverse of its scale."""
+
+    terms: Terms
+    inv_scale: Lanes
 
 
 def scales(largest: Float[Array, "*rows"]) -> tuple[Float[Array, "*rows"], Float[Array, "*rows"]]:
     """The power of two that brings `largest` to the top of float16's range, and its inverse."""
     exponent = lax.bitcast_convert_type(largest, jnp.int32) & (0xFF << _MANTISSA)
-    down = jnp.maximum(exponent - (TOP << _MANTISSA), 1 << _MANTISSA)
-    return lax.bitcast_convert_type((2 * _BIAS << _MANTISSA) - down, jnp.float32), lax.bitcast_convert_type(
-        down, jnp.float32
-    )
+    inverse = jnp.maximum(exponent - (TOP << _MANTISSA), 1 << _MANTISSA)
+    scale = (2 * _BIAS << _MANTISSA) - inverse
+    return lax.bitcast_convert_type(scale, jnp.float32), lax.bitcast_convert_type(inverse, jnp.float32)
 
 
-def split(scaled: Float[Array, "*shape"], planes: int) -> list[Float[Array, "*shape"]]:
-    """`to_planes` for a whole array, outside a kernel."""
+def fixed_scale(bound: float) -> float:
+    """The scale of values whose bound is known."""
+    return 2.0 ** (TOP + 1 - math.frexp(bound)[1])
+
+
+def split(scaled: Float[Array, "*shape"], terms: int) -> list[Float[Array, "*shape"]]:
+    """`to_terms` for a whole array, outside a kernel."""
     high = lax.reduce_precision(scaled, exponent_bits=8, mantissa_bits=10)  # XLA may skip a cast there and back
-    return [plane.astype(jnp.float16) for plane in ([scaled] if planes == 1 else [high, scaled - high])]
+    return [term.astype(jnp.float16) for term in ([scaled] if terms == 1 else [high, scaled - high])]
 
 
 def largest_among(value: Lanes, distances: Sequence[int]) -> Lanes:
@@ -41,7 +57,13 @@ def largest_among(value: Lanes, distances: Sequence[int]) -> Lanes:
     return value
 
 
-def to_planes(values: Sequence[Lanes], up: Sequence[Lanes], planes: int) -> list[list[Lanes]]:
-    """Pairs of `values`, times the scales `up` in turn, as float16 words, and for two planes what rounding left."""
-    high = ptx.pack(values, scales=up)
-    return [high] if planes == 1 else [high, ptx.pack_remainder(values, up, high)]
+def to_terms(values: Sequence[Lanes], scale: Sequence[Lanes], terms: int) -> list[list[Lanes]]:
+    """Pairs of `values`, times each `scale` in turn, as float16 words, and for two terms what rounding left."""
+    high = ptx.pack(values, scales=scale)
+    return [high] if terms == 1 else [high, ptx.pack_remainder(values, scale, high)]
+
+
+def scale_row(values: Sequence[Lanes], terms: int) -> Scaled:
+    """Scales and packs a row, of which a thread gives two adjacent values in every eight."""
+    scale, inv_scale = scales(largest_among(ptx.largest(values), (1, 2)))
+    return Scaled(to_terms(values, [scale], terms), inv_scale)

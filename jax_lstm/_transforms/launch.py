@@ -9,19 +9,11 @@ from jaxtyping import Array, Bool, Float, Int
 import pallas_kernels
 from jax_lstm._config import LSTMConfig
 from jax_lstm._transforms.axes import SUMMED, Groups, RowAxes
+from pallas_kernels import Weights
 
 type States = tuple[Float[Array, "*ensemble directions batch hidden"], ...]
 """A layer's carry, with h last."""
 type Outputs = tuple[States, Float[Array, "*ensemble batch time output"]]
-
-
-class Weights(NamedTuple):
-    """A layer's weights. `extra` is what its cell has besides, if anything."""
-
-    w: Float[Array, "*ensemble directions gates input"]
-    r: Float[Array, "*ensemble directions gates hidden"]
-    b: Float[Array, "*ensemble directions gates"]
-    extra: Float[Array, "*ensemble directions extra"] | None
 
 
 class Inputs(NamedTuple):

@@ -9,10 +9,11 @@ from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from jax_lstm._transforms.derivatives import differentiable
 from jax_lstm._transforms.early_vmap import with_early_vmap
-from jax_lstm._transforms.launch import Inputs, Launch, Outputs, States, Weights
+from jax_lstm._transforms.launch import Inputs, Launch, Outputs, States
 from jax_lstm._transforms.sharding import align
 from jax_lstm._transforms.vmap import fold
 from jax_lstm._weights import LayerWeights
+from pallas_kernels import Weights
 
 
 @functools.partial(jax.jit, static_argnames="launch")

@@ -13,7 +13,7 @@ from jaxtyping import Array, Float
 import pallas_kernels
 from jax_lstm._transforms.axes import Pass
 from jax_lstm._transforms.fallback import scan_backward, scan_forward, unless_stalled
-from jax_lstm._transforms.launch import Inputs, Launch, Outputs, Tape, Weights
+from jax_lstm._transforms.launch import Inputs, Launch, Outputs, Tape
 from jax_lstm._transforms.platforms import by_platform, on_gpu
 from jax_lstm._transforms.vmap import map_parts, mappable
 
@@ -33,7 +33,7 @@ def backward(launch: Launch, inputs: Inputs, y: Float[Array, "_ _ output"], tape
 def _forward_kernels(launch: Launch, save: bool, inputs: Inputs) -> pallas_kernels.Forward:
     x, weights, carry, lengths, resets = inputs
     return pallas_kernels.forward(
-        *weights[:3], on_gpu(x), carry, lengths, resets, options=launch.options, out_dtype=launch.out_dtype, save=save
+        weights, on_gpu(x), carry, lengths, resets, options=launch.options, out_dtype=launch.out_dtype, save=save
     )
 
 
@@ -41,10 +41,10 @@ def _backward_kernels(
     launch: Launch, inputs: Inputs, y: Array, tape: Tape, cotangents: Outputs, parts: int
 ) -> tuple[Inputs, Array | None]:
     (x, weights, carry, lengths, resets), (dcarry, dy) = inputs, cotangents
-    (dx, *dweights), dcarry, stalled = pallas_kernels.backward(
-        *weights[:2], x, carry, lengths, resets, y, tape.saved, dy, dcarry, options=launch.options, parts=parts
+    dweights, dx, dcarry, stalled = pallas_kernels.backward(
+        weights, x, carry, lengths, resets, y, tape.saved, dy, dcarry, options=launch.options, parts=parts
     )
-    return Inputs(dx, Weights(*dweights, None), carry and tuple(dcarry), None, None), stalled
+    return Inputs(dx, dweights, carry and tuple(dcarry), None, None), stalled
 
 
 def _forward(launch: Launch, save: bool, inputs: Inputs, _parts: int) -> tuple[Outputs, Tape]:
@@ -55,7 +55,7 @@ def _forward(launch: Launch, save: bool, inputs: Inputs, _parts: int) -> tuple[O
         outputs = unless_stalled([result.stalled], (tuple(result.carry), result.y), scan, inputs)
         # The geometry depends on a shard's batch, and the tape's structure must not.
         stalled, (ensemble, _, batch, hidden) = result.stalled, result.carry[-1].shape
-        if stalled is None and pallas_kernels.may_stall(hidden, launch.options.highest, launch.options.device):
+        if stalled is None and pallas_kernels.may_stall(hidden, launch.options):
             stalled = jnp.zeros((ensemble, batch), bool)
         return outputs, Tape(result.saved, stalled if save else None)
 

@@ -6,7 +6,7 @@ from itertools import batched
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from pallas_kernels.assembly import Lanes, Ref, assemble
+from pallas_kernels.ptx.assembly import Lanes, Ref, assemble
 from pallas_kernels.ptx.registers import pack
 from pallas_kernels.ptx.syntax import F32, I32, Column, Index, global_address, guard, shared_address, vector
 

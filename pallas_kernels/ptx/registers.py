@@ -6,7 +6,7 @@ from itertools import batched
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from pallas_kernels.assembly import Lanes, assemble
+from pallas_kernels.ptx.assembly import Lanes, assemble
 from pallas_kernels.ptx.syntax import F32, I32, vector
 
 type Chain = Sequence[tuple[Sequence[Lanes], Sequence[Lanes]]]
@@ -18,7 +18,7 @@ def thread_index() -> Lanes:
     return assemble(lambda out: [f"mov.u32 {out[0]}, %tid.x"], results=[I32], pure=True)[0]
 
 
-def schedule_barrier() -> None:
+def scheduling_barrier() -> None:
     """Keeps the assembler from moving work across this point.
 
     It is a loop that never repeats, since the grid has one axis, which the assembler cannot know.
@@ -27,7 +27,7 @@ def schedule_barrier() -> None:
     assemble(lambda _: [*test, "STAY: bar.warp.sync -1", "@never bra.uni STAY"])
 
 
-def retire(when: Lanes) -> None:
+def exit_warps(when: Lanes) -> None:
     """Ends whole warps early."""
     assemble(lambda _, when: [f"@{when} exit"], when)
 

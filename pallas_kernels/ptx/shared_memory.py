@@ -5,7 +5,7 @@ from itertools import batched
 
 from jax.typing import DTypeLike
 
-from pallas_kernels.assembly import Lanes, Ref, assemble
+from pallas_kernels.ptx.assembly import Lanes, Ref, assemble
 from pallas_kernels.ptx.syntax import F32, I32, Column, Index, guard, shared_address, vector
 
 

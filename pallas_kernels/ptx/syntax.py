@@ -5,23 +5,24 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 
-from pallas_kernels.assembly import Lanes, Ref
+from pallas_kernels.ptx.assembly import Lanes, Ref
 
 F32, I32 = jnp.float32, jnp.int32
+VECTOR = 4  # the words of a thread's widest access
 type Index = Lanes | int
 
 
-class Near(NamedTuple):
-    """A column at a fixed distance from another. Accesses near the same column share an address register."""
+class Offset(NamedTuple):
+    """A base plus a constant. Accesses with the same base share an address register."""
 
-    column: Index
-    distance: int
+    base: Index
+    offset: int
 
-    def plus(self, distance: int) -> "Near":
-        return Near(self.column, self.distance + distance)
+    def plus(self, offset: int) -> "Offset":
+        return Offset(self.base, self.offset + offset)
 
 
-type Column = Index | Near
+type Column = Index | Offset
 
 
 def vector(names: Sequence[str], bits: int = 32) -> tuple[str, str]:
@@ -34,15 +35,15 @@ def guard(when: str | None) -> str:
 
 
 def shared_address(ref: str, index: Any, name: str = "s") -> tuple[str, ...]:
-    if isinstance(index, Near):
-        return *shared_address(ref, index.column, name), f"add.s32 {name}, {name}, {4 * int(index.distance)}"
+    if isinstance(index, Offset):
+        return *shared_address(ref, index.base, name), f"add.s32 {name}, {name}, {4 * int(index.offset)}"
     return f".reg .b32 {name}", f"mad.lo.s32 {name}, {index}, 4, {ref}"
 
 
 def global_address(matrix: Ref, ref: str, row: str, column: Any) -> tuple[str, ...]:
     size, columns = matrix.dtype.itemsize, matrix.shape[1]
-    if isinstance(column, Near):
-        return *global_address(matrix, ref, row, column.column), f"add.s64 a, a, {size * int(column.distance)}"
+    if isinstance(column, Offset):
+        return *global_address(matrix, ref, row, column.base), f"add.s64 a, a, {size * int(column.offset)}"
     if matrix.size < 2**31:  # half the instructions
         return (
             ".reg .b64 a",

@@ -26,7 +26,8 @@ class StandIn:
         monkeypatch.setattr(pallas_kernels, "backward", self.backward)
         monkeypatch.setattr(passes, "on_gpu", lambda array: array)
 
-    def forward(self, w, r, b, x, carry, lengths, resets, *, options, out_dtype, save):
+    def forward(self, weights, x, carry, lengths, resets, *, options, out_dtype, save):
+        w, r, b, _ = weights
         assert w.dtype == r.dtype == b.dtype == jnp.float32
         x, resets = _time_first((x, resets), options)
         steps, members, rows, _ = x.shape
@@ -56,8 +57,8 @@ class StandIn:
             *self._finish("forward with saving" if save else "forward", results, members, rows)
         )
 
-    def backward(self, w, r, x, carry, lengths, resets, y, saved, dy, dcarry, *, options, parts):
-        self.parts = parts
+    def backward(self, weights, x, carry, lengths, resets, y, saved, dy, dcarry, *, options, parts):
+        self.parts, (w, r, *_) = parts, weights
         (gates, cells, _), x, y, dy, resets = _time_first((saved, x, y, dy, resets), options)
         steps, members, rows, _ = dy.shape
         real, starts = _masks(lengths, resets, (steps, members, rows))
@@ -91,7 +92,7 @@ class StandIn:
         dx = _time_back(_product("tebdg,edgi->tebi", dz, w), options).astype(x.dtype)
         dz, x, h = (a.reshape(steps, members, parts, -1, *a.shape[3:]) for a in (dz, jnp.where(real, x, 0), h))
         sums = _product("tepbi,tepbdg->epdgi", x, dz), _product("tepbdh,tepbdg->epdgh", h, dz), dz.sum((0, 3))
-        results = pallas_kernels.Gradients(dx, *sums), dcarry
+        results = pallas_kernels.Weights(*sums), dx, dcarry
         return pallas_kernels.Backward(*self._finish("backward", results, members, rows))
 
     def _finish(self, name, results, members, rows):

@@ -9,9 +9,10 @@ import pytest
 from calls import TF32, gradients, run
 from jax._src import xla_bridge
 from layers import Case
+from schedules import options
 
 import pallas_kernels
-from pallas_kernels import patience
+from pallas_kernels.recurrence import spin
 from reference import random_array, random_carry, random_weights, reference_gradients, reference_lstm, relative_error
 
 pytestmark = pytest.mark.gpu
@@ -60,8 +61,8 @@ def test_an_ensemble_with_more_teams_than_fit():
 
 @pytest.fixture
 def impatient(monkeypatch):
-    monkeypatch.setattr(patience, "TRIES", 1)
-    monkeypatch.setattr(patience, "TRIES_PER_STEP", 0)
+    monkeypatch.setattr(spin, "TRIES", 1)
+    monkeypatch.setattr(spin, "TRIES_PER_STEP", 0)
     jax.clear_caches()
     yield
     jax.clear_caches()
@@ -70,6 +71,6 @@ def impatient(monkeypatch):
 @pytest.mark.usefixtures("impatient")
 @pytest.mark.parametrize("batch", [3, 70])
 def test_a_team_that_gives_up_says_so_and_the_result_is_still_right(batch):
-    case = Case(pallas_kernels.plan(HIDDEN, batch, 2, False, pallas_kernels.Device()), HIDDEN, batch, STEPS)
+    case = Case(pallas_kernels.plan(HIDDEN, batch, 2, options()), HIDDEN, batch, STEPS)
     assert all(result.stalled.all() for result in jax.jit(case.run)(*case.problem()))
     assert relative_error(gradients(*problem(batch)), answer(*problem(batch))) < TF32

@@ -37,7 +37,7 @@ class Case:
 
     @property
     def highest(self):
-        return self.geometry.planes == 2
+        return self.geometry.terms == 2
 
     def problem(self):
         """For each member: the weights, the input, the masks as keywords of the reference, and cotangents."""
@@ -74,13 +74,12 @@ class Case:
         )
         carry, *masks = (masks[name] for name in ("initial_carry", "seq_lengths", "resets"))
         static = {"options": options, "geometry": self.geometry}
-        out = pallas_kernels.forward(
-            layer.w, layer.r, layer.b, x, carry, *masks, out_dtype=self.dtype, save=True, **static
-        )
+        weights = pallas_kernels.Weights(layer.w, layer.r, layer.b)
+        out = pallas_kernels.forward(weights, x, carry, *masks, out_dtype=self.dtype, save=True, **static)
         if isinstance(self.geometry, RegisterGeometry):
-            static["geometry"] = dataclasses.replace(self.geometry, cells=2)
+            static["geometry"] = dataclasses.replace(self.geometry, thread_sequences=2)
         back = pallas_kernels.backward(
-            layer.w, layer.r, x, carry, *masks, out.y, out.saved, dy, dcarry, parts=self.parts, **static
+            weights, x, carry, *masks, out.y, out.saved, dy, dcarry, parts=self.parts, **static
         )
         return out._replace(saved=None), back
 
@@ -99,11 +98,11 @@ class Case:
             for part in range(self.parts)
         ]
         dweights, dx, dcarry = jax.tree.map(lambda *each: np.stack(each), *((w.layers[0], *rest) for w, *rest in parts))
-        gradients = back.gradients
+        gradients = back.weights
         return {
             "y": relative_error(out.y, y),
             "carry": relative_error(out.carry, carry),
-            "dx": relative_error(gradients.x, dx.sum(axis=0)),
+            "dx": relative_error(back.x, dx.sum(axis=0)),
             "dw": relative_error(gradients.w, dweights.w),
             "dr": relative_error(gradients.r, dweights.r),
             "db": relative_error(gradients.b, dweights.b),

@@ -10,12 +10,16 @@ DEVICE = pallas_kernels.Device()
 TASKS = "forward", "saving", "backward"
 
 
+def options(highest=False, device=DEVICE):
+    return pallas_kernels.Options((False,), False, highest, device)
+
+
 @functools.cache
 def planned():
     """Every geometry that some shape gets."""
     batches = [2**power * factor // 2 for power in range(1, 15) for factor in (2, 3)]
     shapes = itertools.product(range(16, 1025, 16), batches, (False, True), TASKS)
-    return {pallas_kernels.plan(hidden, batch, 1, highest, DEVICE, task) for hidden, batch, highest, task in shapes}
+    return {pallas_kernels.plan(hidden, batch, 1, options(highest), task) for hidden, batch, highest, task in shapes}
 
 
 def schedules(pick):

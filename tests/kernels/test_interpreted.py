@@ -9,18 +9,18 @@ from interpreter import interpret
 from layers import Case
 from schedules import DEVICE, name
 
-from pallas_kernels import patience, projection
 from pallas_kernels.geometry import BulkGeometry, RegisterGeometry
+from pallas_kernels.recurrence import spin
 
 CASES = [
     Case(RegisterGeometry("block", 1, 1), hidden=21, batch=11, steps=4, direction="reverse", width=70),
-    Case(RegisterGeometry("block", 1, 1, planes=2, cells=1), hidden=20, batch=3, steps=3, time_major=True),
+    Case(RegisterGeometry("block", 1, 1, terms=2, thread_sequences=1), hidden=20, batch=3, steps=3, time_major=True),
     Case(RegisterGeometry("block", 1, 2), hidden=64, batch=2, steps=2, direction="forward", masked=False),
     Case(BulkGeometry(1, 2, 4), hidden=29, batch=19, steps=3, direction="forward"),
 ]
 TEAMS = [
-    RegisterGeometry("cluster", 2, 2, slices=2, tiles=2),
-    RegisterGeometry("cluster", 2, 1, streams=2),
+    RegisterGeometry("cluster", 2, 2, slices=2, batch_tiles=2),
+    RegisterGeometry("cluster", 2, 1, microbatches=2),
     RegisterGeometry("wide", 4, 1, slices=2),
     BulkGeometry(2, 1, 2),
 ]
@@ -55,8 +55,8 @@ def fresh_traces():
 @pytest.mark.usefixtures("fresh_traces")
 @pytest.mark.parametrize("geometry", [each for each in TEAMS if each.stalls], ids=name)
 def test_a_team_that_cannot_run_together_ends_and_says_so(monkeypatch, geometry):
-    monkeypatch.setattr(patience, "TRIES", 10)
-    monkeypatch.setattr(patience, "TRIES_PER_STEP", 0)
+    monkeypatch.setattr(spin, "TRIES", 10)
+    monkeypatch.setattr(spin, "TRIES_PER_STEP", 0)
     case = Case(geometry, geometry.hidden, batch=2, steps=2, direction="forward", masked=False)
     forward, backward = interpret(case.run, *case.problem(), resident=geometry.blocks - 1)
     assert forward.stalled.all() and backward.stalled.all()
@@ -75,11 +75,16 @@ def test_products_of_many_tiles(multiprocessors):
     check(Case(RegisterGeometry("block", 1, 1), hidden=32, batch=8, steps=37, width=270, device=device))
 
 
-@pytest.mark.usefixtures("fresh_traces")
-@pytest.mark.parametrize(("cells", "dtype"), [(1, jnp.float32), (2, jnp.float16)])
-def test_halved_gates_and_a_16_bit_input(monkeypatch, cells, dtype):
-    monkeypatch.setattr(projection, "_HALVE_FROM", 0)
+@pytest.mark.parametrize(("sequences", "dtype"), [(1, jnp.float32), (2, jnp.float16)])
+def test_halved_gates_and_a_16_bit_input(sequences, dtype):
+    device = dataclasses.replace(DEVICE, l2_bytes=0)
     case = Case(
-        RegisterGeometry("block", 1, 1, cells=cells), hidden=30, batch=3, steps=3, direction="forward", dtype=dtype
+        RegisterGeometry("block", 1, 1, thread_sequences=sequences),
+        hidden=30,
+        batch=3,
+        steps=3,
+        direction="forward",
+        dtype=dtype,
+        device=device,
     )
     check(case)

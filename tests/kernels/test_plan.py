@@ -4,7 +4,7 @@ import jax
 import numpy as np
 import pytest
 from layers import Case
-from schedules import DEVICE, TASKS, name, schedules
+from schedules import DEVICE, TASKS, name, options, schedules
 
 from pallas_kernels import Device, may_stall, plan, refusal
 from pallas_kernels.geometry import BulkGeometry
@@ -16,26 +16,26 @@ def test_a_team_holds_the_whole_layer_and_fits_the_device(device):
     for _ in range(300):
         hidden, batch, sets = (round(size) for size in np.exp(rng.uniform(0, np.log([1024, 100_000, 8]))))
         highest, task = bool(rng.integers(2)), str(rng.choice(TASKS))
-        if refusal(hidden, highest, device):
+        if refusal(hidden, options(highest, device)):
             assert highest and hidden > 512 and device != DEVICE
             continue
-        geometry = plan(hidden, batch, sets, highest, device, task)
-        assert hidden <= geometry.hidden < 2 * hidden + 64 and geometry.planes == 1 + highest
+        geometry = plan(hidden, batch, sets, options(highest, device), task)
+        assert hidden <= geometry.hidden < 2 * hidden + 64 and geometry.terms == 1 + highest
         assert geometry.blocks <= (16 if geometry.clustered else device.multiprocessors)
-        assert may_stall(hidden, highest, device) or not geometry.stalls
+        assert may_stall(hidden, options(highest, device)) or not geometry.stalls
 
 
 def test_few_sequences_get_short_steps_and_many_get_full_blocks():
-    few, many = (plan(128, batch, 2, False, DEVICE) for batch in (1, 4096))
+    few, many = (plan(128, batch, 2, options()) for batch in (1, 4096))
     assert few.clustered and few.blocks / few.sequences > many.blocks / many.sequences
-    assert plan(768, 1, 1, False, DEVICE).kind == "wide"
-    assert isinstance(plan(768, 512, 1, False, DEVICE), BulkGeometry)
+    assert plan(768, 1, 1, options()).kind == "wide"
+    assert isinstance(plan(768, 512, 1, options()), BulkGeometry)
 
 
 @pytest.mark.parametrize("highest", [False, True])
 def test_the_limit_is_stated(highest):
-    assert refusal(1024, highest, DEVICE) is None
-    assert "at most 1024 hidden units" in refusal(1025, highest, DEVICE)
+    assert refusal(1024, options(highest)) is None
+    assert "at most 1024 hidden units" in refusal(1025, options(highest))
 
 
 @pytest.mark.parametrize("geometry", schedules(max), ids=name)

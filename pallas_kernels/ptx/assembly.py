@@ -31,7 +31,7 @@ _LANES = plgpu.Layout.WG_STRIDED((WARPGROUP,), vec_size=1)
 _READ_ONLY: dict[str, Any] = {"write": False} if hasattr(plgpu.RefType, "write") else {}
 
 
-def spread(value: Any, dtype: DTypeLike) -> Lanes:
+def splat(value: Any, dtype: DTypeLike) -> Lanes:
     """The same scalar in every thread."""
     return plgpu.layout_cast(jnp.full((WARPGROUP,), value, dtype), _LANES)
 

@@ -10,12 +10,11 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float, Int
 
-from pallas_kernels.assembly import Ref
-from pallas_kernels.team import divide
+from pallas_kernels.indexing import divide
+from pallas_kernels.ptx import Ref
 
-COLUMNS = 128  # of a tile
-DEPTH = 64  # of a stage: one 128-byte swizzled row of float16
-SHARED_BYTES = 220 << 10  # of a multiprocessor, less the barriers and the padding of its blocks
+TILE_N = 128  # of a tile
+TILE_K = 64  # of a stage: one 128-byte swizzled row of float16
 SUMS = plgpu.Layout.WGMMA
 PARAMS = plgpu.CompilerParams(lowering_semantics=plgpu.LoweringSemantics.Lane)
 
@@ -24,7 +23,7 @@ type Sums = Float[Array, "rows columns"]
 
 
 class Stages(NamedTuple):
-    """For each plane of both operands a ring of stages, and a barrier for each stage."""
+    """For each term of both operands a ring of stages, and a barrier for each stage."""
 
     left: Sequence[Ref]
     right: Sequence[Ref]
@@ -33,29 +32,29 @@ class Stages(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Tiles:
-    """Tiles of `rows` by `COLUMNS`, each the sum of `steps` stages.
+    """Tiles of `rows` by `TILE_N`, each the sum of `steps` stages.
 
     An operand is stored as `[rows or columns, depth]`, or the other way round if its depth comes first.
     """
 
     rows: int
     steps: int
-    planes: int
+    terms: int
     shared_bytes: int
-    depth_first: tuple[bool, bool] = False, False
+    k_first: tuple[bool, bool] = False, False
 
     @property
     def depth(self) -> int:
         """The stages of the ring."""
-        return self.shared_bytes // (self.planes * (self.rows + COLUMNS) * DEPTH * 2)
+        return self.shared_bytes // (self.terms * (self.rows + TILE_N) * TILE_K * 2)
 
     def stages(self) -> Any:
         """The scratch memory that `run` needs."""
         shapes = (
-            (DEPTH, n) if first else (n, DEPTH) for n, first in zip((self.rows, COLUMNS), self.depth_first, strict=True)
+            (TILE_K, n) if first else (n, TILE_K) for n, first in zip((self.rows, TILE_N), self.k_first, strict=True)
         )
-        left, right = ([swizzled((self.depth, *shape), jnp.float16)] * self.planes for shape in shapes)
-        return Stages(left, right, plgpu.Barrier(num_arrivals=2 * self.planes, num_barriers=self.depth))
+        left, right = ([swizzled((self.depth, *shape), jnp.float16)] * self.terms for shape in shapes)
+        return Stages(left, right, plgpu.Barrier(num_arrivals=2 * self.terms, num_barriers=self.depth))
 
     def run(
         self,
@@ -64,7 +63,7 @@ class Tiles:
         windows: Callable[[Number, Number], Sequence[Ref]],
         finish: Callable[[Number, Callable[[], Sums]], None],
     ) -> None:
-        """Runs `count` tiles. `windows(tile, step)` gives the planes of both operands in device memory.
+        """Runs `count` tiles. `windows(tile, step)` gives the terms of both operands in device memory.
 
         `finish(tile, multiply)` must call `multiply` once, and stores what it gives.
         """
@@ -81,10 +80,10 @@ class Tiles:
         def add(sums: Ref, turn: Number) -> None:
             stage = divide(turn, self.depth)[1]
             plgpu.barrier_wait(stages.barriers.at[stage])
-            for m, n in [(0, 0)] if self.planes == 1 else [(1, 0), (0, 1), (0, 0)]:
+            for m, n in [(0, 0)] if self.terms == 1 else [(1, 0), (0, 1), (0, 0)]:
                 left, right = stages.left[m].at[stage], stages.right[n].at[stage]
-                left = left.transpose((1, 0)) if self.depth_first[0] else left
-                plgpu.wgmma(sums, left, right if self.depth_first[1] else right.transpose((1, 0)))
+                left = left.transpose((1, 0)) if self.k_first[0] else left
+                plgpu.wgmma(sums, left, right if self.k_first[1] else right.transpose((1, 0)))
             plgpu.wgmma_wait(0)
             fetch(turn + self.depth)
 
@@ -93,13 +92,13 @@ class Tiles:
                 lax.fori_loop(jnp.int32(0), jnp.int32(steps), lambda step, _: add(sums, first + step), None)
                 return sums[...]
 
-            return pl.run_scoped(run, plgpu.ACC((self.rows, COLUMNS), jnp.float32))
+            return pl.run_scoped(run, plgpu.ACC((self.rows, TILE_N), jnp.float32))
 
         def multiply(first: Number) -> Sums:
-            if self.planes == 1:
+            if self.terms == 1:
                 return chain(first, self.steps)
             # The tensor cores round their sums towards zero, so float32's precision needs those short.
-            zeros = plgpu.layout_cast(jnp.zeros((self.rows, COLUMNS), jnp.float32), SUMS)
+            zeros = plgpu.layout_cast(jnp.zeros((self.rows, TILE_N), jnp.float32), SUMS)
             return lax.fori_loop(first, first + self.steps, lambda turn, total: total + chain(turn, 1), zeros)
 
         lax.fori_loop(jnp.int32(0), jnp.int32(self.depth), lambda turn, _: fetch(turn), None)
@@ -107,7 +106,7 @@ class Tiles:
 
     def stretch(self, vector: Float[Array, " size"], axis: int) -> Sums:
         """A tile that varies only along `axis`."""
-        return plgpu.layout_cast(lax.broadcast_in_dim(vector, (self.rows, COLUMNS), (axis,)), SUMS)
+        return plgpu.layout_cast(lax.broadcast_in_dim(vector, (self.rows, TILE_N), (axis,)), SUMS)
 
 
 def load_vector(vector: Ref, axis: int) -> Float[Array, " size"]:

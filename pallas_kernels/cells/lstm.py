@@ -1,0 +1,37 @@
+"""The standard LSTM cell."""
+
+from collections.abc import Sequence
+
+import jax.numpy as jnp
+
+from pallas_kernels.cells.activations import SIGMOID_GAIN, sigmoid
+from pallas_kernels.cells.cell import Cell, Context, PullBack, Update
+from pallas_kernels.ptx import Lanes
+
+
+class LSTM(Cell):
+    """The gates are i, f, g and o, and the state is c."""
+
+    gains = SIGMOID_GAIN, SIGMOID_GAIN, 1.0, SIGMOID_GAIN
+
+    def step(self, gates: Sequence[Lanes], state: Lanes, context: Context) -> Update:
+        i, f, g, o = _activate(gates, context.highest)
+        c = f * state + i * g
+        return Update(c, jnp.tanh(c), o, saved=gates)
+
+    def slopes(self, saved: Sequence[Lanes], state: Lanes, context: Context) -> PullBack:
+        i, f, g, o = _activate(saved, context.highest)
+        tanh_c = jnp.tanh(f * state + i * g)
+        c_by_gates = g * (i - i * i), state * (f - f * f), i * (1.0 - g * g)
+        h_by_o, h_by_c = tanh_c * (o - o * o), o * (1.0 - tanh_c * tanh_c)
+
+        def pull_back(dc: Lanes, dh: Lanes) -> tuple[list[Lanes], Lanes, list[Lanes]]:
+            dc = dc + dh * h_by_c
+            return [dc * slope for slope in c_by_gates] + [dh * h_by_o], dc * f, []
+
+        return pull_back
+
+
+def _activate(gates: Sequence[Lanes], highest: bool) -> tuple[Lanes, Lanes, Lanes, Lanes]:
+    i, f, g, o = gates
+    return sigmoid(i, highest), sigmoid(f, highest), jnp.tanh(g), sigmoid(o, highest)

@@ -1,0 +1,119 @@
+"""Which step each row of the gradients' operands holds, which h it started from, and its scales.
+
+A product needs one scale along its contraction. For the input's gradient that is a row of cotangents, so
+their groups are brought to the row's scale. The weights' gradient sums over the rows, so what a step read
+is multiplied by that scale, relative to the largest row's.
+"""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int
+
+from pallas_kernels import scaling
+from pallas_kernels.layer import Layer
+from pallas_kernels.timeline import Timeline
+
+NOWHERE = -1
+ONE_SCALE = scaling.fixed_scale(1.0)  # of the column of ones, which gives the bias's gradient
+
+
+class History(NamedTuple):
+    """What a layer's steps read, and the masks that say which."""
+
+    x: Float[Array, "ensemble _ _ input"]
+    x_inv_scale: Float[Array, "ensemble _ _"]
+    y: Float[Array, "ensemble _ _ output"]
+    h0: Float[Array, "ensemble directions batch hidden"] | None
+    lengths: Int[Array, "ensemble batch"] | None
+    resets: Bool[Array, "ensemble _ _"] | None
+
+
+class RowTable(NamedTuple):
+    """For each row of the operands: where its step lies, if anywhere, and the factors for its parts.
+
+    `previous` is, for each direction, the row of the output that the step started from. Rows of the
+    initial h count downwards from `NOWHERE - 1`.
+    """
+
+    source: Int[Array, "rows 1"]
+    previous: Int[Array, "rows directions"]
+    dz_scale: Float[Array, "rows 1"]
+    x_scale: Float[Array, "rows 1"]
+    one_scale: Float[Array, "rows 1"]
+    h_scale: Float[Array, "rows 1"]
+
+
+class InverseScales(NamedTuple):
+    """Those of the cotangents' rows and their largest, and on top of that those of the input and of h."""
+
+    rows: Float[Array, "sets rows"]
+    top: Float[Array, "sets 1"]
+    x: Float[Array, "sets 1"]
+    h: Float[Array, "sets 1"]
+
+
+@dataclasses.dataclass(frozen=True)
+class Sets:
+    """Each part of each member's batch is a set of rows, padded to `rows`, and cut into `cuts` for its sum."""
+
+    layer: Layer
+    parts: int
+    rows: int
+    cuts: int
+
+    def arrange(self, steps: Array, fill: Any = 0) -> Array:
+        """From `[ensemble, _, _, ...]` to `[sets, rows, ...]`."""
+        split = steps.reshape(*self._split_shape(), *steps.shape[3:]).swapaxes(1, 2)
+        sets = split.reshape(self.layer.ensemble * self.parts, -1, *steps.shape[3:])
+        padding = [(0, self.rows - sets.shape[1] if axis == 1 else 0) for axis in range(sets.ndim)]
+        return jnp.pad(sets, padding, constant_values=fill)
+
+    def restore(self, sets: Float[Array, "sets rows columns"]) -> Float[Array, "ensemble _ _ columns"]:
+        ensemble, outer, parts, inner = self._split_shape()
+        split = sets[:, : outer * inner].reshape(ensemble, parts, outer, inner, -1)
+        return split.swapaxes(1, 2).reshape(*self.layer.sequence_shape, -1)
+
+    def _split_shape(self) -> tuple[int, int, int, int]:
+        layer = self.layer
+        outer = layer.steps if layer.options.time_major else 1
+        return layer.ensemble, outer, self.parts, layer.batch * layer.steps // (outer * self.parts)
+
+
+def row_table(
+    sets: Sets, history: History, dz_inv_scale: Float[Array, "steps groups"]
+) -> tuple[RowTable, InverseScales]:
+    """The table for `rescale`, and what undoes its factors."""
+    source, previous = (sets.arrange(each, NOWHERE) for each in _locate(sets.layer, history))
+    rows = jnp.where(source == NOWHERE, 0.0, sets.arrange(dz_inv_scale.max(axis=1).reshape(sets.layer.sequence_shape)))
+    rows = jnp.maximum(rows, scaling.SMALLEST)
+    top = rows.max(axis=1, keepdims=True)
+    relative = jnp.where(source == NOWHERE, 0.0, rows / top)
+    x = (relative * sets.arrange(history.x_inv_scale)).max(axis=1, keepdims=True, initial=scaling.SMALLEST)
+    largest_h = jnp.ones(sets.layer.ensemble, jnp.float32)
+    if history.h0 is not None:
+        largest_h = jnp.nanmax(jnp.abs(history.h0), axis=(1, 2, 3), initial=1.0)
+    h = scaling.scales(largest_h.repeat(sets.parts)[:, None])[1]
+    columns = source, previous, 1.0 / rows, relative / x, relative * ONE_SCALE, relative / h
+    return RowTable(*(each.reshape(source.size, -1) for each in columns)), InverseScales(rows, top, x, h)
+
+
+def _locate(layer: Layer, history: History) -> tuple[Int[Array, "ensemble _ _"], Int[Array, "ensemble _ _ directions"]]:
+    """`RowTable.source` and `RowTable.previous`."""
+    time_axis, batch_axis = (1, 2) if layer.options.time_major else (2, 1)
+    member, time, sequence, direction = (
+        lax.broadcasted_iota(jnp.int32, (*layer.sequence_shape, layer.directions), axis)
+        for axis in (0, time_axis, batch_axis, 3)
+    )
+    length = jnp.int32(layer.steps) if history.lengths is None else jnp.expand_dims(history.lengths, (time_axis, 3))
+    timeline = Timeline(layer, member, direction, sequence, length, exists=True)
+    step = timeline.step_at(time)
+    linked = live = timeline.live(step)
+    if history.resets is not None:
+        row, flagged = timeline.locate_reset(step)
+        linked = live & ~(flagged & history.resets.ravel().take(row, mode="clip"))
+    carry_row = (member * layer.directions + direction) * layer.batch + sequence
+    previous = jnp.where(step > 0, timeline.row(step - 1), NOWHERE if history.h0 is None else NOWHERE - 1 - carry_row)
+    return jnp.where(live, timeline.row(step), NOWHERE)[..., 0], jnp.where(linked, previous, NOWHERE)

@@ -1,0 +1,28 @@
+"""Where a thread stands in its warp, block and team."""
+
+from jax import lax
+from jaxtyping import Array, Int
+
+from pallas_kernels import ptx
+from pallas_kernels.indexing import divide
+from pallas_kernels.layer import Layer
+from pallas_kernels.ptx import WARP
+
+
+class Coordinates:
+    """A thread's indices. Its team serves one `part` of the batch, with one set of weights."""
+
+    def __init__(self, layer: Layer) -> None:
+        geometry = layer.geometry
+        self.layer = layer
+        self.team: Int[Array, ""]
+        self.block: Int[Array, ""]
+        self.team, self.block = divide(lax.axis_index("team"), 1 if geometry.clustered else geometry.blocks)
+        if geometry.clustered:
+            self.block = lax.axis_index("block")
+        self.weight_set, self.part = divide(self.team, geometry.teams(layer.batch))
+        self.member, self.direction = divide(self.weight_set, layer.directions)
+
+        self.thread = ptx.thread_index()
+        self.warp, self.lane = divide(self.thread, WARP)
+        self.row, self.pair = divide(self.lane, 4)  # in an `mma`: the thread's row, and its pair of columns

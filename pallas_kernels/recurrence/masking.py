@@ -1,0 +1,112 @@
+"""A thread's sequences and units, and which of their steps are real."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jaxtyping import Array, Int
+
+from pallas_kernels import ptx
+from pallas_kernels.cells import Context
+from pallas_kernels.layer import Layer
+from pallas_kernels.ptx import Lanes, Ref
+from pallas_kernels.recurrence.coordinates import Coordinates
+from pallas_kernels.timeline import Step, Timeline
+
+
+class Lengths(NamedTuple):
+    """The length of each sequence, and of each team's longest."""
+
+    each: Ref
+    longest: Ref
+
+    @classmethod
+    def of(cls, layer: Layer, lengths: Int[Array, "ensemble batch"]) -> "Lengths":
+        sequences = layer.geometry.sequences
+        padded = jnp.pad(lengths, ((0, 0), (0, -layer.batch % sequences)))
+        return cls(lengths, padded.reshape(layer.ensemble, -1, sequences).max(axis=2))
+
+
+def team_steps(coords: Coordinates, lengths: Lengths | None) -> Step:
+    """The steps of the team's longest sequence."""
+    return jnp.int32(coords.layer.steps) if lengths is None else lengths.longest[coords.member, coords.part]
+
+
+class ThreadTimeline(Timeline):
+    """The steps of one of the team's sequences."""
+
+    def __init__(self, coords: Coordinates, lengths: Lengths | None, in_team: Lanes) -> None:
+        layer = coords.layer
+        sequence = coords.part * layer.geometry.sequences + in_team
+        self.coords, self._ragged, self.exists = coords, lengths is not None, sequence < layer.batch
+        self.carry_row = coords.weight_set * layer.batch + sequence
+        length: Any = layer.steps
+        if lengths is not None:
+            (length,) = ptx.load(lengths.each, coords.member, sequence, when=self.exists)
+        super().__init__(layer, coords.member, coords.direction, sequence, length, self.exists)
+
+    def output_row(self, step: Step) -> Lanes:
+        """The row of a live step, and after the last the rows of the padding."""
+        return self.if_live(step, self.row(step), self.row_at(step))
+
+    def if_live(self, step: Step, value: Lanes, otherwise: Lanes | float) -> Lanes:
+        """Selects, and never multiplies, so that a NaN in the padding goes nowhere."""
+        return jnp.where(self.live(step), value, otherwise) if self._ragged else value
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Track:
+    """A thread's `width` adjacent units in one sequence. Of the replicas that compute them, one `stores`."""
+
+    timeline: ThreadTimeline
+    unit: ptx.Offset
+    width: int = 1
+    stores: Lanes | bool = True
+
+    @property
+    def layer(self) -> Layer:
+        return self.timeline.coords.layer
+
+    @property
+    def exists(self) -> Lanes:
+        return self._and_is_real(self.timeline.exists)
+
+    @property
+    def owned(self) -> Lanes:
+        return self.exists & self.stores
+
+    def _and_is_real(self, condition: Lanes) -> Lanes:
+        padded = self.layer.hidden < self.layer.geometry.hidden
+        return condition & (self.unit.base < self.layer.hidden - self.unit.offset) if padded else condition
+
+    def column(self, hidden: int, each: int = 1) -> ptx.Offset:
+        """The first unit's column in a matrix that has `hidden` units for each direction, and `each` for a unit."""
+        return ptx.Offset(each * (self.timeline.coords.direction * hidden + self.unit.base), each * self.unit.offset)
+
+    def locate(self, step: Step) -> tuple[Lanes, Lanes]:
+        """A step's row, and whether the first unit has that step."""
+        return self.timeline.row(step), self._and_is_real(self.timeline.live(step))
+
+    def units(self) -> list["Track"]:
+        return [dataclasses.replace(self, unit=self.unit.plus(n), width=1) for n in range(self.width)]
+
+    def accesses(self) -> list["Track"]:
+        """One access to a caller's array serves all units, unless an odd hidden size spoils their alignment."""
+        return self.units() if self.layer.hidden % self.width else [self]
+
+    def contexts(self) -> list[Context]:
+        """What the cell needs for each unit besides a step's values."""
+        return [Context((), self.timeline.coords.direction, self.layer.options.highest)] * self.width
+
+    def load_carry(self, matrix: Ref) -> list[Lanes]:
+        return [ptx.load(matrix, self.timeline.carry_row, each.unit, when=each.exists)[0] for each in self.units()]
+
+    def store_carry(self, matrix: Ref, values: Sequence[Lanes]) -> None:
+        for each, value in zip(self.units(), values, strict=True):
+            ptx.store(matrix, self.timeline.carry_row, each.unit, [value], each.owned)
+
+
+def unless_reset(reset: Lanes | None, value: Lanes) -> Lanes:
+    """Zero where a boundary is flagged."""
+    return value if reset is None else jnp.where(reset != 0, 0.0, value)

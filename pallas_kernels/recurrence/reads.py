@@ -1,0 +1,95 @@
+"""What a recurrence reads from device memory at every step."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from itertools import batched
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool
+
+from pallas_kernels import ptx
+from pallas_kernels.cells import GATES
+from pallas_kernels.indexing import divide
+from pallas_kernels.matmul.projection import Projected
+from pallas_kernels.matmul.tiles import TILE_N
+from pallas_kernels.ptx import VECTOR, Lanes, Ref
+from pallas_kernels.recurrence.masking import Track
+from pallas_kernels.timeline import Step
+
+type Locate = Callable[[Step], tuple[Lanes, Lanes]]
+"""For a step, the matrix row that a thread reads, and whether it exists. Zeros come where it does not."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Read:
+    """What a thread needs of a matrix at every step: `words` words from each of the `columns`."""
+
+    matrix: Ref
+    locate: Locate
+    columns: Sequence[ptx.Column]
+    words: int
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class StepInput:
+    """A matrix with a row for each step, of which a thread reads `elements` for two units."""
+
+    matrix: Ref
+    elements: int = dataclasses.field(metadata={"static": True})
+
+    @classmethod
+    def flags(cls, resets: Bool[Array, "ensemble _ _"] | None) -> "StepInput | None":
+        return None if resets is None else cls(resets.reshape(-1, 1).astype(jnp.int32), 1)
+
+    @property
+    def words(self) -> int:
+        return self.elements * self.matrix.dtype.itemsize // 4
+
+    def read(self, locate: Locate, column: Any = 0, parts: int = 1) -> Read:
+        """One of the equal `parts` of the thread's elements, in the widest accesses."""
+        words, stride = self.words // parts, VECTOR * self.elements // self.words
+        further = [column.plus(n * stride) for n in range(1, words // VECTOR)]
+        return Read(self.matrix, locate, [column, *further], min(words, VECTOR))
+
+
+def step_words(inputs: Sequence[StepInput | None]) -> int:
+    """All that a thread reads at a step for two units."""
+    return sum(each.words for each in inputs if each is not None)
+
+
+class ForwardInputs(NamedTuple):
+    """The projected gates, the resets and the gates' inverse scales: first as `StepInput`s, then as their words."""
+
+    gates: Any
+    resets: Any
+    inv_scales: Any
+
+    @classmethod
+    def of(cls, projected: Projected, resets: Bool[Array, "ensemble _ _"] | None) -> "ForwardInputs":
+        inv_scales = None if projected.inv_scales is None else StepInput(projected.inv_scales, 1)
+        return cls(StepInput(projected.gates, 2 * GATES), StepInput.flags(resets), inv_scales)
+
+    def locate(self, track: Track) -> tuple[ptx.Offset, Locate, Locate]:
+        """The column of a track's first gate, and the rows of its gates and of their inverse scales."""
+        layer, rows = track.layer, self.gates.matrix.shape[0]
+        column = track.column(layer.stored_hidden, GATES)
+        padding = track.timeline.coords.member * (rows // layer.ensemble - layer.batch * layer.steps)
+
+        def from_row(first: Any, step: Step) -> tuple[Lanes, Lanes]:
+            row, exists = track.locate(step)
+            return first + row, exists
+
+        first_scale = padding + divide(column.base + column.offset, TILE_N)[0] * rows
+        return column, functools.partial(from_row, padding), functools.partial(from_row, first_scale)
+
+
+def decode_gates(words: Sequence[Lanes], inv_scales: Sequence[Lanes] | None) -> list[Sequence[Lanes]]:
+    """The projected gates of some units, from their words and each one's inverse scale."""
+    if inv_scales is None:
+        return list(batched(words, GATES))
+    units = zip(batched(ptx.unpack(words), GATES), inv_scales, strict=True)
+    return [[gate * inv_scale for gate in gates] for gates, inv_scale in units]

@@ -1,0 +1,139 @@
+"""How a team's blocks pass values to each other, once a step.
+
+The forward pass gathers: every block needs all of h. The backward pass scatters: every block has
+partial sums of all of dh, and needs the total for its own units.
+
+Steps alternate between two buffers, and nothing says that a buffer is free. Nothing need: a block sends
+for step n + 2 only when it has step n + 1 from every block, and each sent that after reading step n.
+"""
+
+import abc
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from pallas_kernels import ptx
+from pallas_kernels.geometry import BATCH_TILE, GROUP, RegisterGeometry
+from pallas_kernels.indexing import divide
+from pallas_kernels.ptx import VECTOR, WARP, Lanes, Ref
+from pallas_kernels.recurrence.registers import product
+from pallas_kernels.recurrence.registers.product import ROW_WORDS
+from pallas_kernels.recurrence.registers.warps import Warp
+from pallas_kernels.timeline import Step
+
+
+class Shared(NamedTuple):
+    """An exchange's shared memory. Each kind has some of it."""
+
+    partials: Ref = None
+    spin_budgets: Ref = None
+    buffers: Ref = None
+    barriers: Ref = None
+
+
+def term_words(geometry: RegisterGeometry) -> int:
+    """The size of one term of h, which is `[batch_tiles, hidden, BATCH_TILE]` float16."""
+    return geometry.batch_tiles * geometry.hidden * ROW_WORDS
+
+
+def _sources(geometry: RegisterGeometry) -> int:
+    return geometry.blocks * geometry.backward_slices
+
+
+def buffer_words(geometry: RegisterGeometry, backward: bool) -> int:
+    """What a block receives at a step: h, or `units * BATCH_TILE` float32 for each source and batch tile."""
+    if backward:
+        return _sources(geometry) * geometry.batch_tiles * geometry.units * BATCH_TILE
+    return geometry.terms * term_words(geometry)
+
+
+def partial_words(geometry: RegisterGeometry, backward: bool) -> int | None:
+    """The shared memory of `Exchange.combine`."""
+    return geometry.threads * geometry.batch_tiles * (2 if backward else 8) if geometry.slices > 1 else None
+
+
+def totals(values: Sequence[Lanes], count: int) -> list[Lanes]:
+    return [product.total(values[n::count]) for n in range(count)]
+
+
+class Exchange(abc.ABC):
+    """What all teams share: where values go, and the sum over the slices of a block."""
+
+    refills_late = False
+    """Whether to prefetch after the wait."""
+
+    def __init__(self, warp: Warp, workspace: Ref, shared: Shared) -> None:
+        self.warp, self.coords, self.geometry = warp, warp.coords, warp.geometry
+        self.workspace, self.shared = workspace, shared
+        unit = warp.batch_tile * self.geometry.hidden + warp.first_unit + self.coords.row
+        self._h_index = unit * ROW_WORDS + self.coords.pair
+
+    @staticmethod
+    @abc.abstractmethod
+    def needs(geometry: RegisterGeometry, backward: bool) -> tuple[tuple[int, int] | None, Shared]:
+        """A team's rows and words of workspace, and a block's words of shared memory."""
+
+    @abc.abstractmethod
+    def share(self, microbatch: int, step: Step, terms: Sequence[Lanes]) -> None:
+        """Sends the thread's h, a word for each term, to every block."""
+
+    @abc.abstractmethod
+    def gather(self, microbatch: int, step: Step) -> Any:
+        """Waits for all of h, and returns where it starts in `buffers`."""
+
+    @abc.abstractmethod
+    def scatter(
+        self, microbatch: int, step: Step, source: Lanes, batch_tile: int, unit: ptx.Offset, sums: Sequence[Lanes]
+    ) -> None:
+        """Sends the partial sums of `unit` and the next to their block: both for one sequence, then for the other."""
+
+    @abc.abstractmethod
+    def collect(self, microbatch: int, step: Step) -> Sequence[Lanes]:
+        """Waits for all partial sums, and returns the totals for the thread's two units."""
+
+    @abc.abstractmethod
+    def drain(self, microbatch: int, step: Step) -> None:
+        """Outlives the last stores into this block."""
+
+    def after_sends(self) -> None:
+        """After the last send of a step: keeps the step's other work behind it, where the wait hides it."""
+        if self.geometry.clustered:
+            ptx.scheduling_barrier()
+
+    def combine(self, batch_tiles: Sequence[Sequence[Lanes]]) -> Sequence[Lanes]:
+        """From each slice's partial sums for every batch tile, the total for the thread's own.
+
+        The block must synchronize between two calls.
+        """
+        warp, geometry, count = self.warp, self.geometry, len(batch_tiles[0])
+        if geometry.slices == 1:
+            return batch_tiles[0]
+        words = min(VECTOR, count)
+        chunks, chunk_words = count // words, geometry.threads * words
+        slice_words = geometry.groups * WARP * words
+        home = self.coords.thread * words
+        offsets = [n * chunk_words for n in range(len(batch_tiles) * chunks)]
+        ptx.store_shared(self.shared.partials, home, [value for sums in batch_tiles for value in sums], offsets)
+        ptx.sync_block()
+        offsets = [s * slice_words + n * chunk_words for s in range(geometry.slices) for n in range(chunks)]
+        first = home - warp.slice * slice_words + warp.batch_tile * (chunks * chunk_words)
+        return totals(ptx.load_shared(self.shared.partials, first, offsets, words), count)
+
+    def _destination(self, source: Lanes, batch_tile: int, unit: ptx.Offset) -> tuple[ptx.Offset, ptx.Offset]:
+        """The block that owns a pair of units, and the place for its partial sums there."""
+        geometry = self.geometry
+        (block, first), (blocks, units) = divide(unit.base, geometry.units), divmod(unit.offset, geometry.units)
+        index = source * (geometry.batch_tiles * geometry.units * BATCH_TILE) + _in_tile(first, 2 * self.coords.pair)
+        return ptx.Offset(block, blocks), ptx.Offset(index, (batch_tile * geometry.units + units) * BATCH_TILE)
+
+    def _inbox(self) -> tuple[Lanes, list[list[int]]]:
+        """The partial sums that the thread's slice adds up: an index, and the offsets for each batch tile."""
+        warp, coords, count = self.warp, self.coords, self.geometry.batch_tiles
+        tile_words = self.geometry.units * BATCH_TILE
+        first = warp.slice * (count * tile_words) + _in_tile(warp.group * GROUP + 2 * coords.pair, coords.row)
+        sources = range(0, _sources(self.geometry), self.geometry.slices)
+        return first, [[(s * count + n) * tile_words for s in sources] for n in range(count)]
+
+
+def _in_tile(unit: Lanes, sequence: Lanes) -> Lanes:
+    """The place of a pair of units' sums for one sequence, swizzled against bank conflicts."""
+    return unit * BATCH_TILE + 2 * (sequence ^ (unit & 4))

@@ -1,0 +1,70 @@
+"""What a recurrence asks of a schedule.
+
+`forward` and `backward` run the cell, apply the masks and store the results. A schedule does the
+rest: it gives each thread its tracks, fetches their inputs, and multiplies by the recurrent weights.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, Protocol
+
+from jaxtyping import Array, Float
+
+from pallas_kernels.layer import Layer
+from pallas_kernels.ptx import Lanes
+from pallas_kernels.recurrence.coordinates import Coordinates
+from pallas_kernels.recurrence.launch import Memory, Needs
+from pallas_kernels.recurrence.masking import Lengths, Track
+from pallas_kernels.recurrence.reads import ForwardInputs
+from pallas_kernels.scaling import Scaled
+from pallas_kernels.timeline import Step
+
+
+class Arrival(NamedTuple):
+    """What a unit gets at a forward step. For each gate: W x + b, R h as scaled, and the inverse of R's scale."""
+
+    projected: Sequence[Lanes]
+    sums: Sequence[Lanes]
+    inv_scales: Sequence[Lanes | float]
+    reset: Lanes | None
+
+
+class Schedule(Protocol):
+    """A thread's tracks come in microbatches. One's step ends before the next one's begins."""
+
+    @property
+    def microbatches(self) -> Sequence[Sequence[Track]]: ...
+
+    @staticmethod
+    def needs(layer: Layer, r: Float[Array, "ensemble directions rows hidden"], step_words: int) -> Needs:
+        """`step_words` is what a thread reads for two units at a step."""
+
+
+class ForwardSchedule(Schedule, Protocol):
+    def __init__(self, coords: Coordinates, memory: Memory, lengths: Lengths | None, inputs: ForwardInputs) -> None: ...
+
+    def arrivals(self, step: Step) -> Iterator[Sequence[Sequence[Arrival]]]:
+        """For each microbatch in turn, what the units of each track get."""
+
+    def share(self, microbatch: int, step: Step, h: Sequence[Lanes], scale: Sequence[Lanes]) -> None:
+        """Gives the team the h that `step` starts from: for each unit, `h` times `scale`."""
+
+    def close(self, steps: Step) -> None:
+        """Waits for whatever is still on its way to the block."""
+
+
+class BackwardSchedule(Schedule, Protocol):
+    """Its step 0 takes back the forward pass's last."""
+
+    def __init__(
+        self, coords: Coordinates, memory: Memory, lengths: Lengths | None, reads: Callable[[Track], Any]
+    ) -> None:
+        """`reads` gives a track's pytree of `Read`s."""
+
+    def arrivals(self, step: Step) -> Iterator[tuple[Sequence[Any], Callable[[], Sequence[Sequence[Lanes]]]]]:
+        """For each microbatch in turn, the words that its tracks read, and a wait for their cotangents of h."""
+
+    def share(self, microbatch: int, step: Step, dz: Sequence[Sequence[Lanes]]) -> Sequence[Scaled]:
+        """Gives the team each track's cotangents, gate by gate, for the next step. Returns them as it scaled them."""
+
+    def close(self, steps: Step) -> Sequence[Sequence[Sequence[Lanes]]]:
+        """For each microbatch and track, the cotangents of the first h."""

@@ -1,0 +1,48 @@
+"""Where each step of a sequence lies in memory, and which h it starts from.
+
+Every sequence counts its own steps. Step 0 of the reverse direction is the last real element, so all
+sequences of a team start together, and those that end early idle in their padding. A step starts from the
+h of the step before, step 0 from the initial h, and a step behind a reset from zeros.
+"""
+
+from typing import Any
+
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Int
+
+from pallas_kernels.layer import Layer
+
+type Step = Int[Array, "..."]
+
+
+class Timeline:
+    """One direction of a sequence: of each thread's in a kernel, and of whole arrays of them outside."""
+
+    def __init__(self, layer: Layer, member: Any, direction: Any, sequence: Any, length: Any, exists: Any) -> None:
+        self._live_steps = jnp.where(exists, length, 0).astype(jnp.uint32)
+        self._stride, spacing = (layer.batch, 1) if layer.options.time_major else (1, layer.steps)
+        self._first = member * (layer.batch * layer.steps) + sequence * spacing
+        first, last = (jnp.int32(layer.options.reverse[each]) for each in (0, -1))
+        self._reverse = jnp.where(direction == 0, first, last)
+        self._start = self._first + self._reverse * ((length - 1) * self._stride)
+        self._delta = (1 - 2 * self._reverse) * self._stride
+
+    def live(self, step: Step) -> Bool[Array, "..."]:
+        """Whether the sequence has this step, which may be negative."""
+        return step.astype(jnp.uint32) < self._live_steps
+
+    def row(self, step: Step) -> Int[Array, "..."]:
+        """The matrix row of a live step."""
+        return self._start + step * self._delta
+
+    def row_at(self, time: Step) -> Int[Array, "..."]:
+        """The matrix row of an element, whichever step takes it."""
+        return self._first + time * self._stride
+
+    def step_at(self, time: Step) -> Step:
+        """The step that takes an element. It is not live in the padding."""
+        return jnp.where(self._reverse != 0, self._live_steps.astype(jnp.int32) - 1 - time, time)
+
+    def locate_reset(self, step: Step) -> tuple[Int[Array, "..."], Bool[Array, "..."]]:
+        """The flag of a boundary just before the step, if it has one. In reverse, it stands on the step before."""
+        return self.row(step - self._reverse), self.live(step) & (step >= self._reverse)
