@@ -1,27 +1,32 @@
 # Every target sets up what it needs in $(VENV).
 #
 #   make quickstart [ARGS="segmentation-3.0.onnx speech.wav"]
-#   make test [ARGS="pytest's arguments"] [JAX=0.11.2]
+#   make test [ARGS="pytest's arguments"] [JAX=0.11.2] [FLAX=0.12.12]
 #   make lint
 
 PYTHON ?= $(or $(shell command -v python3.12),python3)
 VENV ?= .venv
-# A version of JAX, or a series such as 0.12. Empty takes the newest that the package supports.
+# Versions, or series such as 0.12. Empty takes the newest that the package supports.
 JAX ?=
-# JAX's CUDA build where there is an NVIDIA GPU. CUDA 13 needs driver 580.
-CUDA ?= $(shell nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/dev/null \
-	| awk -F. '/^[0-9]/ { print ($$1 >= 580 ? "cuda13" : "cuda12"); exit }')
+FLAX ?=
+# JAX's CUDA build where there is an NVIDIA GPU. CUDA 13 needs driver 580 and compute capability 7.5, CUDA 12 driver 525.
+CUDA ?= $(shell nvidia-smi --query-gpu=driver_version,compute_cap --format=csv,noheader 2>/dev/null \
+	| awk -F, '$$1 + 0 >= 525 { found = 1; if ($$1 + 0 < 580 || $$2 + 0 < 7.5) old = 1 } \
+		END { if (found) print (old ? "cuda12" : "cuda13") }')
 
 BIN := $(VENV)/bin
-SET_UP := $(VENV)/set-up-$(JAX)-$(CUDA)
+SET_UP := $(VENV)/set-up-$(JAX)-$(FLAX)-$(CUDA)
+# Later releases of PyTorch bring CUDA 13's libraries, which overwrite CUDA 12's cuDNN and hide its ptxas from JAX.
+PINS.test.cuda12 := 'torch<2.11'
 
 .PHONY: quickstart test lint
 
 quickstart: $(SET_UP).examples
 	$(BIN)/python examples/quickstart.py $(ARGS)
 
-test: $(SET_UP).test
-	$(BIN)/python -m pytest $(ARGS)
+# ARGS="-m ''" adds the slow tests.
+test: $(SET_UP).test $(if $(CUDA),,$(SET_UP).assembler)
+	$(BIN)/python -m pytest -m 'not slow' -n auto --maxprocesses 8 --dist worksteal $(ARGS)
 
 lint: $(SET_UP).test
 	$(BIN)/ruff check
@@ -35,5 +40,13 @@ $(BIN)/pip:
 # One environment serves every version of JAX, so a set-up for another version ends the earlier ones.
 $(SET_UP).%: pyproject.toml | $(BIN)/pip
 	rm -f $(filter-out $(SET_UP).%,$(wildcard $(VENV)/set-up-*))
-	$(BIN)/pip install --upgrade --editable '.[$*$(CUDA:%=,%)]' $(JAX:%='jax==%.*')
+	$(BIN)/pip install --upgrade --editable '.[$*$(CUDA:%=,%)]' $(JAX:%='jax==%.*') 'flax$(FLAX:%===%.*)' $(PINS.$*.$(CUDA))
+	touch $@
+
+# A CUDA build has its own compiler. This one stays off JAX's path, where it would look for a GPU at every start.
+$(SET_UP).assembler: $(SET_UP).test
+	rm -rf $(VENV)/assembler
+	$(BIN)/pip install 'pip>=25.1'
+	$(BIN)/pip install --target $(VENV)/assembler --group assembler \
+		"jax-cuda13-pjrt<=$$($(BIN)/python -c 'import jaxlib; print(jaxlib.__version__)'); sys_platform == 'linux'"
 	touch $@

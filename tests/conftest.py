@@ -3,9 +3,10 @@ from pathlib import Path
 
 # PyTorch, onnxruntime and the tests' subprocesses share the GPU with this process.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-# The interpreter needs a thread for each warpgroup of a team, however few cores there are.
-os.environ.setdefault("PJRT_NPROC", "16")
 os.environ.setdefault("KERAS_BACKEND", "jax")
+# The idle threads of NumPy and PyTorch spin, on cores that the other workers need.
+if workers := os.environ.get("PYTEST_XDIST_WORKER_COUNT"):
+    os.environ.setdefault("OMP_NUM_THREADS", str(max(1, os.cpu_count() // int(workers))))
 
 import jax
 import pytest
