@@ -61,6 +61,8 @@ def as_floats(name: str, value: Any, dtype: DTypeLike | None = None) -> Array:
 
 def as_input(x: ArrayLike, time_major: bool, features: int | None) -> Float[Array, "batch time input"]:
     """The input sequences. `features=None` accepts any width."""
+    if not isinstance(time_major, int | np.bool | None) or time_major not in (None, False, True):
+        raise TypeError(f"time_major must be True or False, and static under jax.jit, got {time_major!r}.")
     x = as_floats("x", x)
     expected = f"[{'time, batch' if time_major else 'batch, time'}, {features or 'features'}]"
     if x.ndim != 3:
@@ -140,24 +142,33 @@ def as_lengths(seq_lengths: Lengths, batch: int, steps: int) -> Int[Array, " bat
     """The lengths as int32 in `0..steps`: concrete ones are checked, traced ones clamped."""
     lengths = jnp.asarray(seq_lengths)
     if lengths.shape != (batch,):
-        raise ValueError(f"seq_lengths must have shape [batch] = ({batch},), got {lengths.shape}.")
-    if batch and not jnp.issubdtype(lengths.dtype, jnp.integer):
+        remedy = " Pass flags for each step as mask." if lengths.ndim == 2 else ""
+        raise ValueError(f"seq_lengths must have shape [batch] = ({batch},), got {lengths.shape}.{remedy}")
+    if batch == 0:
+        return lengths.astype(jnp.int32)
+    if not jnp.issubdtype(lengths.dtype, jnp.integer):
         raise TypeError(f"seq_lengths must be integers, got {lengths.dtype}.")
-    if (values := _on_host(seq_lengths)) is None:
-        # Clamping comes first, so that a wide or unsigned value cannot wrap around in int32.
-        lengths = jnp.clip(lengths, 0, min(steps, jnp.iinfo(lengths.dtype).max))
-    elif (outside := np.flatnonzero((values < 0) | (values > steps))).size:
+    if (values := _on_host(seq_lengths)) is None or jax.export.is_symbolic_dim(steps):
+        # A wide or unsigned value must not wrap around in int32.
+        widest = min(jnp.iinfo(jnp.int32).max, jnp.iinfo(lengths.dtype).max)
+        return jnp.minimum(jnp.clip(lengths, 0, widest).astype(jnp.int32), steps)
+    if (outside := np.flatnonzero((values < 0) | (values > steps))).size:
         raise ValueError(
             f"seq_lengths must be in 0..{steps}, the input's time steps, got {values[outside[0]]} in row {outside[0]}."
         )
     return lengths.astype(jnp.int32)
 
 
-def as_resets(resets: ArrayLike, shape: tuple[int, ...], time_major: bool) -> Bool[Array, "batch time"]:
-    resets = jnp.asarray(resets)
-    if resets.shape != shape:
+def as_flags(
+    name: str, value: ArrayLike | None, shape: tuple[int, ...], time_major: bool
+) -> Bool[Array, "batch time"] | None:
+    """`resets` or `mask`: a boolean for each step of each row."""
+    if value is None:
+        return None
+    flags = jnp.asarray(value)
+    if flags.shape != shape:
         axes = "[time, batch]" if time_major else "[batch, time]"
-        raise ValueError(f"resets must have shape {axes} = {shape}, got {resets.shape}.")
-    if resets.dtype != jnp.bool:
-        raise TypeError(f"resets must be boolean, got {resets.dtype}. Convert it with .astype(bool).")
-    return resets
+        raise ValueError(f"{name} must have shape {axes} = {shape}, got {flags.shape}.")
+    if flags.dtype != jnp.bool:
+        raise TypeError(f"{name} must be boolean, got {flags.dtype}. Convert it with .astype(bool).")
+    return flags

@@ -6,9 +6,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
-from jax_lstm import _arguments, _dispatch
+from jax_lstm import _arguments, _dispatch, _packing
 from jax_lstm._arguments import Implementation, Lengths, Precision
 from jax_lstm._weights import Carry, Weights, check_weights, state_dtype
 
@@ -22,19 +23,23 @@ class Call:
     carry: Carry | None
     seq_lengths: Int[Array, " batch"] | None
     resets: Bool[Array, "batch time"] | None
-    batch: int
+    mask: Bool[Array, "batch time"] | None
+    batch_axis: int
     choice: _dispatch.Choice | None
 
     def run(
-        self, between_layers: Callable[[Array], Array] = lambda y: y
+        self, between_layers: Callable[[Array], Array] = lambda y: y, out_dtype: DTypeLike | None = None
     ) -> tuple[Any, Float[Array, "batch time output"]]:
-        """The final carry, as users see it, and the output."""
+        """The final carry, as users see it, and the output, in the input's dtype unless another is given."""
         config, y = self.weights.config, self.x
-        dtype = state_dtype(y.dtype)
+        dtype, out_dtype = state_dtype(y.dtype), y.dtype if out_dtype is None else out_dtype
         if self.choice is None:
-            empty = jnp.repeat(y[..., :1], config.output_size, axis=-1)
-            return config.to_carry(self.carry or _arguments.default_carry(config, self.batch, dtype)), empty
+            carry = self.carry or _arguments.default_carry(config, y.shape[self.batch_axis], dtype)
+            return config.to_carry(carry), jnp.repeat(y[..., :1], config.output_size, axis=-1).astype(out_dtype)
 
+        seq_lengths, resets, positions = self.seq_lengths, self.resets, None
+        if self.mask is not None:
+            y, seq_lengths, resets, positions = _packing.pack(y, self.mask, seq_lengths, resets, self.batch_axis)
         carries = []
         for index, layer in enumerate(self.weights.layers):
             sets = slice(index * config.directions, (index + 1) * config.directions)
@@ -44,11 +49,13 @@ class Call:
                 config,
                 between_layers(y) if index else y,
                 None if self.carry is None else tuple(state[sets] for state in self.carry),
-                self.seq_lengths,
-                self.resets,
-                out_dtype=self.x.dtype if index == config.num_layers - 1 else dtype,
+                seq_lengths,
+                resets,
+                out_dtype=out_dtype if index == config.num_layers - 1 else dtype,
             )
             carries.append(carry)
+        if positions is not None:
+            y = _packing.unpack(y, positions, self.batch_axis)
         return config.to_carry([jnp.concatenate(states) for states in zip(*carries, strict=True)]), y
 
 
@@ -61,6 +68,7 @@ def prepare(
     time_major: bool,
     precision: Precision,
     implementation: Implementation,
+    mask: Bool[ArrayLike, "batch time"] | None,
 ) -> Call:
     """Checks the arguments of `lstm` or `gru` and chooses the path."""
     check_weights(weights)
@@ -74,9 +82,10 @@ def prepare(
     batch, steps = (x.shape[1], x.shape[0]) if time_major else x.shape[:2]
     carry = _arguments.as_carry(initial_carry, config, batch, state_dtype(x.dtype))
     lengths = None if seq_lengths is None else _arguments.as_lengths(seq_lengths, batch, steps)
-    starts = None if resets is None else _arguments.as_resets(resets, x.shape[:2], time_major)
+    starts = _arguments.as_flags("resets", resets, x.shape[:2], time_major)
+    real = _arguments.as_flags("mask", mask, x.shape[:2], time_major)
     choice = None
-    if batch and steps:
+    if 0 not in (batch, steps):
         choice = _dispatch.choose(
             config,
             x,
@@ -85,4 +94,4 @@ def prepare(
             implementation=implementation,
             weights_dtype=weights_dtype,
         )
-    return Call(weights, x, carry, lengths, starts, batch, choice)
+    return Call(weights, x, carry, lengths, starts, real, 1 if time_major else 0, choice)

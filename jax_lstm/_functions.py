@@ -17,26 +17,29 @@ def lstm(
     time_major: bool = False,
     precision: Precision = None,
     implementation: Implementation = None,
+    mask: Bool[ArrayLike, "batch time"] | None = None,
 ) -> tuple[LSTMCarry, Float[Array, "batch time output"]]:
     """Runs a stack of LSTM layers over a batch of sequences.
 
     Args:
         weights: From `load_onnx`, `from_torch`, `from_keras`, `from_flax` or a module's `to_weights`.
         x: `[batch, time, features]`, or `[time, batch, features]` with `time_major`.
-        initial_carry: `(c, h)`, each `[layers * directions, batch, hidden]`. The default is the
-            config's initial state, or zeros.
+        initial_carry: `(c, h)`, each `[layers * directions, batch, hidden]`, or with a batch of 1 for all rows. The
+            default is the config's initial state, or zeros.
         seq_lengths: Each row's number of real steps. Later outputs are zero, and what `x` holds there
             reaches no value and no gradient.
         resets: Booleans shaped like `x`'s first two axes. True starts a new segment, from a zero state.
-        time_major: Whether time is the first axis of `x`, `resets` and the output.
+        time_major: Whether time is the first axis of `x`, `resets`, `mask` and the output.
         precision: `"highest"` for float32-grade products. `None` follows `jax.default_matmul_precision`.
         implementation: `"mosaic"` for the GPU kernels or an error, `"xla"` for `lax.scan`, `None` to choose.
+        mask: Booleans shaped like `resets`. A false step is skipped, and its output is zero.
 
     Returns:
         The final carry `(c, h)`, and the output `[batch, time, directions * hidden]` in `x`'s dtype.
+        With a projection, h and the output have `proj_size` in place of `hidden`.
     """
     check_weights(weights, LSTMWeights)
-    return prepare(weights, x, initial_carry, seq_lengths, resets, time_major, precision, implementation).run()
+    return prepare(weights, x, initial_carry, seq_lengths, resets, time_major, precision, implementation, mask).run()
 
 
 def gru(
@@ -48,6 +51,7 @@ def gru(
     time_major: bool = False,
     precision: Precision = None,
     implementation: Implementation = None,
+    mask: Bool[ArrayLike, "batch time"] | None = None,
 ) -> tuple[GRUCarry, Float[Array, "batch time output"]]:
     """Runs a stack of GRU layers over a batch of sequences.
 
@@ -57,7 +61,7 @@ def gru(
         The final h, and the output `[batch, time, directions * hidden]` in `x`'s dtype.
     """
     check_weights(weights, GRUWeights)
-    return prepare(weights, x, initial_carry, seq_lengths, resets, time_major, precision, implementation).run()
+    return prepare(weights, x, initial_carry, seq_lengths, resets, time_major, precision, implementation, mask).run()
 
 
 def explain(
@@ -69,12 +73,13 @@ def explain(
     time_major: bool = False,
     precision: Precision = None,
     implementation: Implementation = None,
+    mask: Bool[ArrayLike, "batch time"] | None = None,
 ) -> str:
     """Says which path `lstm` or `gru` would take with these arguments, and why, without running it.
 
     It raises what they would raise. A `jax.ShapeDtypeStruct` may stand for any array.
     """
-    arguments = weights, x, initial_carry, seq_lengths, resets, time_major, precision, implementation
+    arguments = weights, x, initial_carry, seq_lengths, resets, time_major, precision, implementation, mask
     leaves, tree = jax.tree.flatten(arguments)
     abstract = {index: leaf for index, leaf in enumerate(leaves) if isinstance(leaf, jax.ShapeDtypeStruct)}
     choices = []

@@ -1,7 +1,8 @@
-"""What the linen and the NNX module share: making their parameters and preparing a call. Imports no Flax."""
+"""What the linen and the NNX modules share: making their parameters and preparing a call. Imports no Flax."""
 
 import functools
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,8 +14,8 @@ from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
 from jax_lstm import _arguments
 from jax_lstm._arguments import Implementation, Precision
-from jax_lstm._config import LSTMConfig
-from jax_lstm._weights import Carry, LayerWeights, layer_shapes, state_dtype
+from jax_lstm._config import Config, GRUConfig, LSTMConfig
+from jax_lstm._weights import LayerWeights, layer_shapes, state_dtype
 
 type LayerParams = Mapping[str, Array]
 
@@ -44,53 +45,65 @@ def check_options(
             raise TypeError(f"{name} must be floating-point, got {jnp.dtype(value)}.")
 
 
-def plain_config(input_size: int, hidden_size: int, num_layers: int, bidirectional: bool) -> LSTMConfig:
-    return LSTMConfig(input_size, hidden_size, num_layers, "bidirectional" if bidirectional else "forward")
+def plain_config(
+    kind: type[Config], input_size: int, hidden_size: int, num_layers: int, bidirectional: bool, **fields: Any
+) -> Config:
+    return kind(input_size, hidden_size, num_layers, "bidirectional" if bidirectional else "forward", **fields)
 
 
-def sizes(config: LSTMConfig) -> tuple[int, int, bool]:
+def sizes(config: Config) -> tuple[int, int, bool]:
     """The hidden size, `num_layers` and `bidirectional`, as both modules' constructors take them."""
     return config.hidden_size, config.num_layers, config.directions == 2
 
 
-def check_config(config: LSTMConfig) -> LSTMConfig:
-    if not isinstance(config, LSTMConfig):
-        raise TypeError(
-            f"Expected an LSTMConfig, got {type(config).__name__}. Pass weights.config or LSTMConfig.from_json(text)."
-        )
-    return config
+def check_config(config: Config, kind: type[Config]) -> None:
+    if not isinstance(config, kind):
+        remedy = f"Pass weights.config or {kind.__name__}.from_json(text)."
+        if isinstance(config, LSTMConfig | GRUConfig):
+            remedy = f"Use the module {config.cell.upper()}."
+        raise TypeError(f"Expected {kind.__name__}, got {type(config).__name__}. {remedy}")
 
 
 def fresh_params(
     key: PRNGKeyArray,
-    config: LSTMConfig,
+    config: Config,
     index: int,
     initializers: tuple[Initializer, Initializer, Initializer],
     param_dtype: DTypeLike | None,
 ) -> LayerParams:
-    """A layer's parameters from the initializers of `w`, `r` and `b`.
+    """A layer's parameters from the initializers of `w`, `r` and `b`, which also serve `proj` and `b_hn`.
 
-    As in Flax's cells, each gate is drawn alone, as `[input, hidden]`: that sets the fans and what is orthogonal.
+    As in linen's cells, each gate is drawn alone, as `[input, hidden]`: that sets the fans and what is orthogonal.
     """
     dtype = jnp.float32 if param_dtype is None else param_dtype
     shapes = layer_shapes(config, index)
 
-    def draw(key: PRNGKeyArray, initializer: Initializer, shape: tuple[int, ...]) -> Array:
+    def draw(key: PRNGKeyArray, shape: tuple[int, ...], initializer: Initializer, gates: int) -> Array:
         # Drawn in at least float32, since the orthogonal initializer has no 16-bit form.
-        keys = jax.random.split(key, 4 * config.directions)
-        gates = [initializer(key, (*shape[2:], config.hidden_size), state_dtype(dtype)) for key in keys]
-        if not isinstance(gates[0], jax.Array | np.ndarray):
+        keys = jax.random.split(key, gates * config.directions)
+        blocks = [initializer(key, (*shape[2:], shape[1] // gates), state_dtype(dtype)) for key in keys]
+        if not isinstance(blocks[0], jax.Array | np.ndarray):
             raise TypeError(
-                f"An initializer must return a plain array, got {type(gates[0]).__name__}. "
+                f"An initializer must return a plain array, got {type(blocks[0]).__name__}. "
                 "Leave out with_partitioning: the kernels need a layer's whole weights on each device."
             )
-        return jnp.moveaxis(jnp.stack(gates), -1, 1).reshape(shape).astype(dtype)
+        return jnp.moveaxis(jnp.stack(blocks), -1, 1).reshape(shape).astype(dtype)
 
-    params = {
-        name: draw(jax.random.fold_in(key, position), initializer, shapes[name])
-        for position, (name, initializer) in enumerate(zip("wrb", initializers, strict=True))
+    kernel_init, recurrent_kernel_init, bias_init = initializers
+    # The order numbers the random keys.
+    sources = {
+        "w": (kernel_init, config.gates),
+        "r": (recurrent_kernel_init, config.gates),
+        "b": (bias_init, config.gates),
+        "p": (jax.nn.initializers.zeros, 1),
+        "proj": (kernel_init, 1),
+        "b_hn": (bias_init, 1),
     }
-    return params | {"p": jnp.zeros(shapes["p"], dtype)} if config.peepholes else params
+    return {
+        name: draw(jax.random.fold_in(key, position), shapes[name], *source)
+        for position, (name, source) in enumerate(sources.items())
+        if name in shapes
+    }
 
 
 def packed_params(layer: LayerWeights, precision: Precision, param_dtype: DTypeLike | None) -> LayerParams:
@@ -119,9 +132,9 @@ def module_input(x: ArrayLike, dtype: DTypeLike | None, time_major: bool) -> Flo
     return _arguments.as_input(x, time_major, features=None)
 
 
-def initial_carry(config: LSTMConfig, input_shape: Sequence[int], time_major: bool, dtype: DTypeLike | None) -> Carry:
+def initial_carry(config: Config, input_shape: Sequence[int], time_major: bool, dtype: DTypeLike | None) -> Any:
     """The default carry for an input of this shape, or for one step of it, as Flax's cells are given."""
     if len(input_shape) not in (2, 3):
         raise ValueError(f"input_shape must be the input's shape or (batch, features), got {input_shape}.")
     batch = input_shape[-2] if time_major else input_shape[0]
-    return _arguments.default_carry(config, batch, state_dtype(dtype or jnp.float32))
+    return config.to_carry(_arguments.default_carry(config, batch, state_dtype(dtype or jnp.float32)))

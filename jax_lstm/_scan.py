@@ -10,6 +10,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jax_lstm._cells import STEPS
 from jax_lstm._config import Config
+from jax_lstm._explicit_axes import shard_by_rows
 from jax_lstm._weights import Carry, LayerWeights, state_dtype
 
 # What one direction reads at a step: its projected input, which rows are real, and which start a segment.
@@ -39,7 +40,7 @@ def scan_layer(
         x, resets = jax.tree.map(lambda array: array.swapaxes(0, 1), (x, resets))
     if carry is None:
         carry = tuple(jnp.zeros((config.directions, x.shape[1], size), dtype) for size in config.state_sizes)
-    layer, x, carry, seq_lengths, resets = _shard_by_rows(layer, x, carry, seq_lengths, resets)
+    x, layer, carry, seq_lengths, resets = shard_by_rows((x, layer, carry, seq_lengths, resets), (1, None, 1, 0, 1))
 
     real = None
     if seq_lengths is not None:
@@ -76,19 +77,6 @@ def scan_layer(
     y = jnp.concatenate([_flip(y[:, d], reverse) for d, reverse in enumerate(config.reverse)], axis=-1)
     carry = tuple(state.astype(carry_dtype) for state in carry)
     return carry, (y if time_major else y.swapaxes(0, 1)).astype(out_dtype)
-
-
-def _shard_by_rows(
-    layer: LayerWeights, x: Array, carry: Carry, seq_lengths: Array | None, resets: Array | None
-) -> tuple[LayerWeights, Array, Carry, Array | None, Array | None]:
-    """With explicit mesh axes, splits every argument as the time-major `x` splits its batch, and in no other way."""
-    arguments = layer, x, carry, seq_lengths, resets
-    meshes = [mesh for array in jax.tree.leaves(arguments) if (mesh := jax.typeof(array).sharding.mesh).explicit_axes]
-    if not meshes:
-        return arguments
-    rows = jax.typeof(x).sharding.spec[1]
-    specs = jax.P(), jax.P(None, rows), jax.P(None, rows), jax.P(rows), jax.P(None, rows)
-    return jax.sharding.reshard(arguments, tuple(jax.NamedSharding(meshes[0], spec) for spec in specs))
 
 
 def _flip(sequence: Array, reverse: bool) -> Array:

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -18,7 +19,6 @@ type Carry = tuple[State, ...]
 type Weights = LSTMWeights | GRUWeights
 
 
-@jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class LayerWeights:
     """One layer of any cell. Row `gate * hidden + unit`, with an LSTM's gates i, f, g, o and a GRU's r, z, n.
@@ -38,6 +38,28 @@ class LayerWeights:
     p: Float[Array, "directions peepholes"] | None = None
     proj: Float[Array, "directions h hidden"] | None = None
     b_hn: Float[Array, "directions hidden"] | None = None
+
+    def __post_init__(self) -> None:
+        # Orbax stores a pytree's `None`s and compares them on restoring, and checkpoints of a plain LSTM have
+        # exactly w, r, b and p. So the later fields are children only if given; if not, the class's `None` serves.
+        for name in ("proj", "b_hn"):
+            if getattr(self, name) is None:
+                del vars(self)[name]
+
+
+def _unflatten_layer(names: tuple[str, ...], children: Iterable[Any]) -> LayerWeights:
+    """Bypasses the constructor, so that mapping a leaf to `None` keeps the structure."""
+    layer = object.__new__(LayerWeights)
+    vars(layer).update(zip(names, children, strict=True))
+    return layer
+
+
+jax.tree_util.register_pytree_with_keys(
+    LayerWeights,
+    lambda layer: ([(jax.tree_util.GetAttrKey(name), child) for name, child in vars(layer).items()], (*vars(layer),)),
+    _unflatten_layer,
+    lambda layer: (vars(layer).values(), (*vars(layer),)),
+)
 
 
 @jax.tree_util.register_dataclass

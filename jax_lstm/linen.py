@@ -1,8 +1,8 @@
-"""The LSTM as a Flax linen module."""
+"""Our layers as Flax linen modules."""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import flax.linen as nn
 from flax import nnx
@@ -12,22 +12,22 @@ from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray
 
 from jax_lstm import _call, _modules
 from jax_lstm._arguments import Implementation, Lengths, Precision
-from jax_lstm._config import LSTMConfig
+from jax_lstm._config import Config, GRUConfig, LSTMConfig
 from jax_lstm._importers.onnx.api import load_onnx
 from jax_lstm._importers.onnx.listing import OnnxSource
-from jax_lstm._weights import Carry, LayerWeights, LSTMWeights, check_weights
+from jax_lstm._weights import GRUWeights, LayerWeights, LSTMWeights, Weights, check_weights, make_weights
 
-__all__ = ["LSTM"]
+__all__ = ["GRU", "LSTM"]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class _Source:
     """What a module was made from. It is no pytree and compares layers by identity: Flax never reads the arrays."""
 
-    config: LSTMConfig
+    config: Config
     layers: tuple[LayerWeights, ...] | None = None
 
-    def _key(self) -> tuple[LSTMConfig, int]:
+    def _key(self) -> tuple[Config, int]:
         return self.config, id(self.layers)
 
     def __hash__(self) -> int:
@@ -37,32 +37,13 @@ class _Source:
         return isinstance(other, _Source) and self._key() == other._key()
 
 
-class LSTM(nn.Module):
-    """A stack of LSTM layers over whole sequences.
+class _Stack(nn.Module):
+    """What the modules of all cells share."""
 
-    >>> import jax, jax.numpy as jnp, jax_lstm
-    >>> model = jax_lstm.linen.LSTM(features=16, num_layers=2, bidirectional=True)
-    >>> x = jnp.ones((4, 10, 8))
-    >>> variables = model.init(jax.random.key(0), x)
-    >>> jax.jit(model.apply)(variables, x).shape
-    (4, 10, 32)
-
-    Attributes:
-        features: The hidden size.
-        num_layers: The number of layers.
-        bidirectional: Whether each layer runs in both directions.
-        precision: `"highest"` for float32-grade products. `None` follows `jax.default_matmul_precision`.
-        implementation: `"mosaic"` for the GPU kernels or an error, `"xla"` for `lax.scan`, `None` to choose.
-        time_major: Whether time is the first axis of the input, `resets` and the output.
-        return_carry: Whether a call returns `(carry, y)` rather than `y`, unless it says otherwise.
-        dropout_rate: Dropout between layers, from the `"dropout"` RNG stream.
-        deterministic: Whether dropout is off. With dropout, give it either here or in the call.
-        kernel_init: Draws one gate's `[input, hidden]` matrix.
-        recurrent_kernel_init: Draws one gate's `[hidden, hidden]` matrix.
-        bias_init: Draws one gate's `[hidden]` bias.
-        dtype: What the input is cast to, and so the output's dtype. `None` leaves the input as it is.
-        param_dtype: The parameters' dtype. `None` is float32, or float64 for imported float64 weights.
-    """
+    _config_class: ClassVar[type[Config]]
+    _weights_class: ClassVar[type[Weights]]
+    # The attributes that only this cell has, which are also fields of its config.
+    _cell_options: ClassVar[tuple[str, ...]] = ()
 
     features: int
     num_layers: int = 1
@@ -82,39 +63,41 @@ class LSTM(nn.Module):
 
     def __post_init__(self) -> None:
         _modules.check_options(self.precision, self.implementation, self.dropout_rate, self.dtype, self.param_dtype)
-        sizes = self.features, self.num_layers, self.bidirectional
-        if (fixed := _modules.sizes(self._config(input_size=1))) != sizes:
-            raise ValueError(f"The config fixes features, num_layers and bidirectional as {fixed}, got {sizes}.")
+        given, fixed = self._sizes(self._plain_config(input_size=1)), self._sizes(self._config(input_size=1))
+        if given != fixed:
+            raise ValueError(f"The config fixes {fixed}, got {given}.")
         super().__post_init__()
 
     @classmethod
-    def from_config(cls, config: LSTMConfig, **options: Any) -> Self:
+    def from_config(cls, config: Config, **options: Any) -> Self:
         """A module of this config with fresh weights, to train or to apply to a restored checkpoint."""
-        return cls(*_modules.sizes(_modules.check_config(config)), _source=_Source(config), **options)
+        _modules.check_config(config, cls._config_class)
+        return cls(**cls._sizes(config), _source=_Source(config), **options)
 
     @classmethod
-    def from_weights(cls, weights: LSTMWeights, **options: Any) -> Self:
+    def from_weights(cls, weights: Weights, **options: Any) -> Self:
         """A module whose `init` returns these weights, with `w` and `r` rounded to TF32 at the default precision."""
-        check_weights(weights, LSTMWeights)
-        return cls(*_modules.sizes(weights.config), _source=_Source(weights.config, weights.layers), **options)
+        check_weights(weights, cls._weights_class)
+        return cls(**cls._sizes(weights.config), _source=_Source(weights.config, weights.layers), **options)
 
     @classmethod
     def from_onnx(cls, path_or_model_proto: OnnxSource, node: str | None = None, **options: Any) -> Self:
         """`from_weights` of what `load_onnx` reads."""
-        return cls.from_weights(load_onnx(path_or_model_proto, node), **options)
+        return cls.from_weights(load_onnx(path_or_model_proto, node, cls._config_class.cell), **options)
 
     @nn.compact
     def __call__(
         self,
         x: Float[ArrayLike, "batch time input"],
         *,
-        initial_carry: Carry | None = None,
+        initial_carry: Any = None,
         seq_lengths: Lengths | None = None,
         resets: Bool[ArrayLike, "batch time"] | None = None,
         return_carry: bool | None = None,
         deterministic: bool | None = None,
+        mask: Bool[ArrayLike, "batch time"] | None = None,
     ) -> Any:
-        """Returns `y`, or `((c, h), y)` with `return_carry`. The arrays are those of `jax_lstm.lstm`."""
+        """Returns `y`, or `(carry, y)` with `return_carry`. The arrays are those of `jax_lstm.lstm` or `gru`."""
 
         def dropout(y: Array) -> Array:
             if not self.dropout_rate or nn.merge_param("deterministic", self.deterministic, deterministic):
@@ -122,25 +105,25 @@ class LSTM(nn.Module):
             # Unlike linen's own, NNX's dropout takes an input that is sharded over explicit mesh axes.
             return nnx.Dropout(self.dropout_rate)(y, rngs=self.make_rng("dropout"))
 
-        carry, y = self._prepare(x, initial_carry, seq_lengths, resets).run(dropout)
+        carry, y = self._prepare(x, initial_carry, seq_lengths, resets, mask).run(dropout)
         return (carry, y) if (self.return_carry if return_carry is None else return_carry) else y
 
     @nn.nowrap
     def init(self, rngs: Any, *args: Any, method: Any = None, **kwargs: Any) -> Any:
         """Flax's `init`. It checks the arguments and makes the parameters, but compiles and runs no layer."""
         # A subclass's own `__call__` may make further variables, and intermediates need the real call.
-        if method is None and type(self).__call__ is LSTM.__call__ and not kwargs.get("capture_intermediates"):
-            method = LSTM._initialize
+        if method is None and type(self).__call__ is _Stack.__call__ and not kwargs.get("capture_intermediates"):
+            method = _Stack._initialize
         return super().init(rngs, *args, method=method, **kwargs)
 
     @nn.nowrap
-    def initialize_carry(self, rng: PRNGKeyArray | None, input_shape: Sequence[int]) -> Carry:
-        """The default `(c, h)` for an input of `input_shape`, or for `(batch, features)`. `rng` is unused."""
+    def initialize_carry(self, rng: PRNGKeyArray | None, input_shape: Sequence[int]) -> Any:
+        """The default carry for an input of `input_shape`, or for `(batch, features)`. `rng` is unused."""
         dtype = self.dtype or self.param_dtype
         return _modules.initial_carry(self._config(input_size=1), input_shape, self.time_major, dtype)
 
     @nn.nowrap
-    def to_weights(self, variables: Mapping[str, Any]) -> LSTMWeights:
+    def to_weights(self, variables: Mapping[str, Any]) -> Any:
         """The weights in this module's variables, or in its own subtree of a larger model's parameters."""
         params = nn.meta.unbox(variables.get("params", variables))
         names = [_modules.layer_name(index) for index in range(self.num_layers)]
@@ -150,30 +133,47 @@ class LSTM(nn.Module):
                 "Inside a larger model, pass this module's subtree: variables['params'][name]."
             )
         layers = tuple(LayerWeights(**params[name]) for name in names)
-        return LSTMWeights(layers, self._config(layers[0].w.shape[-1]))
+        return make_weights(layers, self._config(layers[0].w.shape[-1]))
 
     @nn.nowrap
-    def _config(self, input_size: int) -> LSTMConfig:
-        if self._source is not None:
-            return self._source.config
-        return _modules.plain_config(input_size, self.features, self.num_layers, self.bidirectional)
+    def _config(self, input_size: int) -> Config:
+        return self._plain_config(input_size) if self._source is None else self._source.config
+
+    @nn.nowrap
+    def _plain_config(self, input_size: int) -> Config:
+        sizes = input_size, self.features, self.num_layers, self.bidirectional
+        return _modules.plain_config(
+            self._config_class, *sizes, **{name: getattr(self, name) for name in self._cell_options}
+        )
+
+    @classmethod
+    def _sizes(cls, config: Config) -> dict[str, Any]:
+        """The attributes that a config decides."""
+        shared = dict(zip(("features", "num_layers", "bidirectional"), _modules.sizes(config), strict=True))
+        return shared | {name: getattr(config, name) for name in cls._cell_options}
 
     @nn.compact
     def _initialize(
         self,
         x: ArrayLike,
         *,
-        initial_carry: Carry | None = None,
+        initial_carry: Any = None,
         seq_lengths: Lengths | None = None,
         resets: ArrayLike | None = None,
         return_carry: bool | None = None,
         deterministic: bool | None = None,
+        mask: Bool[ArrayLike, "batch time"] | None = None,
     ) -> None:
-        self._prepare(x, initial_carry, seq_lengths, resets)
+        self._prepare(x, initial_carry, seq_lengths, resets, mask)
 
     @nn.nowrap
     def _prepare(
-        self, x: ArrayLike, initial_carry: Carry | None, seq_lengths: Lengths | None, resets: ArrayLike | None
+        self,
+        x: ArrayLike,
+        initial_carry: Any,
+        seq_lengths: Lengths | None,
+        resets: ArrayLike | None,
+        mask: ArrayLike | None,
     ) -> _call.Call:
         x = _modules.module_input(x, self.dtype, self.time_major)
         if self.has_variable("params", extra := _modules.layer_name(self.num_layers)):
@@ -188,7 +188,7 @@ class LSTM(nn.Module):
                 params[name] = self.param(name, self._init_layer, index, x.shape[-1])
         weights = self.to_weights(params)
         return _call.prepare(
-            weights, x, initial_carry, seq_lengths, resets, self.time_major, self.precision, self.implementation
+            weights, x, initial_carry, seq_lengths, resets, self.time_major, self.precision, self.implementation, mask
         )
 
     @nn.nowrap
@@ -197,3 +197,53 @@ class LSTM(nn.Module):
             return _modules.packed_params(self._source.layers[index], self.precision, self.param_dtype)
         initializers = self.kernel_init, self.recurrent_kernel_init, self.bias_init
         return _modules.fresh_params(key, self._config(input_size), index, initializers, self.param_dtype)
+
+
+class LSTM(_Stack):
+    """A stack of LSTM layers over whole sequences.
+
+    >>> import jax, jax.numpy as jnp, jax_lstm
+    >>> model = jax_lstm.linen.LSTM(features=16, num_layers=2, bidirectional=True)
+    >>> x = jnp.ones((4, 10, 8))
+    >>> variables = model.init(jax.random.key(0), x)
+    >>> jax.jit(model.apply)(variables, x).shape
+    (4, 10, 32)
+
+    Attributes:
+        features: The hidden size.
+        num_layers: The number of layers.
+        bidirectional: Whether each layer runs in both directions.
+        precision: `"highest"` for float32-grade products. `None` follows `jax.default_matmul_precision`.
+        implementation: `"mosaic"` for the GPU kernels or an error, `"xla"` for `lax.scan`, `None` to choose.
+        time_major: Whether time is the first axis of the input, `resets`, `mask` and the output.
+        return_carry: Whether a call returns `(carry, y)` rather than `y`, unless it says otherwise.
+        dropout_rate: Dropout between layers, from the `"dropout"` RNG stream.
+        deterministic: Whether dropout is off. With dropout, give it either here or in the call.
+        kernel_init: Draws one gate's `[input, hidden]` matrix, and the projection's `[hidden, proj_size]`.
+        recurrent_kernel_init: Draws one gate's `[hidden, hidden]` matrix.
+        bias_init: Draws one gate's `[hidden]` bias.
+        dtype: What the input is cast to, and so the output's dtype. `None` leaves the input as it is.
+        param_dtype: The parameters' dtype. `None` is float32, or float64 for imported float64 weights.
+        proj_size: The width that h, and so the output, is projected to at every step. `None` or 0 for none.
+    """
+
+    _config_class = LSTMConfig
+    _weights_class = LSTMWeights
+    _cell_options = ("proj_size",)
+
+    proj_size: int | None = None
+
+
+class GRU(_Stack):
+    """A stack of GRU layers over whole sequences. It takes `LSTM`'s options but `proj_size`, and its carry is h alone.
+
+    >>> import jax, jax.numpy as jnp, jax_lstm
+    >>> model = jax_lstm.linen.GRU(features=16, num_layers=2, bidirectional=True)
+    >>> x = jnp.ones((4, 10, 8))
+    >>> variables = model.init(jax.random.key(0), x)
+    >>> jax.jit(model.apply)(variables, x).shape
+    (4, 10, 32)
+    """
+
+    _config_class = GRUConfig
+    _weights_class = GRUWeights

@@ -1,7 +1,7 @@
-"""The LSTM as a Flax NNX module."""
+"""Our layers as Flax NNX modules."""
 
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 from flax import nnx
 from jax.nn.initializers import Initializer
@@ -10,12 +10,12 @@ from jaxtyping import Array, ArrayLike, Bool, Float
 
 from jax_lstm import _call, _modules
 from jax_lstm._arguments import Implementation, Lengths, Precision
-from jax_lstm._config import LSTMConfig
+from jax_lstm._config import Config, GRUConfig, LSTMConfig
 from jax_lstm._importers.onnx.api import load_onnx
 from jax_lstm._importers.onnx.listing import OnnxSource
-from jax_lstm._weights import Carry, LayerWeights, LSTMWeights, check_weights
+from jax_lstm._weights import GRUWeights, LayerWeights, LSTMWeights, Weights, check_weights, make_weights
 
-__all__ = ["LSTM"]
+__all__ = ["GRU", "LSTM"]
 
 
 class _Layer(nnx.Module):
@@ -27,33 +27,11 @@ class _Layer(nnx.Module):
             setattr(self, name, nnx.Param(array))
 
 
-class LSTM(nnx.Module):
-    """A stack of LSTM layers over whole sequences.
+class _Stack(nnx.Module):
+    """What the modules of all cells share."""
 
-    >>> import jax.numpy as jnp, jax_lstm
-    >>> from flax import nnx
-    >>> layer = jax_lstm.nnx.LSTM(8, 16, num_layers=2, bidirectional=True, rngs=nnx.Rngs(0))
-    >>> layer(jnp.ones((4, 10, 8))).shape
-    (4, 10, 32)
-
-    Args:
-        in_features: The input's width.
-        hidden_features: The hidden size.
-        num_layers: The number of layers.
-        bidirectional: Whether each layer runs in both directions.
-        precision: `"highest"` for float32-grade products. `None` follows `jax.default_matmul_precision`.
-        implementation: `"mosaic"` for the GPU kernels or an error, `"xla"` for `lax.scan`, `None` to choose.
-        time_major: Whether time is the first axis of the input, `resets` and the output.
-        return_carry: Whether a call returns `(carry, y)` rather than `y`, unless it says otherwise.
-        dropout_rate: Dropout between layers. `train()` and `eval()` turn it on and off.
-        deterministic: Whether dropout starts off.
-        kernel_init: Draws one gate's `[input, hidden]` matrix.
-        recurrent_kernel_init: Draws one gate's `[hidden, hidden]` matrix.
-        bias_init: Draws one gate's `[hidden]` bias.
-        dtype: What the input is cast to, and so the output's dtype. `None` leaves the input as it is.
-        param_dtype: The parameters' dtype. `None` is float32, or float64 for imported float64 weights.
-        rngs: The `params` stream draws fresh weights, and the `dropout` stream the masks.
-    """
+    _config_class: ClassVar[type[Config]]
+    _weights_class: ClassVar[type[Weights]]
 
     def __init__(
         self,
@@ -74,11 +52,16 @@ class LSTM(nnx.Module):
         dtype: DTypeLike | None = None,
         param_dtype: DTypeLike | None = None,
         rngs: nnx.Rngs | None = None,
-        _config: LSTMConfig | None = None,
+        proj_size: int | None = None,
+        _config: Config | None = None,
         _layers: Sequence[LayerWeights] | None = None,
     ) -> None:
         _modules.check_options(precision, implementation, dropout_rate, dtype, param_dtype)
-        self.config = _config or _modules.plain_config(in_features, hidden_features, num_layers, bidirectional)
+        if proj_size and (_config or self._config_class is not LSTMConfig):
+            raise TypeError("proj_size is an option of LSTM(in_features, hidden_features), or a field of LSTMConfig.")
+        sizes = in_features, hidden_features, num_layers, bidirectional
+        fields = {"proj_size": proj_size} if proj_size else {}
+        self.config = _config or _modules.plain_config(self._config_class, *sizes, **fields)
         self.precision = precision
         self.implementation = implementation
         self.time_major = time_major
@@ -99,33 +82,35 @@ class LSTM(nnx.Module):
             setattr(self, _modules.layer_name(index), _Layer(params))
 
     @classmethod
-    def from_config(cls, config: LSTMConfig, **options: Any) -> Self:
+    def from_config(cls, config: Config, **options: Any) -> Self:
         """A module of this config with fresh weights, to train or to restore a checkpoint into."""
-        return cls(_modules.check_config(config).input_size, *_modules.sizes(config), _config=config, **options)
+        _modules.check_config(config, cls._config_class)
+        return cls(config.input_size, *_modules.sizes(config), _config=config, **options)
 
     @classmethod
-    def from_weights(cls, weights: LSTMWeights, **options: Any) -> Self:
+    def from_weights(cls, weights: Weights, **options: Any) -> Self:
         """A module that holds these weights, with `w` and `r` rounded to TF32 at the default precision."""
-        check_weights(weights, LSTMWeights)
+        check_weights(weights, cls._weights_class)
         return cls.from_config(weights.config, _layers=weights.layers, **options)
 
     @classmethod
     def from_onnx(cls, path_or_model_proto: OnnxSource, node: str | None = None, **options: Any) -> Self:
         """`from_weights` of what `load_onnx` reads."""
-        return cls.from_weights(load_onnx(path_or_model_proto, node), **options)
+        return cls.from_weights(load_onnx(path_or_model_proto, node, cls._config_class.cell), **options)
 
     def __call__(
         self,
         x: Float[ArrayLike, "batch time input"],
         *,
-        initial_carry: Carry | None = None,
+        initial_carry: Any = None,
         seq_lengths: Lengths | None = None,
         resets: Bool[ArrayLike, "batch time"] | None = None,
         return_carry: bool | None = None,
         deterministic: bool | None = None,
         rngs: nnx.Rngs | None = None,
+        mask: Bool[ArrayLike, "batch time"] | None = None,
     ) -> Any:
-        """Returns `y`, or `((c, h), y)` with `return_carry`. The arrays are those of `jax_lstm.lstm`.
+        """Returns `y`, or `(carry, y)` with `return_carry`. The arrays are those of `jax_lstm.lstm` or `gru`.
 
         `deterministic` and `rngs` override the module's own for this call's dropout.
         """
@@ -134,20 +119,67 @@ class LSTM(nnx.Module):
             return self.dropout(y, deterministic=deterministic, rngs=rngs)
 
         x = _modules.module_input(x, self.dtype, self.time_major)
-        options = self.time_major, self.precision, self.implementation
+        options = self.time_major, self.precision, self.implementation, mask
         carry, y = _call.prepare(self._weights(), x, initial_carry, seq_lengths, resets, *options).run(dropout)
         return (carry, y) if (self.return_carry if return_carry is None else return_carry) else y
 
-    def initialize_carry(self, input_shape: Sequence[int], rngs: nnx.Rngs | None = None) -> Carry:
-        """The default `(c, h)` for an input of `input_shape`, or for `(batch, features)`. `rngs` is unused."""
+    def initialize_carry(self, input_shape: Sequence[int], rngs: nnx.Rngs | None = None) -> Any:
+        """The default carry for an input of `input_shape`, or for `(batch, features)`. `rngs` is unused."""
         return _modules.initial_carry(self.config, input_shape, self.time_major, self.dtype or self.param_dtype)
 
-    def to_weights(self) -> LSTMWeights:
+    def to_weights(self) -> Any:
         """The current parameters, with the config."""
         return self._weights()
 
     # A call uses this private twin: `nnx.tabulate` prints what public methods return, and fails on a dataclass.
-    def _weights(self) -> LSTMWeights:
+    def _weights(self) -> Any:
         layers = (getattr(self, _modules.layer_name(index)) for index in range(self.config.num_layers))
         arrays = ({name: getattr(layer, name)[...] for name in layer.names} for layer in layers)
-        return LSTMWeights(tuple(LayerWeights(**each) for each in arrays), self.config)
+        return make_weights(tuple(LayerWeights(**each) for each in arrays), self.config)
+
+
+class LSTM(_Stack):
+    """A stack of LSTM layers over whole sequences.
+
+    >>> import jax.numpy as jnp, jax_lstm
+    >>> from flax import nnx
+    >>> layer = jax_lstm.nnx.LSTM(8, 16, num_layers=2, bidirectional=True, rngs=nnx.Rngs(0))
+    >>> layer(jnp.ones((4, 10, 8))).shape
+    (4, 10, 32)
+
+    Args:
+        in_features: The input's width.
+        hidden_features: The hidden size.
+        num_layers: The number of layers.
+        bidirectional: Whether each layer runs in both directions.
+        precision: `"highest"` for float32-grade products. `None` follows `jax.default_matmul_precision`.
+        implementation: `"mosaic"` for the GPU kernels or an error, `"xla"` for `lax.scan`, `None` to choose.
+        time_major: Whether time is the first axis of the input, `resets`, `mask` and the output.
+        return_carry: Whether a call returns `(carry, y)` rather than `y`, unless it says otherwise.
+        dropout_rate: Dropout between layers. `train()` and `eval()` turn it on and off.
+        deterministic: Whether dropout starts off.
+        kernel_init: Draws one gate's `[input, hidden]` matrix, and the projection's `[hidden, proj_size]`.
+        recurrent_kernel_init: Draws one gate's `[hidden, hidden]` matrix.
+        bias_init: Draws one gate's `[hidden]` bias.
+        dtype: What the input is cast to, and so the output's dtype. `None` leaves the input as it is.
+        param_dtype: The parameters' dtype. `None` is float32, or float64 for imported float64 weights.
+        rngs: The `params` stream draws fresh weights, and the `dropout` stream the masks.
+        proj_size: The width that h, and so the output, is projected to at every step. `None` or 0 for none.
+    """
+
+    _config_class = LSTMConfig
+    _weights_class = LSTMWeights
+
+
+class GRU(_Stack):
+    """A stack of GRU layers over whole sequences. It takes `LSTM`'s options but `proj_size`, and its carry is h alone.
+
+    >>> import jax.numpy as jnp, jax_lstm
+    >>> from flax import nnx
+    >>> layer = jax_lstm.nnx.GRU(8, 16, num_layers=2, bidirectional=True, rngs=nnx.Rngs(0))
+    >>> layer(jnp.ones((4, 10, 8))).shape
+    (4, 10, 32)
+    """
+
+    _config_class = GRUConfig
+    _weights_class = GRUWeights

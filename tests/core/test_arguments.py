@@ -33,6 +33,15 @@ def weights():
         ({"initial_carry": (STATE, None)}, TypeError, r"a pair \(c, h\)"),
         ({"initial_carry": (STATE, STATE[0])}, ValueError, r"= \(2, 3, 4\), got \(2, 3, 4\) and \(3, 4\)"),
         ({"initial_carry": (STATE.astype(np.int32),) * 2}, TypeError, "initial_carry must be floating-point"),
+        ({"initial_carry": (STATE, STATE[:, :2])}, ValueError, r"batch or 1.*and \(2, 2, 4\)"),
+        ({"initial_carry": ((STATE[0], STATE[1]),) * 2}, TypeError, "Flax's carries.*stack them"),
+        ({"initial_carry": [[STATE[0], STATE[1]]] * 2}, TypeError, "Flax's carries.*stack them"),
+        ({"initial_carry": [(STATE[0], STATE[1])]}, TypeError, "Flax's carries.*stack them"),
+        ({"initial_carry": [((STATE[0], STATE[1]),) * 2] * 2}, TypeError, "Flax's carries.*stack them"),
+        ({"mask": np.ones((6, 3), bool)}, ValueError, r"mask must have shape \[batch, time\] = \(3, 6\)"),
+        ({"mask": np.ones((3, 6), np.int32)}, TypeError, "mask must be boolean, got int32"),
+        ({"time_major": "highest"}, TypeError, "time_major must be True or False"),
+        ({"seq_lengths": np.ones((3, 6), bool)}, ValueError, "as mask"),
         ({"seq_lengths": [1, 2]}, ValueError, r"\(3,\), got \(2,\)"),
         ({"seq_lengths": [1.0, 2.0, 3.0]}, TypeError, "integers, got float32"),
         ({"seq_lengths": [1, 7, 3]}, ValueError, r"0\.\.6.*got 7 in row 1"),
@@ -48,6 +57,29 @@ def weights():
 def test_bad_argument(function, weights, arguments, error, message):
     with pytest.raises(error, match=message):
         function(**{"weights": weights, "x": X} | arguments)
+
+
+def test_each_function_takes_its_own_cell_and_carry(weights):
+    gru_weights = random_weights(cell="gru", num_layers=2)
+    with pytest.raises(TypeError, match=r"Expected LSTMWeights, got GRUWeights.*jax_lstm.gru"):
+        jax_lstm.lstm(gru_weights, X)
+    with pytest.raises(TypeError, match=r"Expected GRUWeights, got LSTMWeights.*jax_lstm.lstm"):
+        jax_lstm.gru(weights, X)
+    with pytest.raises(TypeError, match="LSTMWeights cannot have a GRUConfig"):
+        jax_lstm.lstm(jax_lstm.LSTMWeights(gru_weights.layers, gru_weights.config), X)
+    # Stacked, this LSTM's carry would have the right shape.
+    with pytest.raises(TypeError, match="must be h alone"):
+        jax_lstm.gru(gru_weights, X, (STATE[0], STATE[1]))
+    with pytest.raises(ValueError, match=r"\(2, 3, 4\) and \(2, 3, 2\), got \(2, 3, 2\) and \(2, 3, 4\)"):
+        jax_lstm.lstm(random_weights(num_layers=2, proj_size=2), X, (STATE[..., :2], STATE))
+
+
+def test_states_in_lists_that_have_one_meaning():
+    weights = random_weights(num_layers=3)
+    carry = random_carry(weights.config, 3)
+    expected = jax_lstm.lstm(weights, X, carry)[1]
+    for convert in (list, np.ndarray.tolist):
+        np.testing.assert_array_equal(jax_lstm.lstm(weights, X, tuple(map(convert, carry)))[1], expected)
 
 
 def test_concrete_lengths_are_checked_inside_jit(weights):

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import jax_lstm
-from jax_lstm import Activation, LSTMConfig
+from jax_lstm import Activation, GRUConfig, LSTMConfig
 
 STANDARD = [Activation("Sigmoid"), Activation("TANH"), Activation("tanh")]
 
@@ -27,8 +27,19 @@ def test_json_keeps_every_field():
     assert {config: "found"}[LSTMConfig.from_json(config.to_json())] == "found"
 
 
+def test_each_cell_reads_only_its_own_json():
+    gru = GRUConfig(3, 2, 1, "reverse", False, [STANDARD[1:]], 0.5, np.ones((1, 1, 2)))
+    projected = LSTMConfig(3, 2, proj_size=1, initial_carry=(np.ones((1, 1, 2)), np.ones((1, 1, 1))))
+    for config, other in [(gru, LSTMConfig), (projected, GRUConfig)]:
+        assert {config: "found"}[type(config).from_json(config.to_json())] == "found"
+        with pytest.raises(ValueError, match=f"{other.__name__}.to_json"):
+            other.from_json(config.to_json())
+
+
 def test_spelling_out_the_defaults_gives_an_equal_config():
     assert LSTMConfig(3, 2, activations=[STANDARD], initial_carry=np.zeros((2, 1, 5, 2))) == LSTMConfig(3, 2)
+    assert LSTMConfig(3, 2, proj_size=0) == LSTMConfig(3, 2)
+    assert GRUConfig(3, 2, activations=[STANDARD[:2]], initial_carry=np.zeros((1, 5, 2))) == GRUConfig(3, 2)
 
 
 @pytest.mark.parametrize(
@@ -38,6 +49,7 @@ def test_spelling_out_the_defaults_gives_an_equal_config():
         ({"input_size": 2.5}, "input_size must be a positive integer, got 2.5"),
         ({"num_layers": True}, "num_layers must be a positive integer"),
         ({"direction": "backward"}, "'reverse'.*got 'backward'"),
+        ({"proj_size": -1}, "proj_size must be a positive integer"),
         ({"clip": -1}, "clip must be positive"),
         ({"clip": float("nan")}, "clip must be positive"),
         ({"peepholes": "no"}, "peepholes must be True or False"),

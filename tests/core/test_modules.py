@@ -14,7 +14,7 @@ import pytest
 from flax import nnx, serialization
 
 import jax_lstm
-from jax_lstm import Activation, LSTMConfig
+from jax_lstm import Activation, GRUConfig, LSTMConfig
 from reference import random_array, random_carry, random_weights, reference_gradients, reference_lstm, relative_error
 
 pytestmark = pytest.mark.usefixtures("strict_cpu")
@@ -36,7 +36,7 @@ class Linen:
     """Gives the two modules one interface."""
 
     def __init__(self, source, **options):
-        self.module = construct(jax_lstm.linen.LSTM, source, **options)
+        self.module = construct(jax_lstm.linen, source, **options)
         self.params = self.module.init(jax.random.key(0), X)["params"]
 
     def apply(self, params, x, **arguments):
@@ -51,7 +51,7 @@ class Linen:
 
 class NNX:
     def __init__(self, source, **options):
-        self.module = construct(jax_lstm.nnx.LSTM, source, rngs=nnx.Rngs(0), **options)
+        self.module = construct(jax_lstm.nnx, source, rngs=nnx.Rngs(0), **options)
         self.params = nnx.to_pure_dict(nnx.state(self.module, nnx.Param))
         self.weights, self.initialize_carry = self.module.to_weights, self.module.initialize_carry
 
@@ -60,8 +60,10 @@ class NNX:
         return nnx.merge(graph, params, rest, copy=True)(x, **arguments)
 
 
-def construct(cls, source, **options):
-    constructor = cls.from_config if isinstance(source, LSTMConfig) else cls.from_weights
+def construct(modules, source, **options):
+    config = getattr(source, "config", source)
+    cls = modules.GRU if isinstance(config, GRUConfig) else modules.LSTM
+    constructor = cls.from_config if source is config else cls.from_weights
     return constructor(source, **{"implementation": "xla"} | options)
 
 
@@ -69,27 +71,39 @@ both = pytest.mark.parametrize("make", [Linen, NNX])
 
 
 @both
-def test_every_argument_reaches_the_layers(make):
-    weights = random_weights(num_layers=2, direction="bidirectional")
+@pytest.mark.parametrize("cell", [{}, {"cell": "gru"}, pytest.param({"proj_size": 3}, marks=pytest.mark.slow)])
+def test_every_argument_reaches_the_layers(make, cell):
+    weights = random_weights(num_layers=2, direction="bidirectional", **cell)
     model = make(weights, precision="highest", time_major=True, return_carry=True)
     arguments = {
-        "initial_carry": random_carry(STACK, 6),
+        "initial_carry": random_carry(weights.config, 6),
         "seq_lengths": np.array([4, 0, 2, 1, 3, 4]),
         "resets": X[..., 0] > 0.5,
+        "mask": X[..., 1] > -0.5,
     }
     outputs, vjp = jax.vjp(functools.partial(model.apply, **arguments), model.params, X)
     assert relative_error(outputs, reference_lstm(weights, X, time_major=True, **arguments)) < 1e-5
     dweights, dx, _ = reference_gradients(weights, X, outputs, time_major=True, **arguments)
-    dparams = {f"layer_{n}": {"w": d.w, "r": d.r, "b": d.b} for n, d in enumerate(dweights.layers)}
+    dparams = {f"layer_{n}": vars(layer) for n, layer in enumerate(dweights.layers)}
     assert relative_error(vjp(outputs), (dparams, dx)) < 1e-5
     y = model.apply(model.params, X, return_carry=False, **arguments)
     np.testing.assert_array_equal(y, model.apply(model.params, X, **arguments)[1])
 
 
-def test_fresh_modules_have_the_same_parameter_tree():
-    linen = jax_lstm.linen.LSTM(features=4, num_layers=2, bidirectional=True).init(jax.random.key(0), X)
-    layer = jax_lstm.nnx.LSTM(5, 4, num_layers=2, bidirectional=True, rngs=nnx.Rngs(0))
-    expected = {f"layer_{n}": {"w": (2, 16, width), "r": (2, 16, 4), "b": (2, 16)} for n, width in enumerate([5, 8])}
+@pytest.mark.parametrize(
+    ("name", "options", "shapes"),
+    [
+        ("LSTM", {"proj_size": 0}, {"r": (2, 16, 4), "b": (2, 16)}),
+        ("LSTM", {"proj_size": 3}, {"r": (2, 16, 3), "b": (2, 16), "proj": (2, 3, 4)}),
+        ("GRU", {}, {"r": (2, 12, 4), "b": (2, 12), "b_hn": (2, 4)}),
+    ],
+)
+def test_fresh_modules_have_the_same_parameter_tree(name, options, shapes):
+    options = options | {"num_layers": 2, "bidirectional": True}
+    linen = jax.eval_shape(getattr(jax_lstm.linen, name)(features=4, **options).init, jax.random.key(0), X)
+    layer = nnx.eval_shape(lambda: getattr(jax_lstm.nnx, name)(5, 4, rngs=nnx.Rngs(0), **options))
+    _, rows, h = shapes["r"]
+    expected = {f"layer_{n}": shapes | {"w": (2, rows, width)} for n, width in enumerate([5, 2 * h])}
     assert jax.tree.map(np.shape, linen) == {"params": expected}
     assert jax.tree.map(np.shape, nnx.to_pure_dict(nnx.state(layer))) == expected
 
@@ -174,6 +188,8 @@ def test_initialize_carry(make):
     np.testing.assert_array_equal(model.initialize_carry((9, 6, 5)), expected)
     np.testing.assert_array_equal(model.initialize_carry((6, 5)), expected)
     np.testing.assert_array_equal(make(STACK).initialize_carry((3, 9, 5)), np.zeros((2, 4, 3, 4)))
+    np.testing.assert_array_equal(make(random_weights(cell="gru")).initialize_carry((3, 5)), np.zeros((1, 3, 4)))
+    assert jax.tree.map(np.shape, make(random_weights(proj_size=2)).initialize_carry((3, 5))) == ((1, 3, 4), (1, 3, 2))
     with pytest.raises(ValueError, match="input_shape must be"):
         model.initialize_carry((5,))
 
@@ -314,6 +330,34 @@ def test_the_committed_checkpoint_opens(make):
 
 
 @both
+@pytest.mark.parametrize(("folder", "config_class"), [("gru", GRUConfig), ("projected", LSTMConfig)])
+def test_the_other_cells_committed_checkpoints_open(make, folder, config_class):
+    """These too are never written again."""
+    folder = CHECKPOINT.with_name(f"checkpoint_{folder}")
+    model = make(config_class.from_json((folder / "config.json").read_text()))
+    params = serialization.from_bytes(model.params, (folder / "params.msgpack").read_bytes())
+    expected = serialization.msgpack_restore((folder / "expected.msgpack").read_bytes())
+    outputs = model.apply(params, expected["x"], return_carry=True)
+    assert relative_error(outputs, [expected[name] for name in "chy" if name in expected]) < 1e-5
+
+
+def test_orbax_restores_plain_weights_from_their_four_fields(tmp_path):
+    weights = random_weights(num_layers=2)
+    stored = {"layers": [{"w": layer.w, "r": layer.r, "b": layer.b, "p": None} for layer in weights.layers]}
+    with ocp.StandardCheckpointer() as checkpointer:
+        checkpointer.save(tmp_path / "weights", stored)
+        checkpointer.wait_until_finished()
+        restored = checkpointer.restore(tmp_path / "weights", random_weights(num_layers=2, seed=1))
+    assert restored.config == weights.config and relative_error(restored, weights) == 0
+
+
+def test_weights_keep_their_structure_when_leaves_become_none():
+    weights = random_weights(cell="gru")
+    hollow = jax.tree.map(lambda _: None, weights)
+    assert relative_error(jax.tree.map(lambda array, _: array, weights, hollow), weights) == 0
+
+
+@both
 @pytest.mark.parametrize(
     ("options", "error", "message"),
     [
@@ -352,5 +396,14 @@ def test_bad_construction():
         linen(4, bidirectional=True).apply({"params": Linen(STACK).params}, X)
     with pytest.raises(TypeError, match="from_json"):
         linen.from_config(STACK.to_json())
+    with pytest.raises(ValueError, match=r"The config fixes.*'proj_size': None}, got .*'proj_size': 2"):
+        linen.from_config(STACK).clone(proj_size=2)
+    for modules in (jax_lstm.linen, jax_lstm.nnx):
+        with pytest.raises(TypeError, match=r"Expected LSTMConfig, got GRUConfig.*module GRU"):
+            modules.LSTM.from_config(GRUConfig(5, 4))
+        with pytest.raises(TypeError, match=r"Expected GRUWeights, got LSTMWeights.*module LSTM"):
+            modules.GRU.from_weights(random_weights())
+    with pytest.raises(TypeError, match="proj_size is an option of LSTM"):
+        jax_lstm.nnx.GRU(5, 4, proj_size=2, rngs=nnx.Rngs(0))
     with pytest.raises(TypeError, match=r"rngs=nnx.Rngs"):
         jax_lstm.nnx.LSTM(5, 4)

@@ -170,6 +170,40 @@ def test_the_config_gives_the_default_carry(rows):
     assert relative_error(lstm(stateful, x, zeros), reference_lstm(weights, x)) < 1e-5
 
 
+@pytest.mark.parametrize("cell", [{"proj_size": 3}, {"cell": "gru"}])
+def test_a_carry_of_one_row_serves_every_row_and_can_be_learned(cell):
+    weights, x, _, cotangents = problem(**cell)
+    carry = random_carry(weights.config, 1)
+    outputs, (_, _, dcarry) = jax.jit(with_gradients)(weights, x, carry, cotangents)
+    assert relative_error(outputs, reference_lstm(weights, x, carry)) < 1e-5
+    each_row = reference_gradients(weights, x, cotangents, carry)[2]
+    assert relative_error(dcarry, jax.tree.map(lambda rows: rows.sum(1, keepdims=True), each_row)) < 1e-5
+
+
+@pytest.mark.parametrize(
+    ("cell", "time_major", "given"),
+    [({}, False, ()), ({"cell": "gru"}, True, ("initial_carry", "seq_lengths", "resets", "mask"))],
+)
+def test_export_with_symbolic_batch_and_time(cell, time_major, given):
+    config = {"direction": "bidirectional", **cell}
+    weights = random_weights(**config, initial_carry=random_carry(random_weights(**config).config, 1))
+
+    def arguments(batch, steps):
+        x = random_array(*((steps, batch) if time_major else (batch, steps)), 5)
+        carry, lengths = random_carry(weights.config, batch), np.int32(LENGTHS[:batch]).clip(0, steps)
+        extras = {"initial_carry": carry, "seq_lengths": lengths, "resets": x[..., 0] > 0.5, "mask": x[..., 1] > -0.5}
+        return {"x": x} | {name: extras[name] for name in given}
+
+    axes = "t, b, ..." if time_major else "b, t, ..."
+    specs = {"x": axes, "initial_carry": "_, b, _", "seq_lengths": "b", "resets": axes, "mask": axes}
+    shapes = jax.export.symbolic_args_specs(arguments(4, 6), {name: specs[name] for name in ("x", *given)})
+    run = jax.jit(functools.partial(lstm, weights, time_major=time_major))
+    exported = jax.export.export(run, platforms=["cpu", "cuda"])(**shapes)
+    for sizes in [(4, 6), (1, 1)]:
+        expected = reference_lstm(weights, time_major=time_major, **arguments(*sizes))
+        assert relative_error(exported.call(**arguments(*sizes)), expected) < 1e-5
+
+
 @pytest.mark.parametrize(("batch", "steps"), [(0, 6), (4, 0), (0, 0)])
 def test_empty_input(batch, steps):
     weights, x, carry, _ = problem(batch, steps, direction="bidirectional")
