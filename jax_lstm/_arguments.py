@@ -38,7 +38,8 @@ def is_highest(precision: Precision) -> bool:
         ) from None
 
 
-def check_implementation(implementation: Implementation) -> None:
+def check_path(precision: Precision, implementation: Implementation) -> None:
+    is_highest(precision)
     if implementation not in (None, "mosaic", "xla"):
         raise ValueError(f"implementation must be None, 'mosaic' or 'xla', got {implementation!r}.")
 
@@ -144,19 +145,29 @@ def as_lengths(seq_lengths: Lengths, batch: int, steps: int) -> Int[Array, " bat
     if lengths.shape != (batch,):
         remedy = " Pass flags for each step as mask." if lengths.ndim == 2 else ""
         raise ValueError(f"seq_lengths must have shape [batch] = ({batch},), got {lengths.shape}.{remedy}")
-    if batch == 0:
-        return lengths.astype(jnp.int32)
-    if not jnp.issubdtype(lengths.dtype, jnp.integer):
-        raise TypeError(f"seq_lengths must be integers, got {lengths.dtype}.")
     if (values := _on_host(seq_lengths)) is None or jax.export.is_symbolic_dim(steps):
-        # A wide or unsigned value must not wrap around in int32.
-        widest = min(jnp.iinfo(jnp.int32).max, jnp.iinfo(lengths.dtype).max)
-        return jnp.minimum(jnp.clip(lengths, 0, widest).astype(jnp.int32), steps)
+        return clamped_lengths(lengths, steps)
+    _check_integers(lengths)
     if (outside := np.flatnonzero((values < 0) | (values > steps))).size:
         raise ValueError(
             f"seq_lengths must be in 0..{steps}, the input's time steps, got {values[outside[0]]} in row {outside[0]}."
         )
     return lengths.astype(jnp.int32)
+
+
+def clamped_lengths(lengths: Int[Array, " *batch"], steps: int) -> Int[Array, " *batch"]:
+    _check_integers(lengths)
+    if lengths.size == 0:
+        return lengths.astype(jnp.int32)
+    # A wide or unsigned value must not wrap around in int32.
+    widest = min(jnp.iinfo(jnp.int32).max, jnp.iinfo(lengths.dtype).max)
+    return jnp.minimum(jnp.clip(lengths, 0, widest).astype(jnp.int32), steps)
+
+
+def _check_integers(lengths: Array) -> None:
+    # An empty list becomes an array of floats.
+    if lengths.size != 0 and not jnp.issubdtype(lengths.dtype, jnp.integer):
+        raise TypeError(f"seq_lengths must be integers, got {lengths.dtype}.")
 
 
 def as_flags(

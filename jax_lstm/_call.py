@@ -72,7 +72,7 @@ def prepare(
 ) -> Call:
     """Checks the arguments of `lstm` or `gru` and chooses the path."""
     check_weights(weights)
-    _arguments.check_implementation(implementation)
+    _arguments.check_path(precision, implementation)
     highest = _arguments.is_highest(precision)
     config = weights.config
     weights = jax.tree.map(lambda array: _arguments.as_floats("A weight", array), weights)

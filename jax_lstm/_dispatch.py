@@ -84,7 +84,7 @@ def choose(
         return Kernels(options, geometry, portable=implementation is None)
     if implementation is None:
         return scan(reason, warns=True)
-    raise ValueError(f'implementation="mosaic" cannot run this call: {reason}. Pass implementation="xla" or None.')
+    raise _cannot_run(reason)
 
 
 def run_layer(
@@ -109,6 +109,18 @@ def run_layer(
     return scan_layer(
         layer, config, x, carry, seq_lengths, resets, time_major=time_major, highest=highest, out_dtype=out_dtype
     )
+
+
+def refuse(reason: str, x: Array, implementation: Implementation) -> None:
+    """For a call that runs in Flax's own loop: the error or the warning that `implementation` asks for."""
+    if implementation == "mosaic":
+        raise _cannot_run(reason)
+    if implementation is None and _gpus(x):
+        _warn_once(reason)
+
+
+def _cannot_run(reason: str) -> ValueError:
+    return ValueError(f'implementation="mosaic" cannot run this call: {reason}. Pass implementation="xla" or None.')
 
 
 def _gpus(x: Float[Array, "batch time input"]) -> list[jax.Device]:
@@ -154,7 +166,7 @@ def _dtype_refusal(input_dtype: DTypeLike, weights_dtype: DTypeLike) -> str | No
 @functools.cache
 def _warn_once(reason: str) -> None:
     warnings.warn(
-        f"jax_lstm runs this LSTM as a lax.scan, which is much slower than its GPU kernels: {reason}. "
+        f"jax_lstm runs this layer as a lax.scan, which is much slower than its GPU kernels: {reason}. "
         'Pass implementation="xla" to ask for that without a warning.',
         skip_file_prefixes=LIBRARIES,
     )

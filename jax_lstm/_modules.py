@@ -36,8 +36,7 @@ def check_options(
     dtype: DTypeLike | None,
     param_dtype: DTypeLike | None,
 ) -> None:
-    _arguments.is_highest(precision)
-    _arguments.check_implementation(implementation)
+    _arguments.check_path(precision, implementation)
     if not 0 <= dropout_rate <= 1:
         raise ValueError(f"dropout_rate must be between 0 and 1, got {dropout_rate!r}.")
     for name, value in (("dtype", dtype), ("param_dtype", param_dtype)):

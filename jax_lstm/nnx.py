@@ -13,9 +13,10 @@ from jax_lstm._arguments import Implementation, Lengths, Precision
 from jax_lstm._config import Config, GRUConfig, LSTMConfig
 from jax_lstm._importers.onnx.api import load_onnx
 from jax_lstm._importers.onnx.listing import OnnxSource
+from jax_lstm._rnn.nnx import RNN
 from jax_lstm._weights import GRUWeights, LayerWeights, LSTMWeights, Weights, check_weights, make_weights
 
-__all__ = ["GRU", "LSTM"]
+__all__ = ["GRU", "LSTM", "RNN"]
 
 
 class _Layer(nnx.Module):
@@ -96,7 +97,7 @@ class _Stack(nnx.Module):
     @classmethod
     def from_onnx(cls, path_or_model_proto: OnnxSource, node: str | None = None, **options: Any) -> Self:
         """`from_weights` of what `load_onnx` reads."""
-        return cls.from_weights(load_onnx(path_or_model_proto, node, cls._config_class.cell), **options)
+        return cls.from_weights(load_onnx(path_or_model_proto, node), **options)
 
     def __call__(
         self,

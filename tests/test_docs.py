@@ -16,7 +16,6 @@ from pathlib import Path
 
 import pytest
 
-import jax_lstm
 import quickstart
 from devices import has_hopper
 
@@ -70,7 +69,7 @@ def test_links(page):
         assert not anchor or anchor in anchors(target), f"{file}#{anchor}"
 
 
-@pytest.mark.parametrize("name", ["linen", "nnx"])
+@pytest.mark.parametrize("name", ["linen", "nnx", "_rnn.linen", "_rnn.nnx"])
 def test_docstring_examples(name):
-    results = doctest.testmod(getattr(jax_lstm, name))
+    results = doctest.testmod(importlib.import_module(f"jax_lstm.{name}"))
     assert results.attempted and not results.failed
