@@ -60,7 +60,9 @@ _BYTE = 1 / 150  # what a bulk block's operands add to its products
 
 
 def refusal(hidden: int, options: Options) -> str | None:
-    """Why no geometry serves this size, if none does."""
+    """Why no geometry serves this layer, if none does."""
+    if not math.isfinite(options.cell.h_bound):
+        return "the kernels scale h by its bound, and these activations leave it unbounded"
     if _candidates(hidden, options):
         return None
     limit = next(size for size in range(min(hidden, 2048), 0, -1) if _candidates(size, options))

@@ -18,6 +18,7 @@ from pallas_kernels.ptx import Lanes
 
 TOP = 14  # a row's largest element is scaled into [2**TOP, 2**(TOP + 1))
 SMALLEST = 2.0**-126  # of the inverse scales
+INFINITE = 2.0 ** (128 - TOP)  # the inverse scale of a row that holds an infinity
 _MANTISSA, _BIAS = 23, 127
 
 type Terms = Sequence[Sequence[Lanes]]
@@ -35,8 +36,13 @@ def scales(largest: Float[Array, "*rows"]) -> tuple[Float[Array, "*rows"], Float
     """The power of two that brings `largest` to the top of float16's range, and its inverse."""
     exponent = lax.bitcast_convert_type(largest, jnp.int32) & (0xFF << _MANTISSA)
     inverse = jnp.maximum(exponent - (TOP << _MANTISSA), 1 << _MANTISSA)
-    scale = (2 * _BIAS << _MANTISSA) - inverse
-    return lax.bitcast_convert_type(scale, jnp.float32), lax.bitcast_convert_type(inverse, jnp.float32)
+    inv_scale = lax.bitcast_convert_type(inverse, jnp.float32)
+    return invert(inv_scale), inv_scale
+
+
+def invert(power: Float[Array, "*rows"]) -> Float[Array, "*rows"]:
+    """One over a power of two."""
+    return lax.bitcast_convert_type((2 * _BIAS << _MANTISSA) - lax.bitcast_convert_type(power, jnp.int32), jnp.float32)
 
 
 def fixed_scale(bound: float) -> float:
@@ -58,9 +64,14 @@ def largest_among(value: Lanes, distances: Sequence[int]) -> Lanes:
 
 
 def to_terms(values: Sequence[Lanes], scale: Sequence[Lanes], terms: int) -> list[list[Lanes]]:
-    """Pairs of `values`, times each `scale` in turn, as float16 words, and for two terms what rounding left."""
-    high = ptx.pack(values, scales=scale)
-    return [high] if terms == 1 else [high, ptx.pack_remainder(values, scale, high)]
+    """Pairs of `values`, times each `scale` in turn, as float16 words, and for two terms what rounding left.
+
+    An infinity is all in the second term, which meets only the other operand's first and so keeps its sign.
+    """
+    if terms == 1:
+        return [ptx.pack(values, scales=scale)]
+    high = ptx.pack([jnp.where(jnp.abs(value) < jnp.inf, value, 0.0) for value in values], scales=scale)
+    return [high, ptx.pack_remainder(values, scale, high)]
 
 
 def scale_row(values: Sequence[Lanes], terms: int) -> Scaled:

@@ -3,13 +3,16 @@
 import abc
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
+import jax.numpy as jnp
 from jaxtyping import Array, Int
 
 from pallas_kernels.ptx import Lanes
 
 GATES = 4  # the pre-activations of a unit, each some of W x + b + R h
+
+type Blocks = tuple[int | None, ...]
 
 
 class Context(NamedTuple):
@@ -49,12 +52,17 @@ class Cell(abc.ABC):
     the same one.
     """
 
-    states = 2
+    states: ClassVar[int] = 2
     """The arrays of the carry."""
-    input_rows = recurrent_rows = tuple[int | None, ...](range(GATES))
-    """For each gate, its block of `hidden` rows in w and b, and in r, if it has one there."""
-    gains = (1.0,) * GATES
-    """`step` takes each gate times its gain, which goes into a scale that the products need anyway."""
+    input_rows: ClassVar[Blocks] = tuple(range(GATES))
+    """For each gate, its block of `hidden` rows in w and b. A gate with none has its bias in `Weights.extra`."""
+    recurrent_rows: ClassVar[Blocks] = tuple(range(GATES))
+    """For each gate, its block of r, if it has one."""
+
+    @property
+    @abc.abstractmethod
+    def gains(self) -> tuple[float, ...]:
+        """`step` takes each gate times its gain, which goes into a scale that the products need anyway."""
 
     @property
     def h_bound(self) -> float:
@@ -78,3 +86,19 @@ class Cell(abc.ABC):
     @abc.abstractmethod
     def slopes(self, saved: Sequence[Lanes], state: Lanes, context: Context) -> PullBack:
         """A step's derivatives, by the gates without their gains. They are ready before the cotangents arrive."""
+
+
+def to_gates(blocks: Array, rows: Blocks, axis: int) -> Array:
+    """An axis of weights' blocks as one of gates, with zeros for a gate that has no block."""
+    if rows == tuple(range(GATES)):
+        return blocks
+    each = jnp.unstack(blocks, axis=axis)
+    return jnp.stack([jnp.zeros_like(each[0]) if block is None else each[block] for block in rows], axis)
+
+
+def to_blocks(gates: Array, rows: Blocks, axis: int) -> Array:
+    """The inverse of `to_gates`."""
+    if rows == tuple(range(GATES)):
+        return gates
+    each = jnp.unstack(gates, axis=axis)
+    return jnp.stack([each[rows.index(block)] for block in range(GATES - rows.count(None))], axis)

@@ -12,7 +12,9 @@ from pallas_kernels.ptx import Lanes
 class LSTM(Cell):
     """The gates are i, f, g and o, and the state is c."""
 
-    gains = SIGMOID_GAIN, SIGMOID_GAIN, 1.0, SIGMOID_GAIN
+    @property
+    def gains(self) -> tuple[float, ...]:
+        return SIGMOID_GAIN, SIGMOID_GAIN, 1.0, SIGMOID_GAIN
 
     def step(self, gates: Sequence[Lanes], state: Lanes, context: Context) -> Update:
         i, f, g, o = _activate(gates, context.highest)

@@ -1,6 +1,7 @@
 """The gradients of a layer's input and weights: two large products of the gates' cotangents."""
 
 import functools
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -13,7 +14,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float
 
 from pallas_kernels import scaling
-from pallas_kernels.cells import GATES
+from pallas_kernels.cells.cell import GATES, Blocks, to_blocks, to_gates
 from pallas_kernels.device import Device
 from pallas_kernels.indexing import divide
 from pallas_kernels.layer import Layer, Weights
@@ -38,7 +39,8 @@ def gradients(
     layer: Layer,
 ) -> tuple[Weights, Float[Array, "ensemble _ _ input"]]:
     """From the terms and scales that the backward recurrence wrote. The weights get a sum for each part."""
-    (ensemble, directions, gates, width), hidden, device = w.shape, layer.hidden, layer.options.device
+    (ensemble, directions, _, width), hidden = w.shape, layer.hidden
+    cell, device = layer.options.cell, layer.options.device
     widths, tile_rows = Widths.of(width, hidden), TILE_N // len(dz)
     weight_tiles = ensemble * parts * (directions * widths.gates // tile_rows) * ((widths.x + widths.h) // TILE_N)
     rows = len(dz_inv_scale) // (ensemble * parts)
@@ -50,19 +52,26 @@ def gradients(
     x, y, h0 = jax.tree.map(lambda array: array.reshape(-1, array.shape[-1]), (history.x, history.y, history.h0))
     dz, read = rescale(table, Sources(dz, dz_inv_scale, x, y, h0), widths)
 
+    w = to_gates(w.reshape(ensemble, directions, -1, hidden, width), cell.input_rows, axis=2)
     dx = _by_input(dz, inv_scales.rows.ravel(), w, widths, tile_rows, device).reshape(ensemble * parts, sets.rows, -1)
     sums = _by_weights(dz, read, sets, widths, tile_rows, device)
     sums = sums.reshape(ensemble * parts, cuts, directions, -1, GATES, 2, widths.x + widths.h).sum(axis=1)
     sums = sums.swapaxes(2, 3).reshape(ensemble * parts, directions, GATES, -1, widths.x + widths.h)[:, :, :, :hidden]
 
-    def gradient(start: int, count: int, inv_scale: Any) -> Array:
-        unscaled = sums[..., start : start + count].reshape(ensemble * parts, -1) * inv_scale * inv_scales.top
-        return unscaled.reshape(ensemble, parts, directions, gates, count)
+    def gradient(rows: Blocks, start: int, count: int, inv_scale: Any) -> Array:
+        blocks = to_blocks(sums[..., start : start + count], rows, axis=2).reshape(ensemble * parts, -1)
+        return (blocks * inv_scale * inv_scales.top).reshape(ensemble, parts, directions, -1, count)
 
+    def bias(rows: Blocks) -> Array:
+        return gradient(rows, width, 1, 1 / ONE_SCALE)[..., 0]
+
+    apart = itertools.count()  # the biases of gates that have no input
+    extra = tuple(next(apart) if block is None else None for block in cell.input_rows)
     dweights = Weights(
-        gradient(0, width, inv_scales.x),
-        gradient(widths.x, hidden, inv_scales.h),
-        gradient(width, 1, 1 / ONE_SCALE)[..., 0],
+        gradient(cell.input_rows, 0, width, inv_scales.x),
+        gradient(cell.recurrent_rows, widths.x, hidden, inv_scales.h),
+        bias(cell.input_rows),
+        bias(extra) if None in cell.input_rows else None,
     )
     return dweights, sets.restore(dx[..., :width]).astype(history.x.dtype)
 
@@ -77,15 +86,15 @@ def _cuts(stages: int, count: int, workers: int) -> int:
 def _by_input(
     dz: Sequence[Float[Array, "rows k"]],
     inv_scale: Float[Array, " rows"],
-    w: Float[Array, "ensemble directions rows input"],
+    w: Float[Array, "ensemble directions 4 hidden input"],
     widths: Widths,
     tile_rows: int,
     device: Device,
 ) -> Float[Array, "rows padded"]:
     """dz W. The rows of W are put in the order of dz's columns: pairs of units, gate by gate."""
-    (ensemble, directions, gates, width), (rows, k) = w.shape, dz[0].shape
+    (ensemble, directions, _, hidden, width), (rows, k) = w.shape, dz[0].shape
     column_tiles = pl.cdiv(width, TILE_N)
-    padding = (0, 0), (0, 0), (0, (widths.gates - gates) // GATES), (0, -width % TILE_N)
+    padding = (0, 0), (0, 0), (0, widths.gates // GATES - hidden), (0, -width % TILE_N)
     w = jnp.pad(w.reshape(ensemble * directions, GATES, -1, width), padding)
     w = w.reshape(ensemble * directions, GATES, -1, 2, w.shape[-1]).swapaxes(1, 2).reshape(ensemble, k, -1)
     w_scale, w_inv_scale = scaling.scales(jnp.abs(w).max(axis=1))

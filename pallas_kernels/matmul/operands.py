@@ -1,5 +1,6 @@
 """Makes the projection's operands: rows scaled into float16 terms, and padded with zeros to whole tiles."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -64,9 +65,12 @@ def prepare(
             member, column = divide(target, padded_columns)
             direction, within = divide(column, GATES * whole_groups(hidden))
             unit, gate = divide(within, GATES)
-            source = ((member * directions + direction) * GATES + gate) * hidden + unit
-            exists = (direction < directions) & (unit < hidden)
-            gain = sum(jnp.where(gate == n, splat(each, jnp.float32), 0.0) for n, each in enumerate(cell.gains))
+            first = _pick(gate, [-1 if block is None else block * hidden for block in cell.input_rows], jnp.int32)
+            source = (member * directions + direction) * w.shape[2] + first + unit
+            exists, gain = (
+                (direction < directions) & (unit < hidden) & (first >= 0),
+                _pick(gate, cell.gains, jnp.float32),
+            )
             ptx.store(b_out, target, 0, [gain * ptx.load(b_gmem, source, 0, when=exists)[0]], lane == 0)
             inv_scale = _convert(w_gmem, source, exists, w_out.terms, target, lane, lanes)
             ptx.store(w_out.inv_scale, target, 0, [gain * inv_scale], lane == 0)
@@ -83,6 +87,14 @@ def prepare(
         kernel_name="lstm_operands",
         compiler_params=tiles.PARAMS,
     )(x.reshape(-1, width), w.reshape(-1, width), b.reshape(-1, 1))
+
+
+def _pick(index: Lanes, choices: Sequence[float], dtype: Any) -> Lanes:
+    return functools.reduce(
+        lambda rest, n: jnp.where(index == n, splat(choices[n], dtype), rest),
+        range(1, len(choices)),
+        splat(choices[0], dtype),
+    )
 
 
 def _convert(

@@ -86,22 +86,29 @@ def row_table(
     sets: Sets, history: History, dz_inv_scale: Float[Array, "steps groups"]
 ) -> tuple[RowTable, InverseScales]:
     """The table for `rescale`, and what undoes its factors."""
-    source, previous = (sets.arrange(each, NOWHERE) for each in _locate(sets.layer, history))
+    *located, largest_h = _locate(sets.layer, history)
+    source, previous = (sets.arrange(each, NOWHERE) for each in located)
     rows = jnp.where(source == NOWHERE, 0.0, sets.arrange(dz_inv_scale.max(axis=1).reshape(sets.layer.sequence_shape)))
     rows = jnp.maximum(rows, scaling.SMALLEST)
     top = rows.max(axis=1, keepdims=True)
     relative = jnp.where(source == NOWHERE, 0.0, rows / top)
-    x = (relative * sets.arrange(history.x_inv_scale)).max(axis=1, keepdims=True, initial=scaling.SMALLEST)
-    largest_h = jnp.ones(sets.layer.ensemble, jnp.float32)
-    if history.h0 is not None:
-        largest_h = jnp.nanmax(jnp.abs(history.h0), axis=(1, 2, 3), initial=1.0)
-    h = scaling.scales(largest_h.repeat(sets.parts)[:, None])[1]
+
+    def shared(inv_scales: Array, least: float) -> Array:
+        """An infinity's products are not finite at any scale, so it leaves that to the others."""
+        finite = sets.arrange(jnp.where(inv_scales < scaling.INFINITE, inv_scales, 0.0))
+        return (relative * finite).max(axis=1, keepdims=True, initial=least)
+
+    x = shared(history.x_inv_scale, scaling.SMALLEST)
+    fixed = 1 / scaling.fixed_scale(sets.layer.options.cell.h_bound)
+    h = jnp.full_like(top, fixed) if largest_h is None else shared(scaling.scales(largest_h)[1], fixed)
     columns = source, previous, 1.0 / rows, relative / x, relative * ONE_SCALE, relative / h
     return RowTable(*(each.reshape(source.size, -1) for each in columns)), InverseScales(rows, top, x, h)
 
 
-def _locate(layer: Layer, history: History) -> tuple[Int[Array, "ensemble _ _"], Int[Array, "ensemble _ _ directions"]]:
-    """`RowTable.source` and `RowTable.previous`."""
+def _locate(
+    layer: Layer, history: History
+) -> tuple[Int[Array, "ensemble _ _"], Int[Array, "ensemble _ _ directions"], Float[Array, "ensemble _ _"] | None]:
+    """`RowTable.source` and `RowTable.previous`, and with an initial h a bound on the h that each step started from."""
     time_axis, batch_axis = (1, 2) if layer.options.time_major else (2, 1)
     member, time, sequence, direction = (
         lax.broadcasted_iota(jnp.int32, (*layer.sequence_shape, layer.directions), axis)
@@ -110,10 +117,19 @@ def _locate(layer: Layer, history: History) -> tuple[Int[Array, "ensemble _ _"],
     length = jnp.int32(layer.steps) if history.lengths is None else jnp.expand_dims(history.lengths, (time_axis, 3))
     timeline = Timeline(layer, member, direction, sequence, length, exists=True)
     step = timeline.step_at(time)
-    linked = live = timeline.live(step)
-    if history.resets is not None:
+
+    def linked(step: Array) -> Array:
+        if history.resets is None:
+            return timeline.live(step)
         row, flagged = timeline.locate_reset(step)
-        linked = live & ~(flagged & history.resets.ravel().take(row, mode="clip"))
+        return timeline.live(step) & ~(flagged & history.resets.ravel().take(row, mode="clip"))
+
     carry_row = (member * layer.directions + direction) * layer.batch + sequence
     previous = jnp.where(step > 0, timeline.row(step - 1), NOWHERE if history.h0 is None else NOWHERE - 1 - carry_row)
-    return jnp.where(live, timeline.row(step), NOWHERE)[..., 0], jnp.where(linked, previous, NOWHERE)
+    largest_h, cell = None, layer.options.cell
+    if history.h0 is not None:
+        lasts = linked(jnp.zeros_like(step)) & ((step == 0) | (cell.states == 1))
+        largest = jnp.abs(history.h0).max(axis=3).ravel().take(carry_row, mode="clip")
+        largest_h = jnp.where(lasts, largest, 0.0).max(axis=3, initial=cell.h_bound)
+    source = jnp.where(timeline.live(step), timeline.row(step), NOWHERE)[..., 0]
+    return source, jnp.where(linked(step), previous, NOWHERE), largest_h

@@ -68,13 +68,12 @@ def pack(values: Sequence[Lanes], dtype: DTypeLike = jnp.float16, scales: Sequen
 
 
 def pack_remainder(values: Sequence[Lanes], scales: Sequence[Lanes], words: Sequence[Lanes]) -> list[Lanes]:
-    """What `words = pack(values, scales=scales)` left out, packed in turn. An infinity leaves nothing."""
+    """What `words = pack(values, scales=scales)` left out, packed in turn."""
 
     def write(out: list[str], names: list[str], factors: list[str], rounded: list[str]) -> Iterator[str]:
-        yield from (f".reg .f32 x<{len(names)}>", ".reg .pred finite")
+        yield f".reg .f32 x<{len(names)}>"
         for n, (name, part) in enumerate(zip(names, rounded, strict=True)):
             yield from (f"neg.f32 x{n}, {part}", f"fma.rn.f32 x{n}, {name}, {factors[n % len(factors)]}, x{n}")
-            yield from (f"testp.finite.f32 finite, x{n}", f"selp.b32 x{n}, x{n}, 0, finite")
         yield from (f"cvt.rn.f16x2.f32 {word}, x{2 * n + 1}, x{2 * n}" for n, word in enumerate(out))
 
     return assemble(write, list(values), list(scales), unpack(words), results=[I32] * len(words), pure=True)

@@ -76,9 +76,14 @@ class Track:
     def owned(self) -> Lanes:
         return self.exists & self.stores
 
-    def _and_is_real(self, condition: Lanes) -> Lanes:
+    @property
+    def real(self) -> Lanes | None:
+        """Whether the first unit is one of the layer's, if the team has others that fill it up."""
         padded = self.layer.hidden < self.layer.geometry.hidden
-        return condition & (self.unit.base < self.layer.hidden - self.unit.offset) if padded else condition
+        return jnp.less(self.unit.base, self.layer.hidden - self.unit.offset) if padded else None
+
+    def _and_is_real(self, condition: Lanes) -> Lanes:
+        return condition if (real := self.real) is None else condition & real
 
     def column(self, hidden: int, each: int = 1) -> ptx.Offset:
         """The first unit's column in a matrix that has `hidden` units for each direction, and `each` for a unit."""
@@ -95,16 +100,27 @@ class Track:
         """One access to a caller's array serves all units, unless an odd hidden size spoils their alignment."""
         return self.units() if self.layer.hidden % self.width else [self]
 
-    def contexts(self) -> list[Context]:
-        """What the cell needs for each unit besides a step's values."""
-        return [Context((), self.timeline.coords.direction, self.layer.options.highest)] * self.width
-
     def load_carry(self, matrix: Ref) -> list[Lanes]:
         return [ptx.load(matrix, self.timeline.carry_row, each.unit, when=each.exists)[0] for each in self.units()]
 
     def store_carry(self, matrix: Ref, values: Sequence[Lanes]) -> None:
         for each, value in zip(self.units(), values, strict=True):
             ptx.store(matrix, self.timeline.carry_row, each.unit, [value], each.owned)
+
+
+def load_contexts(tracks: Sequence[Track], extra: Ref | None) -> dict[Track, list[Context]]:
+    """What the cell needs for each unit of each track. Tracks of the same units share their registers."""
+    loaded: dict[tuple[int, int], Context] = {}
+
+    def load(each: Track) -> Context:
+        coords, layer = each.timeline.coords, each.layer
+        if (key := (id(each.unit.base), each.unit.offset)) not in loaded:
+            offsets = () if extra is None else range(0, extra.shape[1], layer.hidden)
+            values = ptx.load(extra, coords.weight_set, each.unit, offsets, when=each.real) if offsets else ()
+            loaded[key] = Context(values, coords.direction, layer.options.highest)
+        return loaded[key]
+
+    return {track: list(map(load, track.units())) for track in tracks}
 
 
 def unless_reset(reset: Lanes | None, value: Lanes) -> Lanes:

@@ -20,7 +20,10 @@ from pallas_kernels.timeline import Step
 
 
 class Arrival(NamedTuple):
-    """What a unit gets at a forward step. For each gate: W x + b, R h as scaled, and the inverse of R's scale."""
+    """What a unit gets at a forward step. For each gate: W x + b, R h as scaled, and the inverse of R's scale.
+
+    A part that the cell's gate lacks may be anything.
+    """
 
     projected: Sequence[Lanes]
     sums: Sequence[Lanes]
