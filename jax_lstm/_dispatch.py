@@ -20,8 +20,6 @@ from jax_lstm._weights import Carry, LayerWeights
 
 # Up to this many steps, loading the weights on chip costs more than keeping them there saves.
 FEW_STEPS = 2
-# The kernels use Hopper's own instructions, which neither earlier nor later GPUs have.
-COMPUTE_CAPABILITY = "9.0"
 KERNEL_DTYPES = (jnp.float32, jnp.bfloat16, jnp.float16)
 
 
@@ -74,9 +72,10 @@ def choose(
     if implementation is None and steps <= FEW_STEPS:
         return scan(f"it is the faster for {FEW_STEPS} steps or fewer")
 
-    reason = _gpu_refusal(gpus) or _cell_refusal(config) or _dtype_refusal(x.dtype, weights_dtype)
+    device = pallas_kernels.device.read(gpus)
+    reason = device if isinstance(device, str) else _cell_refusal(config) or _dtype_refusal(x.dtype, weights_dtype)
     if reason is None:
-        device = pallas_kernels.Device(min(gpu.core_count for gpu in gpus)) if gpus else pallas_kernels.Device()
+        assert not isinstance(device, str)
         options = pallas_kernels.Options(config.reverse, time_major, highest, device)
         reason = pallas_kernels.refusal(config.hidden_size, options)
     if reason is None:
@@ -130,16 +129,6 @@ def _gpus(x: Float[Array, "batch time input"]) -> list[jax.Device]:
     else:
         devices = jax.local_devices()
     return [device for device in devices if device.platform == "gpu"]
-
-
-def _gpu_refusal(gpus: list[jax.Device]) -> str | None:
-    for gpu in gpus:
-        if gpu.compute_capability != COMPUTE_CAPABILITY:
-            return (
-                f"the kernels need a Hopper GPU (compute capability {COMPUTE_CAPABILITY}), "
-                f"and {gpu.device_kind} has {gpu.compute_capability}"
-            )
-    return None
 
 
 def _cell_refusal(config: Config) -> str | None:

@@ -1,6 +1,6 @@
 """Mosaic GPU kernels for recurrent layers: arrays in, arrays out. Not public. docs/kernels.md is the guide."""
 
-from pallas_kernels import cells
+from pallas_kernels import cells, device
 from pallas_kernels.device import Device
 from pallas_kernels.geometry import Geometry
 from pallas_kernels.layer import Options, Weights
@@ -18,6 +18,7 @@ __all__ = [
     "Weights",
     "backward",
     "cells",
+    "device",
     "forward",
     "may_stall",
     "plan",

@@ -1,6 +1,18 @@
 """What a GPU offers the kernels."""
 
+import contextlib
 import dataclasses
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+
+from pallas_kernels import ptx
+
+_KB, _MB = 1 << 10, 1 << 20
+_PORTABLE_CLUSTER = 8  # blocks, which CUDA guarantees wherever there are clusters
+# A cluster lies within one of Hopper's eight GPCs. With more multiprocessors than this, one of them has sixteen.
+_FULL_HOPPER = 8 * 15
 
 
 @dataclasses.dataclass(frozen=True)
@@ -15,11 +27,96 @@ class Device:
 
     multiprocessors: int = 132
     capability: tuple[int, int] = (9, 0)
-    shared_bytes: int = 227 << 10
-    l2_bytes: int = 50 << 20
+    shared_bytes: int = 227 * _KB
+    l2_bytes: int = 50 * _MB
     max_cluster: int = 16
     registers: int = 1 << 16
 
+    @classmethod
+    def of(cls, capability: tuple[int, int], multiprocessors: int, partitioned: bool = False) -> "Device":
+        """A GPU of a known architecture, or a MIG slice of one if it is `partitioned`."""
+        shared_bytes, l2_bytes, max_cluster = ARCHITECTURES[capability]
+        if capability == (9, 0) and multiprocessors > _FULL_HOPPER and not partitioned:
+            max_cluster = 16
+        return cls(multiprocessors, capability, shared_bytes, l2_bytes, min(max_cluster, multiprocessors))
+
+    @property
+    def has_wgmma(self) -> bool:
+        return self.capability == (9, 0)
+
     def shared_bytes_each(self, blocks: int) -> int:
-        """What is left for each of some blocks on one multiprocessor, after the driver's, barriers and alignment."""
-        return (self.shared_bytes + (1 << 10)) // blocks - (3 << 10)
+        """The shared memory for each of some blocks on one multiprocessor. The driver takes a kilobyte of each's."""
+        return (self.shared_bytes + _KB) // blocks - _KB
+
+
+# By compute capability: a block's shared memory, the L2 cache and the largest cluster. Caches differ between the
+# chips of one architecture, but they decide only speed.
+ARCHITECTURES = {
+    (8, 0): (163 * _KB, 40 * _MB, 1),
+    (8, 6): (99 * _KB, 6 * _MB, 1),
+    (8, 7): (163 * _KB, 4 * _MB, 1),
+    (8, 9): (99 * _KB, 48 * _MB, 1),
+    (9, 0): (227 * _KB, 50 * _MB, _PORTABLE_CLUSTER),
+    (10, 0): (227 * _KB, 126 * _MB, _PORTABLE_CLUSTER),
+    (10, 3): (227 * _KB, 126 * _MB, _PORTABLE_CLUSTER),
+    (12, 0): (99 * _KB, 96 * _MB, _PORTABLE_CLUSTER),
+    (12, 1): (99 * _KB, 24 * _MB, _PORTABLE_CLUSTER),
+}
+
+# Cards for `emulate`: at least one of each architecture.
+KNOWN = {
+    "A100": Device.of((8, 0), 108),
+    "RTX3060": Device.of((8, 6), 28),
+    "Orin": Device.of((8, 7), 16),
+    "L4": Device.of((8, 9), 58),
+    "H100": Device.of((9, 0), 132),
+    "H20": Device.of((9, 0), 78),
+    "H100-slice": Device.of((9, 0), 16, partitioned=True),
+    "B200": Device.of((10, 0), 148),
+    "B300": Device.of((10, 3), 148),
+    "RTX5090": Device.of((12, 0), 170),
+    "GB10": Device.of((12, 1), 48),
+}
+
+_emulated: list[Device] = []
+
+
+def read(gpus: Sequence[Any]) -> Device | str:
+    """The limits of the GPUs that may run a call, or why the kernels cannot. Without any, those of the default."""
+    if _emulated:
+        return _emulated[-1]
+    kinds = sorted({gpu.device_kind for gpu in gpus})
+    capabilities = {gpu.compute_capability for gpu in gpus}
+    if len(capabilities) > 1 or len(kinds) > 1:
+        return f"the kernels are planned for one kind of GPU, and this process has {' and '.join(kinds)}"
+    if not gpus:
+        return Device()
+    known = {f"{major}.{minor}": (major, minor) for major, minor in ARCHITECTURES}
+    if (capability := capabilities.pop()) not in known:
+        return f"the kernels need compute capability {', '.join(known)}, and {kinds[0]} has {capability}"
+    return Device.of(known[capability], min(gpu.core_count for gpu in gpus), partitioned="MIG" in kinds[0])
+
+
+def can_emulate(card: Device, other: Device) -> bool:
+    """Whether a card has all that another's plan may use, apart from multiprocessors."""
+    limits = (card.shared_bytes, other.shared_bytes), (card.max_cluster, other.max_cluster)
+    return all(own >= wanted for own, wanted in limits) and card.has_wgmma >= other.has_wgmma
+
+
+@contextlib.contextmanager
+def emulate(name: str) -> Iterator[Device]:
+    """Calls that are traced and lowered inside get the plan and the source of one of the `KNOWN` cards.
+
+    The card at hand assembles that source, so Mosaic adds no instruction of a later architecture than its own.
+    """
+    device, card = KNOWN[name], read([each for each in jax.local_devices() if each.platform == "gpu"])
+    if isinstance(card, str) or not can_emulate(card, device):
+        raise ValueError(f"This GPU cannot run the kernels of the {name}: {card}")
+    _emulated.append(device)
+    jax.clear_caches()
+    try:
+        with ptx.lowering_for(min(device.capability, card.capability)):
+            yield device
+    finally:
+        _emulated.pop()
+        jax.clear_caches()

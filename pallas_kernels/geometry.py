@@ -127,8 +127,11 @@ class RegisterGeometry(Geometry):
 
     @property
     def backward_slices(self) -> int:
-        """The parts into which a block cuts its gates, so that each warp gets whole 16-row products of dh."""
-        return 1 if self.hidden % (16 * self.warps) == 0 else 2
+        """The parts into which a block cuts its gates, so that each warp gets whole 16-row products of dh.
+
+        Sixteen warps have too few registers for the operands of more than a quarter.
+        """
+        return 4 if self.warps == 16 else 1 if self.hidden % (16 * self.warps) == 0 else 2
 
     def __str__(self) -> str:
         team = {

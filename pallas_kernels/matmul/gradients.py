@@ -8,9 +8,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float
 
 from pallas_kernels import scaling
@@ -18,13 +16,11 @@ from pallas_kernels.cells.cell import GATES, Blocks, to_blocks, to_gates
 from pallas_kernels.device import Device
 from pallas_kernels.indexing import divide
 from pallas_kernels.layer import Layer, Weights
-from pallas_kernels.matmul import tiles
+from pallas_kernels.matmul.chips import tiles_for
 from pallas_kernels.matmul.rescale import Sources, Widths, rescale
 from pallas_kernels.matmul.row_table import ONE_SCALE, History, Sets, row_table
-from pallas_kernels.matmul.tiles import TILE_K, TILE_N, Number, Tiles, span
-from pallas_kernels.ptx import Ref
+from pallas_kernels.matmul.tiles import TILE_K, TILE_N, Number, Sums, Window, span
 
-_RESIDENT = 2  # blocks on a multiprocessor, which hide each other's waits
 _LONGEST_CHAIN = 512  # stages that the tensor cores add up, rounding towards zero
 _TILE_STAGES = 8  # what a tile's store costs, in stages
 
@@ -44,7 +40,7 @@ def gradients(
     widths, tile_rows = Widths.of(width, hidden), TILE_N // len(dz)
     weight_tiles = ensemble * parts * (directions * widths.gates // tile_rows) * ((widths.x + widths.h) // TILE_N)
     rows = len(dz_inv_scale) // (ensemble * parts)
-    cuts = _cuts(pl.cdiv(rows, TILE_K), weight_tiles, _RESIDENT * device.multiprocessors)
+    cuts = _cuts(pl.cdiv(rows, TILE_K), weight_tiles, tiles_for(device, tile_rows, TILE_K, len(dz)).workers)
     granule = math.lcm(cuts * TILE_K, tile_rows)
     sets = Sets(layer, parts, pl.cdiv(rows, granule) * granule, cuts)
 
@@ -93,33 +89,26 @@ def _by_input(
 ) -> Float[Array, "rows padded"]:
     """dz W. The rows of W are put in the order of dz's columns: pairs of units, gate by gate."""
     (ensemble, directions, _, hidden, width), (rows, k) = w.shape, dz[0].shape
-    column_tiles = pl.cdiv(width, TILE_N)
     padding = (0, 0), (0, 0), (0, widths.gates // GATES - hidden), (0, -width % TILE_N)
     w = jnp.pad(w.reshape(ensemble * directions, GATES, -1, width), padding)
     w = w.reshape(ensemble * directions, GATES, -1, 2, w.shape[-1]).swapaxes(1, 2).reshape(ensemble, k, -1)
     w_scale, w_inv_scale = scaling.scales(jnp.abs(w).max(axis=1))
-    product = Tiles(tile_rows, k // TILE_K, len(dz), device.shared_bytes_each(_RESIDENT), (False, True))
+    w_terms = scaling.split((w * w_scale[:, None]).reshape(ensemble * k, -1), len(dz))
+    product = tiles_for(device, tile_rows, k, len(dz), (False, True))
 
-    def locate(job: Number) -> tuple[Number, Any, Any]:
-        row, column = divide(job, column_tiles)
-        return divide(row, rows // (ensemble * tile_rows))[0], span(row, tile_rows), span(column, TILE_N)
+    def member(row: Number) -> Number:
+        return divide(row, rows // (ensemble * tile_rows))[0]
 
-    def windows(refs: Any, job: Number, step: Number) -> list[Ref]:
-        (member, row, column), stage = locate(job), span(step, TILE_K)
-        return [term.at[row, stage] for term in refs["dz"]] + [term.at[member, stage, column] for term in refs["w"]]
+    def windows(refs: Any, row: Number, column: Number) -> tuple[Window, Window]:
+        dz, w, _, _ = refs
+        return Window(dz, row * tile_rows), Window(w, column * TILE_N, member(row) * k)
 
-    def finish(refs: Any, out: Ref, job: Number, multiply: Any) -> None:
-        member, row, column = locate(job)
-        sums = multiply() * product.stretch(tiles.load_vector(refs["w_inv_scale"].at[member, column], 1), 1)
-        out[row, column] = sums * product.stretch(tiles.load_vector(refs["inv_scale"].at[row], 0), 0)
+    def unscale(refs: Any, row: Number, column: Number, sums: Sums) -> Sums:
+        _, _, by_row, by_column = refs
+        sums *= product.stretch(product.load_vector(by_column.at[member(row), span(column, TILE_N)], 1), 1)
+        return sums * product.stretch(product.load_vector(by_row.at[span(row, tile_rows)], 0), 0)
 
-    operands = {
-        "dz": dz,
-        "w": scaling.split(w * w_scale[:, None], len(dz)),
-        "inv_scale": inv_scale,
-        "w_inv_scale": w_inv_scale,
-    }
-    return _launch("lstm_dx", product, operands, (rows, column_tiles * TILE_N), device, windows, finish)
+    return product.matrix("lstm_dx", (rows, w.shape[2]), (dz, w_terms, inv_scale, w_inv_scale), windows, unscale)
 
 
 def _by_weights(
@@ -131,48 +120,15 @@ def _by_weights(
     device: Device,
 ) -> Float[Array, "sums columns"]:
     """For each cut of each set, dz transposed times the input, the one and its own direction's h."""
-    (rows, gates), steps = dz[0].shape, sets.rows // (sets.cuts * TILE_K)
-    row_tiles, column_tiles = gates // tile_rows, (widths.x + widths.h) // TILE_N
-    product = Tiles(tile_rows, steps, len(dz), device.shared_bytes_each(_RESIDENT), (True, True))
+    (rows, gates), k = dz[0].shape, sets.rows // sets.cuts
 
-    def windows(refs: Any, job: Number, step: Number) -> list[Ref]:
-        row, column = divide(job, column_tiles)
-        cut, row = divide(row, row_tiles)
-        direction, stage = divide(row, widths.gates // tile_rows)[0], span(cut * steps + step, TILE_K)
+    def windows(refs: Any, row: Number, column: Number) -> tuple[Window, Window]:
+        (dz, read), (cut, row) = refs, divide(row, gates // tile_rows)
+        direction = divide(row, widths.gates // tile_rows)[0]
         column += jnp.where(column < widths.x // TILE_N, 0, direction * (widths.h // TILE_N))
-        left, right = span(row, tile_rows), span(column, TILE_N)
-        return [term.at[stage, left] for term in refs["dz"]] + [term.at[stage, right] for term in refs["read"]]
+        return Window(dz, row * tile_rows, cut * k), Window(read, column * TILE_N, cut * k)
 
-    def finish(_: Any, out: Ref, job: Number, multiply: Any) -> None:
-        row, column = divide(job, column_tiles)
-        out[span(row, tile_rows), span(column, TILE_N)] = multiply()
-
-    shape = rows // (steps * TILE_K) * gates, column_tiles * TILE_N
-    return _launch("lstm_dw", product, {"dz": dz, "read": read}, shape, device, windows, finish)
-
-
-def _launch(
-    name: str, product: Tiles, operands: Any, shape: tuple[int, int], device: Device, windows: Any, finish: Any
-) -> Array:
-    """Blocks take turns at the tiles of a matrix, row by row, so that those that share operands run together."""
-    jobs = shape[0] * shape[1] // (product.rows * TILE_N)
-    workers = min(_RESIDENT * device.multiprocessors, jobs)
-
-    def kernel(refs: Any, out: Ref, stages: tiles.Stages) -> None:
-        worker = lax.axis_index("block")
-        product.run(
-            stages,
-            tiles.share(jobs, worker, workers),
-            lambda n, step: windows(refs, n * workers + worker, step),
-            lambda n, multiply: finish(refs, out, n * workers + worker, multiply),
-        )
-
-    return plgpu.kernel(
-        kernel,
-        out_type=jax.ShapeDtypeStruct(shape, jnp.float32),
-        scratch_types=[product.stages()],
-        grid=(workers,),
-        grid_names=("block",),
-        kernel_name=name,
-        compiler_params=tiles.PARAMS,
-    )(operands)
+    product = tiles_for(device, tile_rows, k, len(dz), (True, True))
+    return product.matrix(
+        "lstm_dw", (rows // k * gates, widths.x + widths.h), (dz, read), windows, lambda *given: given[-1]
+    )

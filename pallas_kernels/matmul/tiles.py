@@ -1,117 +1,147 @@
-"""Tiles of a large product on the tensor cores, fed by TMA through a ring of stages in shared memory."""
+"""Tiles of a large product of float16 operands, fed through a ring of stages in shared memory."""
 
+import abc
 import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
+from pallas_kernels.device import Device
 from pallas_kernels.indexing import divide
 from pallas_kernels.ptx import Ref
 
-TILE_N = 128  # of a tile
-TILE_K = 64  # of a stage: one 128-byte swizzled row of float16
-SUMS = plgpu.Layout.WGMMA
+TILE_N = 128  # the columns of a tile
+TILE_K = 64  # what the contraction is padded to: one 128-byte row of float16
 PARAMS = plgpu.CompilerParams(lowering_semantics=plgpu.LoweringSemantics.Lane)
 
 type Number = Int[Array, ""]
 type Sums = Float[Array, "rows columns"]
 
 
-class Stages(NamedTuple):
-    """For each term of both operands a ring of stages, and a barrier for each stage."""
+class Window(NamedTuple):
+    """An operand of a tile: its terms in device memory, where its rows or columns start, and where its sum does."""
 
-    left: Sequence[Ref]
-    right: Sequence[Ref]
-    barriers: Ref
+    terms: Sequence[Ref]
+    start: Number
+    k: Number | int = 0
+
+
+type Windows = Callable[[Number], tuple[Window, Window]]
+"""The left and the right operand of a block's n-th tile."""
+type Finish = Callable[[Number, Callable[[], Sums]], None]
+"""Given n and a function that it must call once for the tile's sums, stores them."""
 
 
 @dataclasses.dataclass(frozen=True)
-class Tiles:
-    """Tiles of `rows` by `TILE_N`, each the sum of `steps` stages.
+class Tiles(abc.ABC):
+    """Tiles of `rows` by `TILE_N`, each a sum of `k` products. A subclass has one family of chips' instructions.
 
-    An operand is stored as `[rows or columns, depth]`, or the other way round if its depth comes first.
+    Attributes:
+        k_first: For each operand, whether it is stored as `[k, rows or columns]` and not the other way round.
+        store_bound: Whether the results' stores, of `dtype`, may take longer than their products.
     """
 
+    device: Device
     rows: int
-    steps: int
+    k: int
     terms: int
-    shared_bytes: int
     k_first: tuple[bool, bool] = False, False
+    dtype: DTypeLike = jnp.float32
+    store_bound: bool = False
 
     @property
-    def depth(self) -> int:
-        """The stages of the ring."""
-        return self.shared_bytes // (self.terms * (self.rows + TILE_N) * TILE_K * 2)
+    @abc.abstractmethod
+    def resident(self) -> int:
+        """The blocks on a multiprocessor, which hide each other's waits."""
 
-    def stages(self) -> Any:
-        """The scratch memory that `run` needs."""
-        shapes = (
-            (TILE_K, n) if first else (n, TILE_K) for n, first in zip((self.rows, TILE_N), self.k_first, strict=True)
-        )
-        left, right = ([swizzled((self.depth, *shape), jnp.float16)] * self.terms for shape in shapes)
-        return Stages(left, right, plgpu.Barrier(num_arrivals=2 * self.terms, num_barriers=self.depth))
+    @property
+    @abc.abstractmethod
+    def layout(self) -> Any:
+        """That of the sums."""
 
-    def run(
-        self,
-        stages: Stages,
-        count: Number,
-        windows: Callable[[Number, Number], Sequence[Ref]],
-        finish: Callable[[Number, Callable[[], Sums]], None],
-    ) -> None:
-        """Runs `count` tiles. `windows(tile, step)` gives the terms of both operands in device memory.
+    @abc.abstractmethod
+    def scratch(self) -> Any:
+        """The shared memory that `run` and `store` need."""
 
-        `finish(tile, multiply)` must call `multiply` once, and stores what it gives.
-        """
+    @abc.abstractmethod
+    def run(self, scratch: Any, count: Number, windows: Windows, finish: Finish) -> None:
+        """Runs `count` tiles. The ring runs on across tiles, so the next one arrives while this one is stored."""
 
-        def fetch(turn: Number) -> None:
-            """The ring counts its turns across tiles, so the next tile arrives while this one is stored."""
-            (tile, step), stage = divide(turn, self.steps), divide(turn, self.depth)[1]
+    def store(self, scratch: Any, window: Ref, sums: Sums) -> None:
+        window[...] = sums.astype(self.dtype)
 
-            @pl.when(tile < count)
-            def _() -> None:
-                for window, ring in zip(windows(tile, step), [*stages.left, *stages.right], strict=True):
-                    plgpu.copy_gmem_to_smem(window, ring.at[stage], stages.barriers.at[stage])
+    def hold_vector(self, vector: Ref, axis: int) -> Callable[[], Float[Array, " size"]]:
+        """`load_vector` for values that all of a block's tiles share: once, if there are registers to keep them."""
+        return lambda: self.load_vector(vector, axis)
 
-        def add(sums: Ref, turn: Number) -> None:
-            stage = divide(turn, self.depth)[1]
-            plgpu.barrier_wait(stages.barriers.at[stage])
-            for m, n in [(0, 0)] if self.terms == 1 else [(1, 0), (0, 1), (0, 0)]:
-                left, right = stages.left[m].at[stage], stages.right[n].at[stage]
-                left = left.transpose((1, 0)) if self.k_first[0] else left
-                plgpu.wgmma(sums, left, right if self.k_first[1] else right.transpose((1, 0)))
-            plgpu.wgmma_wait(0)
-            fetch(turn + self.depth)
-
-        def chain(first: Number, steps: int) -> Sums:
-            def run(sums: Ref) -> Sums:
-                lax.fori_loop(jnp.int32(0), jnp.int32(steps), lambda step, _: add(sums, first + step), None)
-                return sums[...]
-
-            return pl.run_scoped(run, plgpu.ACC((self.rows, TILE_N), jnp.float32))
-
-        def multiply(first: Number) -> Sums:
-            if self.terms == 1:
-                return chain(first, self.steps)
-            # The tensor cores round their sums towards zero, so float32's precision needs those short.
-            zeros = plgpu.layout_cast(jnp.zeros((self.rows, TILE_N), jnp.float32), SUMS)
-            return lax.fori_loop(first, first + self.steps, lambda turn, total: total + chain(turn, 1), zeros)
-
-        lax.fori_loop(jnp.int32(0), jnp.int32(self.depth), lambda turn, _: fetch(turn), None)
-        lax.fori_loop(jnp.int32(0), count, lambda tile, _: finish(tile, lambda: multiply(tile * self.steps)), None)
+    def load_vector(self, vector: Ref, axis: int) -> Float[Array, " size"]:
+        """Values for a tile's rows or columns, from device memory."""
+        return plgpu.load(vector, layout=self.layout.reduce(1 - axis), optimized=False)
 
     def stretch(self, vector: Float[Array, " size"], axis: int) -> Sums:
         """A tile that varies only along `axis`."""
-        return plgpu.layout_cast(lax.broadcast_in_dim(vector, (self.rows, TILE_N), (axis,)), SUMS)
+        return plgpu.layout_cast(lax.broadcast_in_dim(vector, (self.rows, TILE_N), (axis,)), self.layout)
 
+    @property
+    def workers(self) -> int:
+        """The blocks that fill the device."""
+        return self.resident * self.device.multiprocessors
 
-def load_vector(vector: Ref, axis: int) -> Float[Array, " size"]:
-    """Values for a tile's rows or columns, from device memory."""
-    return plgpu.load(vector, layout=SUMS.reduce(1 - axis), optimized=False)
+    def stages(self, stage_k: int, other_bytes: int) -> int:
+        """Those of `stage_k` that fit in a block's shared memory."""
+        room = self.device.shared_bytes_each(self.resident) - other_bytes
+        count = room // (self.terms * (self.rows + TILE_N) * stage_k * 2)
+        assert count >= 2, f"{self} has no room for a ring"
+        return count
+
+    def launch(self, kernel: Callable[..., None], name: str, blocks: int, out_type: Any) -> Callable[..., Any]:
+        """`kernel` takes its operands, its results and the scratch memory."""
+        return plgpu.kernel(
+            kernel,
+            out_type=out_type,
+            scratch_types=[self.scratch()],
+            grid=(blocks,),
+            grid_names=("block",),
+            kernel_name=name,
+            compiler_params=dataclasses.replace(PARAMS, reduction_scratch_bytes=0),
+        )
+
+    def matrix(
+        self,
+        name: str,
+        shape: tuple[int, int],
+        operands: Any,
+        windows: Callable[[Any, Number, Number], tuple[Window, Window]],
+        unscale: Callable[[Any, Number, Number, Sums], Sums],
+    ) -> Float[Array, "rows columns"]:
+        """A whole matrix. Both functions take references to the `operands`, and a tile's row and column.
+
+        Blocks alternate at the tiles, row by row, so that those that share operands run together.
+        """
+        jobs = shape[0] * shape[1] // (self.rows * TILE_N)
+        workers = min(self.workers, jobs)
+
+        def kernel(refs: Any, out: Ref, scratch: Any) -> None:
+            worker = lax.axis_index("block")
+
+            def locate(n: Number) -> tuple[Number, Number]:
+                return divide(n * workers + worker, shape[1] // TILE_N)
+
+            def finish(n: Number, multiply: Callable[[], Sums]) -> None:
+                row, column = locate(n)
+                sums = unscale(refs, row, column, multiply())
+                self.store(scratch, out.at[span(row, self.rows), span(column, TILE_N)], sums)
+
+            self.run(scratch, share(jobs, worker, workers), lambda n: windows(refs, *locate(n)), finish)
+
+        return self.launch(kernel, name, workers, jax.ShapeDtypeStruct(shape, self.dtype))(operands)
 
 
 def span(number: Number | int, size: int) -> Any:
@@ -120,12 +150,5 @@ def span(number: Number | int, size: int) -> Any:
 
 
 def share(total: int, worker: Number, workers: int) -> Number:
-    """How many of `total` tiles a worker gets, when they take turns."""
+    """How many of `total` tiles a worker gets, when they alternate."""
     return divide(total - worker + workers - 1, workers)[0]
-
-
-def swizzled(shape: tuple[int, ...], dtype: Any) -> Any:
-    """Shared memory in the layout of TMA and the tensor cores."""
-    tile = 8, 128 // jnp.dtype(dtype).itemsize
-    transforms = plgpu.TilingTransform(tile), plgpu.SwizzleTransform(128)  # type: ignore[abstract]
-    return plgpu.SMEM(shape, dtype, transforms=transforms)

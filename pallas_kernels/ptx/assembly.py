@@ -1,9 +1,11 @@
 """Inline PTX for Pallas kernels that think in threads. The only user of JAX's private names."""
 
+import contextlib
 import dataclasses
 import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -73,6 +75,35 @@ def assemble(
         return_type=[plgpu.ShapeDtypeStruct((WARPGROUP,), jnp.dtype(dtype), layout=_LANES) for dtype in results]
         or None,
     )(Assembly(tuple(write(outputs, *inputs)), tuple(results), pure))(*registers)
+
+
+@dataclasses.dataclass(frozen=True)
+class AsTile:
+    """Makes a float32 tile of the threads' registers, `width` adjacent columns at a time. It moves nothing."""
+
+    shape: tuple[int, int]
+    layout: Any
+    width: int
+
+    def __call__(self, _: Any, *lanes: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
+        layout, kind = self.layout.to_mgpu(), ir.VectorType.get((self.width,), ir.F32Type.get())
+        registers = np.empty(layout.registers_shape(self.shape), object)
+        for n, adjacent in enumerate(itertools.batched(map(_register, lanes), self.width)):
+            registers.flat[n] = vector.from_elements(kind, adjacent)
+        return mgpu.FragmentedArray(_registers=registers, _layout=layout, _is_signed=None)
+
+
+def as_tile(registers: Sequence[Sequence[Lanes]], shape: tuple[int, int], layout: Any) -> Shaped[Array, "rows columns"]:
+    """An array in one of `wgmma`'s layouts. The registers go by 64 rows, then columns, then a thread's two rows."""
+    lanes = jax.tree.leaves(registers)
+    result = plgpu.ShapeDtypeStruct(shape, jnp.dtype(jnp.float32), layout=layout)
+    make = AsTile(shape, layout, len(registers[0]))
+    return plgpu.inline_mgpu(arg_types=[_LANES] * len(lanes), return_type=result)(make)(*lanes)
+
+
+def lowering_for(capability: tuple[int, int]) -> contextlib.AbstractContextManager[Any]:
+    """Makes Mosaic choose its instructions for a compute capability, and not for the default device's."""
+    return mock.patch.object(utils, "_infer_arch", lambda: capability)
 
 
 def kernel_in_place(

@@ -66,7 +66,7 @@ def store_floats(matrix: Ref, row: Index, column: Column, values: Sequence[Lanes
 
 
 def start_copy(
-    matrix: Ref, row: Index, column: Column, shared: Ref, index: Lanes, words: int, exists: Lanes, when: Lanes | None
+    matrix: Ref, row: Index, column: Column, shared: Ref, index: Column, words: int, exists: Lanes, when: Lanes | None
 ) -> None:
     """Starts a thread's copy to shared memory, of zeros unless the source `exists`."""
 

@@ -36,13 +36,14 @@ def store_shared(
     assemble(write, shared, index, list(words), when)
 
 
-def load_fragments(shared: Ref, index: Lanes, offsets: Sequence[int]) -> list[Lanes]:
-    """Right operands for `mma`: four words for each 32 rows of eight float16. A thread names one row."""
+def load_fragments(shared: Ref, index: Lanes, offsets: Sequence[int], transposed: bool = True) -> list[Lanes]:
+    """Operands for `mma`: four words for each 32 rows of eight float16. A thread names one row."""
+    trans = ".trans" * transposed
 
     def write(out: list[str], ref: str, index: str) -> Iterator[str]:
         yield from shared_address(ref, index)
         for offset, names in zip(offsets, batched(out, 4), strict=True):
-            yield f"ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {vector(names)[1]}, [s+{4 * offset}]"
+            yield f"ldmatrix.sync.aligned.m8n8.x4{trans}.shared.b16 {vector(names)[1]}, [s+{4 * offset}]"
 
     return assemble(write, shared, index, results=[I32] * (4 * len(offsets)))
 

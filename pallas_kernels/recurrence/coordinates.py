@@ -12,14 +12,15 @@ from pallas_kernels.ptx import WARP
 class Coordinates:
     """A thread's indices. Its team serves one `part` of the batch, with one set of weights."""
 
-    def __init__(self, layer: Layer) -> None:
+    def __init__(self, layer: Layer, first_team: Int[Array, ""] | None = None) -> None:
         geometry = layer.geometry
         self.layer = layer
-        self.team: Int[Array, ""]
+        self.team_in_launch: Int[Array, ""]
         self.block: Int[Array, ""]
-        self.team, self.block = divide(lax.axis_index("team"), 1 if geometry.clustered else geometry.blocks)
+        self.team_in_launch, self.block = divide(lax.axis_index("team"), 1 if geometry.clustered else geometry.blocks)
         if geometry.clustered:
             self.block = lax.axis_index("block")
+        self.team = self.team_in_launch if first_team is None else first_team + self.team_in_launch
         self.weight_set, self.part = divide(self.team, geometry.teams(layer.batch))
         self.member, self.direction = divide(self.weight_set, layer.directions)
 

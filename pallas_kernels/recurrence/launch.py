@@ -1,13 +1,16 @@
 """Launches a recurrence."""
 
+import functools
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
-from jaxtyping import Array, Bool, Shaped
+from jaxtyping import Array, Bool, Int, Shaped
 
 from pallas_kernels import ptx
 from pallas_kernels.layer import Layer
@@ -47,22 +50,63 @@ def launch[Inputs, Outputs](
     outputs: Outputs,
 ) -> tuple[Outputs, Bool[Array, "ensemble batch"] | None]:
     """Runs `body` in every block, on references to pytrees of matrices. Also says if a team that can stall did."""
+    run = functools.partial(_launch, body, layer, name, needs, inputs)
+    teams = _teams_per_launch(layer, needs)
+    if teams == layer.teams:
+        outputs, stalled = run(outputs, teams, None)
+    else:
+
+        def next_teams(number: Array, state: tuple[Outputs, Array]) -> tuple[Outputs, Array]:
+            outputs, stalled = run(state[0], teams, (number * teams)[None])
+            return outputs, state[1] | stalled
+
+        empty = jax.tree.map(lambda like: lax.empty(like.shape, like.dtype), outputs)
+        launches = jnp.int32(pl.cdiv(layer.teams, teams))
+        outputs, stalled = lax.fori_loop(jnp.int32(0), launches, next_teams, (empty, jnp.bool(False)))
+    return outputs, None if stalled is None else jnp.broadcast_to(stalled, (layer.ensemble, layer.batch))
+
+
+def _teams_per_launch(layer: Layer, needs: Needs) -> int:
+    """As many waves of resident teams as keep their workspace within the L2 cache, so that it does not grow."""
+    if needs.workspace is None:
+        return layer.teams
+    device = layer.options.device
+    resident = max(1, device.multiprocessors // layer.geometry.blocks)
+    return min(layer.teams, resident * max(1, device.l2_bytes // (4 * resident * math.prod(needs.workspace))))
+
+
+def _launch(
+    body: Callable[..., None],
+    layer: Layer,
+    name: str,
+    needs: Needs,
+    inputs: Any,
+    outputs: Any,
+    teams: int,
+    first_team: Int[Array, "1"] | None,
+) -> tuple[Any, Any]:
+    """Runs some teams. From a `first_team` on, they write into the `outputs` that earlier ones left."""
     geometry, clustered = layer.geometry, layer.geometry.clustered
-    workspace = needs.workspace and spin.workspace(layer.teams, *needs.workspace)
-    operands, results = (needs.weights, workspace, inputs), (outputs, workspace)
+    workspace = needs.workspace and spin.workspace(teams, *needs.workspace)
+    results = outputs, workspace
+    in_place = workspace if first_team is None else results
+    operands = needs.weights, inputs, first_team, in_place
 
     def kernel(*matrices: Ref) -> None:
-        (weights, _, inputs), (outputs, workspace) = jax.tree.unflatten(
-            jax.tree.structure((operands, results)), matrices
-        )
-        pl.run_scoped(
-            lambda shared: body(Coordinates(layer), Memory(weights, workspace, shared), inputs, outputs),
-            jax.tree.map(lambda words: plgpu.SMEM((words,), jnp.int32), needs.shared),
-            collective_axes="warpgroup",
-        )
+        refs = jax.tree.unflatten(jax.tree.structure((operands, results)), matrices)
+        (weights, inputs, first_team, _), (outputs, workspace) = refs
+
+        def run(shared: Any) -> None:
+            coords = Coordinates(layer, None if first_team is None else first_team[0])
+            if first_team is not None:
+                ptx.exit_warps(coords.team >= layer.teams)
+            body(coords, Memory(weights, workspace, shared), inputs, outputs)
+
+        shared = jax.tree.map(lambda words: plgpu.SMEM((words,), jnp.int32), needs.shared)
+        pl.run_scoped(run, shared, collective_axes="warpgroup")
 
     mesh = plgpu.Mesh(
-        grid=(layer.teams * (1 if clustered else geometry.blocks),),
+        grid=(teams * (1 if clustered else geometry.blocks),),
         grid_names=("team",),
         cluster=(geometry.blocks,) if clustered else (),
         cluster_names=("block",) if clustered else (),
@@ -75,9 +119,8 @@ def launch[Inputs, Outputs](
         lowering_semantics=plgpu.LoweringSemantics.Lane,
     )
     types: list[Any] = [jax.ShapeDtypeStruct(like.shape, like.dtype) for like in jax.tree.leaves(results)]
-    aliases = {} if workspace is None else {1: len(types) - 1}
-    run = ptx.kernel_in_place(kernel, mesh, types, aliases, params, name)
-    outputs, workspace = jax.tree.unflatten(jax.tree.structure(results), run(*jax.tree.leaves(operands)))
-    if workspace is None:
-        return outputs, None
-    return outputs, jnp.broadcast_to(spin.stalled(workspace), (layer.ensemble, layer.batch))
+    arrays = jax.tree.leaves(operands)
+    aliases = {len(arrays) - n: len(types) - n for n in range(1, len(jax.tree.leaves(in_place)) + 1)}
+    flat = ptx.kernel_in_place(kernel, mesh, types, aliases, params, name)(*arrays)
+    outputs, workspace = jax.tree.unflatten(jax.tree.structure(results), flat)
+    return outputs, None if workspace is None else spin.stalled(workspace)

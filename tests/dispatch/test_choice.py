@@ -16,7 +16,8 @@ from reference import random_array, random_weights, relative_error
 
 HOPPER = types.SimpleNamespace(platform="gpu", device_kind="NVIDIA H100", compute_capability="9.0", core_count=114)
 AMPERE = types.SimpleNamespace(platform="gpu", device_kind="NVIDIA A100", compute_capability="8.0", core_count=108)
-BLACKWELL = types.SimpleNamespace(platform="gpu", device_kind="NVIDIA B200", compute_capability="10.0", core_count=148)
+TURING = types.SimpleNamespace(platform="gpu", device_kind="Tesla T4", compute_capability="7.5", core_count=40)
+UNKNOWN = types.SimpleNamespace(platform="gpu", device_kind="NVIDIA X", compute_capability="13.0", core_count=148)
 CPU = types.SimpleNamespace(platform="cpu", device_kind="cpu")
 X = jax.ShapeDtypeStruct((2, 9, 5), np.float32)
 
@@ -41,8 +42,8 @@ REFUSED = [
     (HOPPER, {"clip": 3.0, "input_forget": True}, "has clip and input_forget"),
     (HOPPER, {"activations": ((Activation("relu"),) * 3,)}, "has other activations"),
     (HOPPER, {"hidden_size": 2048}, "2048"),
-    (AMPERE, {}, "NVIDIA A100 has 8.0"),
-    (BLACKWELL, {}, "NVIDIA B200 has 10.0"),
+    (TURING, {}, "Tesla T4 has 7.5"),
+    (UNKNOWN, {}, "NVIDIA X has 13.0"),
 ]
 
 
@@ -70,8 +71,16 @@ def test_float64_is_refused(machine, x_dtype, weights_dtype):
             trace(*arguments, implementation="mosaic")
 
 
+def test_a_mix_of_gpus_is_refused_and_each_alone_is_not(machine):
+    machine(HOPPER, AMPERE)
+    assert "xla" in (explanation := jax_lstm.explain(random_weights(), X)) and "A100 and NVIDIA H100" in explanation
+    for gpu in (HOPPER, AMPERE):
+        machine(gpu, gpu)
+        assert jax_lstm.explain(random_weights(), X).startswith("mosaic")
+
+
 def test_the_warning_comes_once_and_points_at_the_caller(machine):
-    machine(AMPERE)
+    machine(TURING)
     with warnings.catch_warnings(record=True, action="always") as caught:
         trace(random_weights(num_layers=3))
         trace(random_weights(hidden_size=7))
@@ -88,7 +97,7 @@ def test_a_machine_without_a_gpu_neither_warns_nor_traces_the_kernels(kernels, m
 
 
 def test_an_array_on_the_cpu_of_a_gpu_machine_gets_no_warning(machine):
-    machine(AMPERE)
+    machine(TURING)
     assert "not run on a GPU" in jax_lstm.explain(random_weights(), jax.device_put(random_array(2, 9, 5)))
 
 

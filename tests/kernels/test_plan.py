@@ -34,8 +34,9 @@ def test_few_sequences_get_short_steps_and_many_get_full_blocks():
 
 @pytest.mark.parametrize("highest", [False, True])
 def test_the_limit_is_stated(highest):
-    assert refusal(1024, options(highest)) is None
-    assert "at most 1024 hidden units" in refusal(1025, options(highest))
+    limit = 1024 if highest else 1760
+    assert refusal(limit, options(highest)) is None
+    assert f"at most {limit} hidden units" in refusal(limit + 1, options(highest))
 
 
 @pytest.mark.parametrize("geometry", schedules(max), ids=name)

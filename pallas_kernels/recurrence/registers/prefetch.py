@@ -21,6 +21,8 @@ from pallas_kernels.recurrence.reads import Locate, Read
 from pallas_kernels.recurrence.registers.warps import Warp
 from pallas_kernels.timeline import Step
 
+_ALIGNMENT = 256  # words, of each array in shared memory
+
 
 @dataclasses.dataclass(frozen=True)
 class Field:
@@ -85,10 +87,11 @@ def ring_words(layer: Layer, step_words: int, others: Any) -> int:
     """
     geometry = layer.geometry
     assert isinstance(geometry, RegisterGeometry)
-    threads, room = geometry.threads * geometry.microbatches, layer.options.device.shared_bytes_each(1) // 4
+    threads, room = geometry.threads * geometry.microbatches, layer.options.device.shared_bytes // 4
     wanted = 8 if threads * geometry.slices <= 256 else 4
     sizes = [stages * threads * step_words for stages in (8, 4, 2) if stages <= wanted]
-    return next(words for words in sizes if words + sum(jax.tree.leaves(others)) <= room)
+    room -= sum(words + _ALIGNMENT for words in jax.tree.leaves(others))
+    return next(words for words in sizes if words <= room)
 
 
 class Prefetcher:

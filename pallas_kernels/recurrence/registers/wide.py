@@ -34,7 +34,9 @@ class Wide(Exchange):
     def needs(geometry: RegisterGeometry, backward: bool) -> tuple[tuple[int, int], Shared]:
         """The workspace has a row for each buffer."""
         count, words = 2 * geometry.microbatches, buffer_words(geometry, backward)
-        shared = Shared(partial_words(geometry, backward), geometry.threads, None if backward else words)
+        # `combine` keeps a gather from overwriting the one before. Without it, two buffers alternate.
+        gathered = words * (1 if geometry.slices > 1 else 2)
+        shared = Shared(partial_words(geometry, backward), geometry.threads, None if backward else gathered)
         return (count * geometry.blocks, words) if backward else (count, 2 * term_words(geometry)), shared
 
     def __init__(self, warp: Warp, workspace: Ref, shared: Shared) -> None:
@@ -43,7 +45,7 @@ class Wide(Exchange):
 
     def _buffer(self, microbatch: int, step: Step) -> tuple[Any, Any]:
         """A step's buffer and tag. Buffers start as zeros, so the first tag is one."""
-        return (self.coords.team * self.geometry.microbatches + microbatch) * 2 + (step & 1), ~(step >> 1) & 1
+        return (self.coords.team_in_launch * self.geometry.microbatches + microbatch) * 2 + (step & 1), ~(step >> 1) & 1
 
     def _poll(self, row: Any, column: Lanes, offsets: Sequence[int], pairs: int, tag: Any, dtype: Any) -> list[Lanes]:
         words, missing = ptx.poll(self.workspace, row, column, offsets, pairs, tag, self._budget.tries(), dtype)
@@ -57,14 +59,18 @@ class Wide(Exchange):
 
     def gather(self, microbatch: int, step: Step) -> Any:
         geometry, thread, (buffer, tag) = self.geometry, self.coords.thread, self._buffer(microbatch, step)
-        assert geometry.slices > 1, "`combine` keeps the next gather from overwriting this one"
+        first: Any = 0
+        if geometry.slices == 1:
+            first = ((step * geometry.microbatches + microbatch) & 1) * buffer_words(geometry, backward=False)
         assert term_words(geometry) % (2 * geometry.threads) == 0
         for starts in batched(range(0, term_words(geometry), 2 * geometry.threads), _POLLED_WORDS // 4):
             words = self._poll(buffer, 4 * thread, [2 * start for start in starts], 2, tag, jnp.int32)
             for term in range(geometry.terms):
-                ptx.store_shared(self.shared.buffers, 2 * thread + term * term_words(geometry), words[term::2], starts)
+                ptx.store_shared(
+                    self.shared.buffers, first + 2 * thread + term * term_words(geometry), words[term::2], starts
+                )
         ptx.sync_block()
-        return 0
+        return first
 
     def scatter(
         self, microbatch: int, step: Step, source: Lanes, batch_tile: int, unit: ptx.Offset, sums: Sequence[Lanes]

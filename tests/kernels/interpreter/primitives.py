@@ -10,6 +10,7 @@ from jax.extend.core import Literal
 
 from interpreter import instructions
 from interpreter.hardware import spoil
+from pallas_kernels.ptx.assembly import AsTile
 
 
 def _broadcast(x, *, shape, broadcast_dimensions, **_):
@@ -142,6 +143,10 @@ def do_run_scoped(warpgroup, *operands, jaxpr, **_):
 
 
 def do_inline_mgpu(warpgroup, *operands, mgpu_fn, **_):
+    if isinstance(mgpu_fn, AsTile):
+        # Axes: 64 rows, columns, a thread's two rows, its adjacent columns, warp, its row, its place in the row.
+        registers = np.reshape(operands, (mgpu_fn.shape[0] // 64, -1, 2, mgpu_fn.width, 4, 8, 4))
+        return [registers.transpose(0, 4, 2, 5, 1, 6, 3).reshape(mgpu_fn.shape)]
     return instructions.run(warpgroup, mgpu_fn, operands)
 
 

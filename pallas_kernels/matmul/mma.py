@@ -1,0 +1,153 @@
+"""Tiles for any GPU from Ampere on: `cp.async` fills the stages, and `ldmatrix` and `mma` read them.
+
+A warp has 16 of every 64 rows and all columns, as under `wgmma`, so a row's largest needs no other warp.
+"""
+
+import dataclasses
+from collections.abc import Sequence
+from itertools import batched
+from typing import Any
+
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_kernels import ptx
+from pallas_kernels.indexing import divide
+from pallas_kernels.matmul.tiles import TILE_N, Finish, Number, Sums, Tiles, Window, Windows
+from pallas_kernels.ptx import VECTOR, WARP, WARPGROUP, Lanes, Ref, splat
+
+_STAGE_K = 32
+_MOST_STAGES = 4
+_CHUNK = 8  # the float16 of one copy, and of one row of an `ldmatrix`
+
+type _Accumulators = Sequence[Sequence[Sequence[Lanes]]]
+"""For each 16 columns: the sums of each 64 rows' two `mma`s."""
+
+
+@dataclasses.dataclass(frozen=True)
+class _Operand:
+    """One operand's part of a stage, with its chunks swizzled so that any eight rows' lie in different banks."""
+
+    size: int  # its rows or columns
+    k_first: bool
+    first_word: int
+
+    @property
+    def words(self) -> int:
+        """Of one term."""
+        return self.size * _STAGE_K // 2
+
+    @property
+    def _row_chunks(self) -> int:
+        return (self.size if self.k_first else _STAGE_K) // _CHUNK
+
+    def _word(self, row: Lanes, chunk: Lanes) -> Lanes:
+        return (row * self._row_chunks + (chunk ^ (row & 7 if self.k_first else row >> 1 & 3))) * VECTOR
+
+    def fetch(self, ring: Ref, stage: Number, window: Window, thread: Lanes, exists: Any, interleave: bool) -> None:
+        """`interleave` orders each 32 columns so that a thread's sums are eight adjacent ones."""
+        row, chunk = divide(thread, self._row_chunks)
+        target, first_row, first_column = stage + self._word(row, chunk), window.start, window.k
+        if self.k_first:
+            first_row, first_column = first_column, first_row
+        if interleave:
+            row = (row & 6) * 4 + (row >> 3) * 2 + (row & 1)
+        row, column = row + first_row, chunk * _CHUNK + first_column
+        for number, term in enumerate(window.terms):
+            for n in range(self.words // (WARPGROUP * VECTOR)):
+                source = ptx.Offset(column, n * (WARPGROUP // self._row_chunks) * term.shape[1])
+                word = ptx.Offset(target, self.first_word + number * self.words + n * WARPGROUP * VECTOR)
+                ptx.start_copy(term, row, source, ring, word, VECTOR, exists, None)
+
+    def load(self, ring: Ref, stage: Number, term: int, eighth: Lanes, k_half: Lanes, row: Lanes, start: int) -> Any:
+        """For each 16 of k, a 16x16 fragment. A thread names one `row` of the 8x8 matrix `eighth`, `k_half`."""
+        first = self.first_word + term * self.words
+        if self.k_first:
+            word = self._word(8 * k_half + row, eighth + start // _CHUNK % 8) + stage
+            offsets = [first + k * self.size // 2 + start // 64 * 32 for k in range(0, _STAGE_K, 16)]
+            return list(batched(ptx.load_fragments(ring, word, offsets), 4))
+        words = (self._word(8 * eighth + row, k_half + k // _CHUNK) + stage for k in range(0, _STAGE_K, 16))
+        return [ptx.load_fragments(ring, word, [first + start * _STAGE_K // 2], transposed=False) for word in words]
+
+
+class MmaTiles(Tiles):
+    resident = 2
+
+    @property
+    def _interleaved(self) -> bool:
+        """Whether a thread needs eight adjacent columns, so that its stores fill whole sectors."""
+        return jnp.dtype(self.dtype).itemsize == 2
+
+    @property
+    def layout(self) -> Any:
+        return plgpu.Layout.WGMMA_UPCAST_4X if self._interleaved else plgpu.Layout.WGMMA
+
+    @property
+    def _stage_words(self) -> int:
+        return self.terms * (self.rows + TILE_N) * _STAGE_K // 2
+
+    def scratch(self) -> Any:
+        return plgpu.SMEM((min(self.stages(_STAGE_K, 0), _MOST_STAGES) * self._stage_words,), jnp.int32)
+
+    def run(self, ring: Ref, count: Number, windows: Windows, finish: Finish) -> None:
+        stages, loads = ring.shape[0] // self._stage_words, self.k // _STAGE_K  # `loads` for each tile
+        left = _Operand(self.rows, self.k_first[0], 0)
+        right = _Operand(TILE_N, self.k_first[1], self.terms * left.words)
+        assert not (self._interleaved and right.k_first)
+        thread = ptx.thread_index()
+        warp, lane = divide(thread, WARP)
+        matrix, row = divide(lane, 8)
+
+        def fetch(load: Number) -> None:
+            (tile, part), stage = divide(load, loads), divide(load, stages)[1] * self._stage_words
+            for operand, window in zip((left, right), windows(tile), strict=True):
+                window = window._replace(k=window.k + part * _STAGE_K)
+                operand.fetch(ring, stage, window, thread, tile < count, self._interleaved and operand is right)
+            ptx.commit_copies()
+
+        def add(load: Number, totals: _Accumulators) -> _Accumulators:
+            ptx.await_copies(stages - 2)
+            ptx.sync_block()  # and every warp has read the stage before this one
+            stage, terms = divide(load, stages)[1] * self._stage_words, range(self.terms)
+            lefts = [
+                [left.load(ring, stage, term, 2 * warp + (matrix & 1), matrix >> 1, row, start) for term in terms]
+                for start in range(0, self.rows, 64)
+            ]
+            sums = []
+            for n, before in enumerate(totals):
+                rights = [right.load(ring, stage, term, matrix >> 1, matrix & 1, row, 16 * n) for term in terms]
+                sums.append(self._multiply(lefts, rights, before))
+                if n == 0:  # once the tensor cores have work
+                    fetch(load + stages - 1)
+            return sums
+
+        def multiply(first: Number) -> Sums:
+            zeros: _Accumulators = [[(splat(0, jnp.float32),) * 4] * (self.rows // 32)] * (TILE_N // 16)
+            return self._as_tile(lax.fori_loop(first, first + loads, add, zeros))
+
+        lax.fori_loop(jnp.int32(0), jnp.int32(stages - 1), lambda load, _: fetch(load), None)
+        lax.fori_loop(jnp.int32(0), count, lambda tile, _: finish(tile, lambda: multiply(tile * loads)), None)
+        ptx.await_copies(0)
+
+    def _multiply(self, lefts: Any, rights: Any, before: Sequence[Sequence[Lanes]]) -> list[Sequence[Lanes]]:
+        pairs = [(0, 0)] if self.terms == 1 else [(1, 0), (0, 1), (0, 0)]
+        chains = [
+            [(a, b[half : half + 2]) for m, n in pairs for a, b in zip(left[m], rights[n], strict=True)]
+            for left in lefts
+            for half in (0, 2)
+        ]
+        if self.terms == 1:
+            return ptx.mma(chains, before)
+        # The tensor cores round their sums towards zero, so float32's precision needs those short.
+        return [tuple(map(jnp.add, *each)) for each in zip(before, ptx.mma(chains), strict=True)]
+
+    def _as_tile(self, sums: _Accumulators) -> Sums:
+        width = 4 if self._interleaved else 1  # the `mma`s that give a thread adjacent columns
+        registers = [
+            [sums[n // 2][2 * block + n % 2][2 * half + element] for n in adjacent for element in range(2)]
+            for block in range(self.rows // 64)
+            for adjacent in batched(range(TILE_N // 8), width)
+            for half in range(2)
+        ]
+        return ptx.as_tile(registers, (self.rows, TILE_N), self.layout)
