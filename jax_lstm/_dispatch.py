@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import warnings
 from typing import Any
 
 import jax
@@ -11,9 +10,11 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int
 
 import pallas_kernels
-from jax_lstm._activations import STANDARD_ACTIVATIONS
-from jax_lstm._arguments import LIBRARIES, Implementation
+from jax_lstm._arguments import Implementation
+from jax_lstm._cells.kernels import kernel_cell
 from jax_lstm._config import Config, GRUConfig
+from jax_lstm._proj_size import projected_layer
+from jax_lstm._refusals import SYMBOLIC, cannot_run, warn_once
 from jax_lstm._scan import scan_layer
 from jax_lstm._transforms import Launch, fused_layer
 from jax_lstm._weights import Carry, LayerWeights
@@ -69,21 +70,23 @@ def choose(
     gpus = _gpus(x)
     if implementation is None and not gpus:
         return scan("the call does not run on a GPU")
-    if implementation is None and steps <= FEW_STEPS:
+    if implementation is None and not jax.export.is_symbolic_dim(steps) and steps <= FEW_STEPS:
         return scan(f"it is the faster for {FEW_STEPS} steps or fewer")
 
     device = pallas_kernels.device.read(gpus)
     reason = device if isinstance(device, str) else _cell_refusal(config) or _dtype_refusal(x.dtype, weights_dtype)
+    if any(map(jax.export.is_symbolic_dim, (steps, batch))):
+        reason = SYMBOLIC
     if reason is None:
         assert not isinstance(device, str)
-        options = pallas_kernels.Options(config.reverse, time_major, highest, device)
+        options = pallas_kernels.Options(config.reverse, time_major, highest, device, kernel_cell(config))
         reason = pallas_kernels.refusal(config.hidden_size, options)
     if reason is None:
         geometry = pallas_kernels.plan(config.hidden_size, batch, config.directions, options)
         return Kernels(options, geometry, portable=implementation is None)
     if implementation is None:
         return scan(reason, warns=True)
-    raise _cannot_run(reason)
+    raise cannot_run(reason)
 
 
 def run_layer(
@@ -101,9 +104,11 @@ def run_layer(
     out_dtype = jnp.dtype(out_dtype)
     if isinstance(choice, Kernels):
         launch = Launch(config, choice.options, out_dtype, choice.portable)
-        return fused_layer(layer, x, carry, seq_lengths, resets, launch=launch)
+        run = fused_layer if layer.proj is None else projected_layer
+        with jax.disable_jit(False):  # or every call would compile the kernels anew
+            return run(layer, x, carry, seq_lengths, resets, launch=launch)
     if choice.warns:
-        _warn_once(choice.reason)
+        warn_once(choice.reason)
     time_major, highest = choice.time_major, choice.highest
     return scan_layer(
         layer, config, x, carry, seq_lengths, resets, time_major=time_major, highest=highest, out_dtype=out_dtype
@@ -113,13 +118,9 @@ def run_layer(
 def refuse(reason: str, x: Array, implementation: Implementation) -> None:
     """For a call that runs in Flax's own loop: the error or the warning that `implementation` asks for."""
     if implementation == "mosaic":
-        raise _cannot_run(reason)
+        raise cannot_run(reason)
     if implementation is None and _gpus(x):
-        _warn_once(reason)
-
-
-def _cannot_run(reason: str) -> ValueError:
-    return ValueError(f'implementation="mosaic" cannot run this call: {reason}. Pass implementation="xla" or None.')
+        warn_once(reason)
 
 
 def _gpus(x: Float[Array, "batch time input"]) -> list[jax.Device]:
@@ -132,17 +133,9 @@ def _gpus(x: Float[Array, "batch time input"]) -> list[jax.Device]:
 
 
 def _cell_refusal(config: Config) -> str | None:
-    if isinstance(config, GRUConfig):
-        return "the kernels do not compute a GRU"
-    extras = {
-        "a projection": config.proj_size is not None,
-        "peepholes": config.peepholes,
-        "other activations": any(triple != STANDARD_ACTIVATIONS for triple in config.activations or ()),
-        "clip": config.clip is not None,
-        "input_forget": config.input_forget,
-    }
-    present = [name for name, has in extras.items() if has]
-    return f"the kernels compute the standard cell only, and this one has {' and '.join(present)}" if present else None
+    if isinstance(config, GRUConfig) and not config.reset_after:
+        return "the kernels do one recurrent product a step, and a GRU with reset_after=False needs two in a row"
+    return None
 
 
 def _dtype_refusal(input_dtype: DTypeLike, weights_dtype: DTypeLike) -> str | None:
@@ -150,12 +143,3 @@ def _dtype_refusal(input_dtype: DTypeLike, weights_dtype: DTypeLike) -> str | No
         if jnp.dtype(dtype) not in KERNEL_DTYPES:
             return f"the kernels take float32, bfloat16 and float16, and {name} {jnp.dtype(dtype)}"
     return None
-
-
-@functools.cache
-def _warn_once(reason: str) -> None:
-    warnings.warn(
-        f"jax_lstm runs this layer as a lax.scan, which is much slower than its GPU kernels: {reason}. "
-        'Pass implementation="xla" to ask for that without a warning.',
-        skip_file_prefixes=LIBRARIES,
-    )

@@ -38,9 +38,9 @@ class Groups:
     The last `own` of them are the rows of one call.
     """
 
-    ensemble: int
-    rows: int
-    own: int
+    ensemble: int = 0
+    rows: int = 1
+    own: int = 1
 
     @property
     def kept(self) -> int:

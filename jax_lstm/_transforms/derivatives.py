@@ -1,44 +1,76 @@
-"""A layer's derivatives."""
+"""A layer's derivatives: the backward kernels for a gradient, and the scan for forward mode and higher orders."""
 
 import functools
 from collections.abc import Callable
-from typing import NoReturn
 
 import jax
+from jax.custom_derivatives import SymbolicZero, zero_from_primal
 from jaxtyping import Array, Float
 
+from jax_lstm._refusals import leave_kernels
 from jax_lstm._transforms import passes
 from jax_lstm._transforms.axes import Arrays
+from jax_lstm._transforms.bits import from_bits, to_bits
+from jax_lstm._transforms.fallback import scan_backward, scan_forward
 from jax_lstm._transforms.launch import Inputs, Launch, Outputs, Tape
+from jax_lstm._transforms.linear import linear_call
 
 type Residuals = tuple[Inputs, Float[Array, "_ _ output"], Tape]
 
-
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def differentiable(launch: Launch, inputs: Inputs) -> Outputs:
-    return _without_derivative(functools.partial(passes.forward, launch, save=False), inputs)[0]
-
-
-def _forward(launch: Launch, inputs: Inputs) -> tuple[Outputs, Residuals]:
-    outputs, tape = _without_derivative(functools.partial(passes.forward, launch, save=True), inputs)
-    return outputs, (inputs, outputs[1], tape)
-
-
-def _backward(launch: Launch, residuals: Residuals, cotangents: Outputs) -> tuple[Inputs]:
-    return (_without_derivative(lambda arguments: passes.backward(launch, *arguments), (*residuals, cotangents)),)
-
-
-differentiable.defvjp(_forward, _backward)
+_REVERSE_ONLY = "the kernels have first derivatives in reverse mode only, and this call needs"
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _without_derivative(function: Callable[[Arrays], Arrays], arguments: Arrays) -> Arrays:
-    return function(arguments)
+def differentiable(launch: Launch, inputs: Inputs) -> Outputs:
+    return passes.forward(launch, inputs, save=False)[0]
 
 
-@_without_derivative.defjvp
-def _refuse_derivative(*_: object) -> NoReturn:
-    raise NotImplementedError(
-        "The kernels have first derivatives in reverse mode only. "
-        'For forward mode or second derivatives, pass implementation="xla".'
-    )
+@functools.partial(differentiable.defjvp, symbolic_zeros=True)
+def _jvp(launch: Launch, primals: tuple[Inputs], tangents: tuple[Inputs]) -> tuple[Outputs, Outputs]:
+    """Reverse mode transposes the tangents' linear map, and only forward mode evaluates it."""
+    (inputs,), (leaves, tree) = primals, jax.tree.flatten(tangents[0])
+    moving = [index for index, tangent in enumerate(leaves) if not isinstance(tangent, SymbolicZero)]
+    outputs, tape = _forward(launch, inputs)
+
+    def apply(residuals: Residuals, tangents: list[Array]) -> Outputs:
+        leave_kernels(launch.portable, f"{_REVERSE_ONLY} forward-mode ones", TypeError)
+        given = dict(zip(moving, tangents, strict=True))
+        every = [given.get(index, zero) for index, zero in enumerate(jax.tree.leaves(zero_from_primal(residuals[0])))]
+        return jax.jvp(functools.partial(scan_forward, launch), (residuals[0],), (jax.tree.unflatten(tree, every),))[1]
+
+    def transpose(residuals: Residuals, cotangents: Outputs) -> list[Array]:
+        gradients = jax.tree.leaves(_backward(launch, residuals, cotangents))  # the masks, which have none, come last
+        return [gradients[index] for index in moving]
+
+    residuals = inputs, outputs[1], tape
+    return outputs, linear_call(apply, transpose, residuals, [leaves[index] for index in moving], like=outputs)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _forward(launch: Launch, inputs: Inputs) -> tuple[Outputs, Tape]:
+    outputs, tape = passes.forward(launch, inputs, save=True)
+    return outputs, tape._replace(saved=to_bits(tape.saved))
+
+
+@_forward.defjvp
+def _forward_jvp(launch: Launch, primals: tuple[Inputs], tangents: tuple[Inputs]) -> Arrays:
+    outputs, tape = _forward(launch, *primals)
+    return (outputs, tape), (_second(launch, scan_forward, *primals, *tangents), zero_from_primal(tape))
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _backward(launch: Launch, residuals: Residuals, cotangents: Outputs) -> Inputs:
+    inputs, y, tape = residuals
+    return passes.backward(launch, inputs, y, tape._replace(saved=from_bits(tape.saved)), cotangents)
+
+
+@_backward.defjvp
+def _backward_jvp(launch: Launch, primals: tuple[Residuals, Outputs], tangents: tuple[Residuals, Outputs]) -> Arrays:
+    """The scan starts from the inputs, so it accounts for the output's and the tape's dependence on them."""
+    read = [(residuals[0], cotangents) for residuals, cotangents in (primals, tangents)]
+    return _backward(launch, *primals), _second(launch, scan_backward, *read)
+
+
+def _second(launch: Launch, scan: Callable[[Launch, Arrays], Arrays], primals: Arrays, tangents: Arrays) -> Arrays:
+    leave_kernels(launch.portable, f"{_REVERSE_ONLY} second derivatives", NotImplementedError)
+    return jax.jvp(functools.partial(scan, launch), (primals,), (tangents,))[1]

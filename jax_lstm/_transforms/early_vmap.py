@@ -1,15 +1,16 @@
 """A rule for a `vmap` that comes before differentiation.
 
-`custom_vjp` maps its backward function and then adds up a shared argument's cotangents, which would take a
-weight gradient for every mapped call. `custom_vmap` around it cannot be differentiated in reverse.
+JAX would map the backward pass and then add up a shared argument's cotangents, which takes a weight gradient for
+every mapped call. `custom_vmap` around a custom derivative cannot be differentiated in reverse.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 from jax.extend.core import ClosedJaxpr, Primitive, jaxpr_as_fun
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import ad, batching, mlir, xla
 from jaxtyping import Array, PyTree
 
 from jax_lstm._transforms.axes import Arrays
@@ -17,7 +18,7 @@ from jax_lstm._transforms.axes import Arrays
 type Rule = Callable[[int, PyTree[bool], Arrays], Arrays]
 """From the mapped axis's size, which arrays have it and the arrays, to outputs. The axis is the first in both."""
 
-_call = Primitive("early_vmap")
+_call = Primitive("jax_lstm_layer")  # `jax.debug_nans` blames a NaN on this name
 _call.multiple_results = True
 
 
@@ -50,11 +51,11 @@ def _vmap(arrays: Sequence[Array], axes: Sequence[int | None], *, call: ClosedJa
         array if axis is None else jax.numpy.moveaxis(array, axis, 0) for array, axis in zip(arrays, axes, strict=True)
     ]
     mapped = [axis is not None for axis in axes]
-    outputs = rule(len(arrays[mapped.index(True)]), mapped, arrays)
+    outputs = rule(arrays[mapped.index(True)].shape[0], mapped, arrays)
     return outputs, [0] * len(outputs)
 
 
-_call.def_impl(_run)
+_call.def_impl(functools.partial(xla.apply_primitive, _call))
 _call.def_effectful_abstract_eval(lambda *_, call, rule: (call.out_avals, call.effects))
 mlir.register_lowering(_call, mlir.lower_fun(_run))
 ad.primitive_jvps[_call] = _jvp

@@ -1,5 +1,6 @@
-"""The scan in the kernels' place: for a pass that stalled, and for a device that is no GPU."""
+"""The scan in the kernels' place: for a pass that stalled, a device that is no GPU, and derivatives that they lack."""
 
+import functools
 from collections.abc import Callable
 
 import jax
@@ -9,13 +10,23 @@ from jaxtyping import Array
 from jax_lstm._scan import scan_layer
 from jax_lstm._transforms.axes import Arrays
 from jax_lstm._transforms.launch import Inputs, Launch, Outputs
+from jax_lstm._transforms.stall_warning import warn_of_stall
 from jax_lstm._weights import LayerWeights
 
 
 def scan_forward(launch: Launch, inputs: Inputs) -> Outputs:
-    x, weights, carry, lengths, resets = inputs
+    scan: Callable[[Inputs], Outputs] = functools.partial(_scan, launch)
+    for _ in range(launch.groups.rows - 1):
+        scan = jax.vmap(scan, (launch.input_axes,), launch.output_axes)
+    for _ in range(launch.groups.ensemble):
+        scan = jax.vmap(scan)
+    return scan(inputs)
+
+
+def _scan(launch: Launch, inputs: Inputs) -> Outputs:
+    x, (w, r, b, extra), carry, lengths, resets = inputs
     return scan_layer(
-        LayerWeights(*weights),
+        LayerWeights(w, r, b, b_hn=extra) if launch.config.cell == "gru" else LayerWeights(w, r, b, p=extra),
         launch.config,
         x,
         carry,
@@ -52,7 +63,7 @@ def unless_stalled[A, T](flags: list[Array | None], results: T, scan: Callable[[
 
     def redo(state: tuple[Array, T]) -> tuple[Array, T]:
         flag, inside = jax.lax.optimization_barrier((state[0], given))  # or XLA starts on them before the loop
-        return ~flag, flatten(scan(restore(inside, arguments)))
+        return ~warn_of_stall(flag), flatten(scan(restore(inside, arguments)))
 
     given = flatten(arguments)
     _, flat = jax.lax.while_loop(lambda state: state[0], redo, (jnp.stack(stalled).any(), flatten(results)))

@@ -7,7 +7,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int
 
 import pallas_kernels
-from jax_lstm._config import LSTMConfig
+from jax_lstm._config import Config
 from jax_lstm._transforms.axes import SUMMED, Groups, RowAxes
 from pallas_kernels import Weights
 
@@ -37,18 +37,19 @@ class Tape(NamedTuple):
 class Launch:
     """All that is static about a layer on the kernels.
 
-    A `portable` one takes the scan wherever the kernels cannot serve. Its batch is `batch_axes` adjacent axes.
+    A `portable` one takes the scan wherever the kernels cannot serve. `groups` counts the axes of its ensemble
+    and of its batch.
     """
 
-    config: LSTMConfig
+    config: Config
     options: pallas_kernels.Options
     out_dtype: DTypeLike
     portable: bool
-    batch_axes: int = 1
+    groups: Groups = dataclasses.field(default_factory=Groups)
 
     @property
-    def groups(self) -> Groups:
-        return Groups(0, self.batch_axes, self.batch_axes)
+    def unmapped(self) -> "Launch":
+        return dataclasses.replace(self, groups=Groups())
 
     @property
     def row_axis(self) -> int:

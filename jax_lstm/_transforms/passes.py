@@ -21,13 +21,14 @@ from jax_lstm._transforms.vmap import map_parts, mappable
 def forward(launch: Launch, inputs: Inputs, *, save: bool) -> tuple[Outputs, Tape]:
     """The final carry and the output, and a tape that is empty unless `save` is set."""
     axes = launch.input_axes, (launch.output_axes, launch.tape_axes)
-    return mappable(Pass(functools.partial(_forward, launch, save), *axes, launch.groups), inputs)
+    return mappable(Pass(functools.partial(_forward, launch.unmapped, save), *axes, launch.groups), inputs)
 
 
 def backward(launch: Launch, inputs: Inputs, y: Float[Array, "_ _ output"], tape: Tape, cotangents: Outputs) -> Inputs:
     """The inputs' cotangents, from those of the outputs."""
     axes = (launch.input_axes, launch.row_axis, launch.tape_axes, launch.output_axes), launch.gradient_axes
-    return mappable(Pass(functools.partial(_backward, launch), *axes, launch.groups), (inputs, y, tape, cotangents))
+    run = Pass(functools.partial(_backward, launch.unmapped), *axes, launch.groups)
+    return mappable(run, (inputs, y, tape, cotangents))
 
 
 def _forward_kernels(launch: Launch, save: bool, inputs: Inputs) -> pallas_kernels.Forward:

@@ -1,13 +1,15 @@
 """Where a traced call will run is known only when it is lowered."""
 
+import functools
 from collections.abc import Callable
 from typing import NoReturn
 
 import jax
 from jax.extend.core import Primitive
-from jax.interpreters import mlir
+from jax.interpreters import mlir, xla
 from jaxtyping import Array, Shaped
 
+from jax_lstm._refusals import cannot_run
 from jax_lstm._transforms.launch import Launch
 
 
@@ -22,13 +24,11 @@ def on_gpu(array: Shaped[Array, "*shape"]) -> Shaped[Array, "*shape"]:
 
 
 def _refuse(*_: object) -> NoReturn:
-    raise ValueError(
-        'implementation="mosaic" cannot run this call: it is compiled for a device that is no NVIDIA GPU. '
-        'Pass implementation="xla" or None.'
-    )
+    raise cannot_run("it is compiled for a device that is no NVIDIA GPU")
 
 
 _on_gpu = Primitive("on_gpu")
+_on_gpu.def_impl(functools.partial(xla.apply_primitive, _on_gpu))
 _on_gpu.def_abstract_eval(lambda array: array)
 mlir.register_lowering(_on_gpu, _refuse)
 mlir.register_lowering(_on_gpu, lambda _, array: [array], platform="cuda")

@@ -15,13 +15,12 @@ from jax_lstm._transforms.axes import SUMMED, Arrays, Groups, Pass, RowAxes, map
 from jax_lstm._transforms.mesh_types import unhidden, vary_like, without_varying_types
 
 
-def align(row_axes: RowAxes, rows: int, arrays: Arrays) -> Arrays:
-    """Give `arrays` the sharding types that the kernels work in: split by rows alone, and all varying alike.
+def align(row_axes: RowAxes, groups: Groups, arrays: Arrays) -> Arrays:
+    """Give `arrays` the sharding types that the kernels work in: split by independent axes, and varying alike.
 
     Done before the custom derivative, this leaves it to JAX to bring each cotangent back to its argument's type.
     """
     if (mesh := _explicit_mesh(arrays)) is not None:
-        groups = Groups(0, rows, rows)
         mesh_axes = _mesh_axes(groups, row_axes, jax.tree.map(jax.typeof, arrays))
         arrays = jax.reshard(arrays, _shardings(mesh, _specs(groups, row_axes, arrays, mesh_axes)))
     return vary_like(arrays, arrays)

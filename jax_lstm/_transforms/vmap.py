@@ -15,28 +15,53 @@ from jax_lstm._transforms.sharding import sharded
 
 def mappable(run: Pass, inputs: Arrays) -> Arrays:
     """Calls the pass in a way that `vmap` and JAX's sharding see through."""
+
+    def with_groups(groups: Groups, inputs: Arrays) -> Arrays:
+        return mappable(dataclasses.replace(run, groups=groups), inputs)
+
+    def rule(size: int, in_batched: list[PyTree[bool]], inputs: Arrays) -> tuple[Arrays, PyTree[bool]]:
+        outputs = fold(with_groups, run.groups, run.in_axes, run.out_axes, size, in_batched[0], inputs)
+        return outputs, jax.tree.map(lambda _: True, outputs)
+
     function = custom_vmap(sharded(run))
-    function.def_vmap(functools.partial(_rule, run))
-    return function(inputs)
+    function.def_vmap(rule)
+    with jax.disable_jit(False):  # a kernel's loops cannot run in Python
+        return function(inputs)
 
 
 def fold(
-    function: Callable[[Arrays], Arrays],
+    function: Callable[[Groups, Arrays], Arrays],
+    groups: Groups,
     in_axes: RowAxes,
     out_axes: RowAxes,
     size: int,
     mapped: PyTree[bool],
     inputs: Arrays,
 ) -> Arrays:
-    """Maps `function` over the `mapped` inputs' first axis, which it takes at `in_axes` and gives at `out_axes`."""
+    """Maps `function(groups, inputs)` over the `mapped` inputs' first axis, by adding that axis to a group."""
 
-    def add_axis(axis: int | None, array: Shaped[Array, "..."], has_axis: bool) -> Shaped[Array, "..."]:
-        return (
-            array if axis is None else jnp.moveaxis(array if has_axis else jax.lax.broadcast(array, (size,)), 0, axis)
-        )
+    def pick(element: Callable[[Array], Array]) -> Arrays:
+        return jax.tree.map(lambda array, has_axis: element(array) if has_axis else array, inputs, mapped)
 
-    outputs = function(map_with_axis(add_axis, in_axes, inputs, mapped))
-    return map_with_axis(lambda axis, array: jnp.moveaxis(array, axis, 0), out_axes, outputs)
+    if jax.export.is_symbolic_dim(size):  # no launch can be planned for it
+        return jax.lax.map(lambda index: function(groups, pick(lambda array: array[index])), jnp.arange(size))
+    if size == 0:
+        shapes = jax.eval_shape(functools.partial(function, groups), pick(lambda array: array.sum(0, array.dtype)))
+        return jax.tree.map(lambda like: jnp.zeros((0, *like.shape), like.dtype), shapes)
+
+    of_weights = any(jax.tree.leaves(map_with_axis(lambda axis, has: has and axis is None, in_axes, mapped)))
+
+    def place(row_axis: int) -> int:
+        return 0 if of_weights else groups.ensemble + max(row_axis, 0)
+
+    def add_axis(row_axis: int | None, array: Shaped[Array, "..."], has_axis: bool) -> Shaped[Array, "..."]:
+        if row_axis is None and not of_weights:
+            return array
+        return jnp.moveaxis(array if has_axis else jax.lax.broadcast(array, (size,)), 0, place(row_axis or 0))
+
+    wider = Groups(groups.ensemble + of_weights, groups.rows + (not of_weights), groups.own)
+    outputs = function(wider, map_with_axis(add_axis, in_axes, inputs, mapped))
+    return map_with_axis(lambda row_axis, array: jnp.moveaxis(array, place(row_axis), 0), out_axes, outputs)
 
 
 def map_parts(
@@ -52,24 +77,3 @@ def map_parts(
 
     mapped = jax.vmap(function, (in_axes,))
     return lambda inputs: map_with_axis(join, out_axes, mapped(map_with_axis(split, in_axes, inputs)))
-
-
-def _rule(run: Pass, size: int, in_batched: list[PyTree[bool]], inputs: Arrays) -> tuple[Arrays, PyTree[bool]]:
-    (mapped,) = in_batched
-    if size == 0:
-        one = jax.tree.map(lambda array, has: array.sum(0, array.dtype) if has else array, inputs, mapped)
-        shapes = jax.eval_shape(functools.partial(mappable, run), one)
-        empty = jax.tree.map(lambda like: jnp.zeros((0, *like.shape), like.dtype), shapes)
-        return empty, jax.tree.map(lambda _: True, empty)
-
-    ensemble, rows, own = dataclasses.astuple(run.groups)
-    of_weights = any(jax.tree.leaves(map_with_axis(lambda axis, has: has and axis is None, run.in_axes, mapped)))
-
-    def place(row_axis: int | None) -> int | None:
-        return 0 if of_weights else None if row_axis is None else ensemble + max(row_axis, 0)
-
-    groups = Groups(ensemble + 1, rows, own) if of_weights else Groups(ensemble, rows + 1, own)
-    in_axes, out_axes = jax.tree.map(place, (run.in_axes, run.out_axes), is_leaf=lambda axis: axis is None)
-    wider = functools.partial(mappable, dataclasses.replace(run, groups=groups))
-    outputs = fold(wider, in_axes, out_axes, size, mapped, inputs)
-    return outputs, jax.tree.map(lambda _: True, outputs)

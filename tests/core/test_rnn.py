@@ -229,7 +229,7 @@ def test_other_cells_are_left_to_flax(cpu, monkeypatch, library, make_cell, opti
         ours("mosaic")(params, x)
 
     monkeypatch.setattr(jax, "local_devices", lambda **_: [types.SimpleNamespace(platform="gpu")])
-    _dispatch._warn_once.cache_clear()
+    _dispatch.warn_once.cache_clear()
     with pytest.warns(UserWarning, match=reason) as caught:
         for _ in range(2):
             jax.eval_shape(ours(None), params, x)

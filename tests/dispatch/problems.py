@@ -8,7 +8,15 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
 import jax_lstm
+from jax_lstm._activations import STANDARD_ACTIVATIONS, Activation
 from reference import random_array, random_carry, random_weights, reference_gradients, reference_lstm
+
+HARD = (Activation("hardsigmoid"), Activation("tanh"), Activation("softsign"))
+# Options of `problem` for each cell on the kernels but the standard one.
+CELLS = {
+    "gru": {"cell": "gru"},
+    "onnx": {"peepholes": True, "clip": 3.0, "input_forget": True, "activations": (HARD, STANDARD_ACTIVATIONS)},
+}
 
 
 class Problem(NamedTuple):
@@ -25,7 +33,7 @@ def problem(seed=0, *, batch=4, steps=5, hidden=3, time_major=False, extras=("ca
     rng = np.random.default_rng(seed)
     weights = random_weights(2, hidden, seed=seed, **{"direction": "bidirectional"} | config)
     x = random_array(batch, steps, 2, seed=seed + 1)
-    dy = random_array(batch, steps, weights.config.directions * hidden, seed=seed + 2)
+    dy = random_array(batch, steps, weights.config.output_size, seed=seed + 2)
     lengths = rng.permutation([steps, 0, *rng.integers(1, steps, batch - 2)]).astype(np.int32)
     resets = rng.random((batch, steps)) < 0.3
     if "lengths" in extras:
@@ -43,7 +51,8 @@ def problem(seed=0, *, batch=4, steps=5, hidden=3, time_major=False, extras=("ca
 
 
 def outputs(p, *, implementation="mosaic", **options):
-    return jax_lstm.lstm(p.weights, p.x, p.carry, p.lengths, p.resets, implementation=implementation, **options)
+    run = getattr(jax_lstm, p.weights.config.cell)
+    return run(p.weights, p.x, p.carry, p.lengths, p.resets, implementation=implementation, **options)
 
 
 def with_gradients(function, p):

@@ -1,11 +1,11 @@
 """Which path a call takes on each kind of machine, with made-up GPUs."""
 
-import types
 import warnings
 
 import jax
 import numpy as np
 import pytest
+from machines import AMPERE, CPU, HOPPER, TURING, UNKNOWN, made_up_machine  # noqa: F401
 from problems import answer, outputs, problem, solve
 from stand_in import stand_in  # noqa: F401
 
@@ -14,33 +14,20 @@ from jax_lstm import _dispatch
 from jax_lstm._activations import STANDARD_ACTIVATIONS, Activation
 from reference import random_array, random_weights, relative_error
 
-HOPPER = types.SimpleNamespace(platform="gpu", device_kind="NVIDIA H100", compute_capability="9.0", core_count=114)
-AMPERE = types.SimpleNamespace(platform="gpu", device_kind="NVIDIA A100", compute_capability="8.0", core_count=108)
-TURING = types.SimpleNamespace(platform="gpu", device_kind="Tesla T4", compute_capability="7.5", core_count=40)
-UNKNOWN = types.SimpleNamespace(platform="gpu", device_kind="NVIDIA X", compute_capability="13.0", core_count=148)
-CPU = types.SimpleNamespace(platform="cpu", device_kind="cpu")
 X = jax.ShapeDtypeStruct((2, 9, 5), np.float32)
 
 pytestmark = pytest.mark.filterwarnings("error:jax_lstm runs")
 
 
-@pytest.fixture
-def machine(monkeypatch):
-    """Sets the devices that a traced call believes it may run on. It still runs on the CPU."""
-    _dispatch._warn_once.cache_clear()
-    with jax.default_device(jax.local_devices(backend="cpu")[0]):
-        yield lambda *devices: monkeypatch.setattr(jax, "local_devices", lambda **_: list(devices))
-    _dispatch._warn_once.cache_clear()
-
-
 def trace(weights, x=X, **options):
-    return jax.jit(lambda weights, x: jax_lstm.lstm(weights, x, **options)).trace(weights, x)
+    run = getattr(jax_lstm, weights.config.cell)
+    return jax.jit(lambda weights, x: run(weights, x, **options)).trace(weights, x)
 
 
 REFUSED = [
-    (HOPPER, {"peepholes": True}, "has peepholes"),
-    (HOPPER, {"clip": 3.0, "input_forget": True}, "has clip and input_forget"),
-    (HOPPER, {"activations": ((Activation("relu"),) * 3,)}, "has other activations"),
+    (HOPPER, {"cell": "gru", "reset_after": False}, "reset_after=False"),
+    (HOPPER, {"cell": "gru", "activations": ((Activation("sigmoid"), Activation("relu")),)}, "unbounded"),
+    (HOPPER, {"activations": ((Activation("relu"),) * 3,)}, "unbounded"),
     (HOPPER, {"hidden_size": 2048}, "2048"),
     (TURING, {}, "Tesla T4 has 7.5"),
     (UNKNOWN, {}, "NVIDIA X has 13.0"),
@@ -89,7 +76,7 @@ def test_the_warning_comes_once_and_points_at_the_caller(machine):
 
 def test_a_machine_without_a_gpu_neither_warns_nor_traces_the_kernels(kernels, machine):
     machine(CPU)
-    trace(random_weights(peepholes=True))
+    trace(random_weights(cell="gru", reset_after=False))
     trace(random_weights())
     assert kernels.traced == []
     assert "not run on a GPU" in jax_lstm.explain(random_weights(), X)

@@ -1,12 +1,19 @@
 """The real kernels under JAX's transformations."""
 
 import functools
+import re
+import warnings
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 import pytest
 from jax.sharding import AxisType
-from problems import answer, outputs, place, problem, row_specs, share, solve, stack, with_gradients
+from problems import CELLS, answer, outputs, place, problem, row_specs, share, solve, stack, with_gradients
 
+from jax_lstm._refusals import warn_once
+from jax_lstm._transforms import stall_warning
+from jax_lstm._transforms.fallback import unless_stalled
 from reference import relative_error
 
 pytestmark = pytest.mark.gpu
@@ -42,3 +49,60 @@ def test_a_call_follows_its_data():
     assert "mosaic_gpu" in compiled.as_text()
     assert relative_error(compiled(p), answer(p)) < TF32
     assert relative_error(function(jax.device_put(p, jax.devices("cpu")[0])), answer(p)) < 1e-5
+
+
+def test_debug_nans_ignores_what_freed_memory_held_and_finds_a_real_nan():
+    p = sized(hidden=50, batch=16, extras=("lengths",))
+    p = p._replace(x=np.nan_to_num(p.x))
+    solve(p)
+    jax.block_until_ready([jnp.full(2**n, -1, jnp.int32) for n in range(8, 20) for _ in range(8)])
+    with jax.debug_nans(True):
+        assert relative_error(solve(p), answer(p)) < TF32
+        with pytest.raises(FloatingPointError):
+            jax.jit(outputs)(p._replace(x=p.x * np.nan))
+
+
+def test_disable_jit():
+    p = sized()
+    with jax.disable_jit():
+        assert relative_error(solve(p), answer(p)) < TF32
+
+
+def test_second_derivatives_take_the_scan():
+    p = sized(extras=())
+
+    def penalty(implementation):
+        gradient = jax.grad(lambda x: jnp.sum(outputs(p._replace(x=x), implementation=implementation)[1] ** 2))
+        return jax.jit(jax.grad(lambda x: jnp.sum(gradient(x) ** 2)))(p.x)
+
+    warn_once.cache_clear()
+    with pytest.warns(UserWarning, match="second derivatives"):
+        assert relative_error(penalty(None), penalty("xla")) < 2 * TF32
+
+
+def test_an_exported_call_runs():
+    p = sized()
+    exported = jax.export.export(jax.jit(lambda x: outputs(p._replace(x=x))))(p.x)
+    assert "mosaic_gpu" in exported.mlir_module()
+    assert relative_error(jax.export.deserialize(exported.serialize()).call(p.x), answer(p)[0]) < TF32
+
+
+@pytest.mark.parametrize("stalled", [False, True])
+def test_the_fallback_warns_from_the_gpu(stalled):
+    stall_warning._warn.cache_clear()
+    run = jax.jit(lambda flag, x: unless_stalled([flag], x, jnp.negative, x))
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        assert [float(run(stalled, 1.0)) for _ in range(2)] == [-1.0 if stalled else 1.0] * 2
+    assert ["gave up waiting" in str(warning.message) for warning in caught] == [True] * stalled
+
+
+def test_the_tapes_casts_cost_no_copy():
+    compiled = jax.jit(solve).lower(sized()).compile().as_text()
+    assert not re.search(r"= u(16|32)\[\d+,\d+,\d+.* bitcast-convert\(", compiled)
+
+
+@pytest.mark.parametrize(("precision", "tolerance"), [(None, TF32), ("highest", 1e-5)])
+@pytest.mark.parametrize("cell", [*CELLS.values(), {"proj_size": 24}], ids=[*CELLS, "projected"])
+def test_the_other_cells(cell, precision, tolerance):
+    p = sized(num_layers=2, **cell)
+    assert relative_error(jax.jit(functools.partial(solve, precision=precision))(p), answer(p)) < tolerance

@@ -4,14 +4,16 @@ import functools
 import re
 
 import jax
+import numpy as np
 import pytest
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 from problems import Problem, answer, mesh_of, outputs, place, problem, row_specs, share, solve, stack, with_gradients
 from stand_in import stand_in  # noqa: F401
 
-from reference import relative_error
+from reference import reference_lstm, relative_error
 
 CLOSE = 1e-5
+pytestmark = pytest.mark.filterwarnings("ignore:A jax_lstm kernel gave up")
 both_axis_types = pytest.mark.parametrize("axis_type", [AxisType.Explicit, AxisType.Auto], ids=["explicit", "auto"])
 
 
@@ -97,3 +99,13 @@ def test_a_batch_that_does_not_divide(kernels):
     p, sharding = problem(batch=5), NamedSharding(mesh_of(AxisType.Auto), PartitionSpec("data"))
     result, _ = run(lambda p: outputs(p._replace(x=jax.lax.with_sharding_constraint(p.x, sharding))), p)
     assert relative_error(result, answer(p)[0]) < CLOSE
+
+
+@pytest.mark.slow
+@both_axis_types
+def test_a_mask_under_vmap_over_a_sharded_batch(kernels, axis_type):
+    p, masks = problem(), np.random.default_rng(0).random((2, 4, 5)) < 0.7
+    sharded = place((p, masks), mesh_of(axis_type), (row_specs(), PartitionSpec(None, "data")))
+    result, _ = run(lambda pair: jax.vmap(lambda mask: outputs(pair[0], mask=mask))(pair[1]), sharded)
+    assert relative_error(result, stack([reference_lstm(*p[:5], mask=mask) for mask in masks])) < CLOSE
+    assert kernels.traced[-1] == ("forward", 1, 4)

@@ -13,6 +13,7 @@ from stand_in import stand_in  # noqa: F401
 from reference import relative_error
 
 CLOSE = 1e-5
+pytestmark = pytest.mark.filterwarnings("ignore:A jax_lstm kernel gave up")
 
 
 @pytest.mark.parametrize(
@@ -154,20 +155,3 @@ def test_chunks_inside_a_scan_equal_one_long_call(kernels):
         return carry, y.reshape(12, 4, -1)
 
     assert relative_error(jax.jit(functools.partial(with_gradients, in_chunks))(p), answer(p, True)) < CLOSE
-
-
-def loss(p):
-    return lambda x: jnp.sum(outputs(p._replace(x=x))[1] ** 2)
-
-
-def test_the_kernels_refuse_forward_mode(kernels):
-    p = problem(extras=())
-    with pytest.raises(TypeError, match="forward-mode"):
-        jax.jvp(loss(p), (p.x,), (p.x,))
-
-
-@pytest.mark.parametrize("outer", [jax.jacfwd, jax.jacrev])
-def test_the_kernels_refuse_second_derivatives(kernels, outer):
-    p = problem(extras=())
-    with pytest.raises(NotImplementedError, match='second derivatives, pass implementation="xla"'):
-        jax.eval_shape(outer(jax.grad(loss(p))), p.x)

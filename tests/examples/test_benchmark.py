@@ -37,15 +37,15 @@ def test_the_peers_that_have_the_cell_agree_and_are_timed(tmp_path, capsys, shap
 
 
 def test_variants_and_a_narrow_dtype(tmp_path):
-    options = "--passes forward --peers jax-lstm-nnx --dtype bfloat16 --lengths --resets 0.3 --onnx-cell"
+    options = "--passes forward --peers jax-lstm-nnx --dtype bfloat16 --lengths --resets 0.3 --mask --onnx-cell"
     status, results = run(tmp_path, f"1,3,8,5,2 {options}")
     assert status == 0
-    assert list(results) == ["jax-lstm-nnx", *(f"jax-lstm+{x}" for x in ("lengths", "resets", "onnx-cell"))]
+    assert list(results) == ["jax-lstm-nnx", *(f"jax-lstm+{x}" for x in ("lengths", "resets", "mask", "onnx-cell"))]
 
 
 @pytest.mark.slow
 def test_calls_compiled_in_other_processes(tmp_path):
-    status, results = run(tmp_path, "1,3,8,5,2 --peers jax-lstm jax-lstm-xla jax-lstm-linen --processes 2")
+    status, results = run(tmp_path, "gru:1,3,8,5,2 --peers jax-lstm jax-lstm-drop-in jax-lstm-linen --processes 2")
     assert status == 0
     assert [result["ms"] > 0 for result in results.values()] == [True] * 3
 

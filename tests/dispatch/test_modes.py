@@ -1,0 +1,79 @@
+"""JAX's debugging modes, and the warning of a stall."""
+
+import functools
+import warnings
+
+import jax
+import numpy as np
+import pytest
+from jax.experimental import serialize_executable
+from problems import answer, outputs, problem, solve
+from stand_in import forget_layers, stand_in  # noqa: F401
+
+from jax_lstm._transforms import stall_warning
+from reference import relative_error
+
+CLOSE = 1e-5
+
+
+def clean(**options):
+    """A padded problem with no NaN of its own."""
+    p = problem(direction="forward", extras=("lengths",), **options)
+    return p._replace(x=np.nan_to_num(p.x))
+
+
+def test_debug_nans_passes_over_the_tapes_padding(kernels):
+    p = clean()
+    with jax.debug_nans(True):
+        assert relative_error(solve(p), answer(p)) < CLOSE
+
+
+@pytest.mark.parametrize("spoiled", ["x", "cotangents"])
+@pytest.mark.parametrize(
+    "function", [solve, pytest.param(jax.jit(solve), marks=pytest.mark.slow)], ids=["eager", "jit"]
+)
+def test_debug_nans_finds_a_real_one(kernels, function, spoiled):
+    p = clean()
+    p = p._replace(**{spoiled: jax.tree.map(lambda array: array * np.nan, getattr(p, spoiled))})
+    with jax.debug_nans(True), pytest.raises(FloatingPointError):
+        function(p)
+
+
+def test_xla_cancels_the_tapes_casts(kernels):
+    assert "bitcast-convert" not in jax.jit(solve).lower(clean(time_major=False)).compile().as_text()
+
+
+def test_disable_jit(kernels):
+    p = clean()
+    with jax.disable_jit():
+        assert relative_error(solve(p), answer(p)) < CLOSE
+    assert ("backward", 1, 4) in kernels.traced
+
+
+@pytest.mark.slow
+def test_the_real_kernels_are_lowered_under_disable_jit():
+    forget_layers()
+    with jax.disable_jit():
+        jaxpr = jax.make_jaxpr(solve)(p := clean())
+    run = jax.jit(functools.partial(jax.core.eval_jaxpr, jaxpr.jaxpr, jaxpr.consts))
+    assert "mosaic_gpu" in run.trace(*jax.tree.leaves(p)).lower(lowering_platforms=("cuda",)).as_text()
+
+
+@pytest.mark.parametrize(("kernels", "expected"), [((), 0), (("forward",), 1)], indirect=["kernels"])
+def test_a_stall_warns_once_and_the_program_stays_plain(kernels, expected):
+    stall_warning._warn.cache_clear()
+    p = clean()
+    lowered = jax.jit(lambda p: outputs(p)).lower(p)
+    assert "callback" not in lowered.as_text()
+    serialized = serialize_executable.serialize(lowered.compile())
+    loaded = serialize_executable.deserialize_and_load(*serialized, "cpu", jax.devices("cpu")[:1])
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        assert all(relative_error(loaded(p), answer(p)[0]) < CLOSE for _ in range(2))
+    assert ["gave up waiting" in str(warning.message) for warning in caught] == [True] * expected
+
+
+def test_a_stall_is_still_reported_where_warnings_are_errors(capsys):
+    stall_warning._warn.cache_clear()
+    with warnings.catch_warnings(action="error"):
+        assert stall_warning.warn_of_stall(np.True_)
+    assert "gave up waiting" in capsys.readouterr().err
