@@ -5,9 +5,11 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 import numpy as np
-from schedules import DEVICE, name
+from interpreter import interpret
+from schedules import CELLS, DEVICE, name
 
 import pallas_kernels
+from jax_lstm._cells.kernels import kernel_cell
 from pallas_kernels.geometry import RegisterGeometry
 from reference import random_array, random_carry, random_weights, reference_gradients, reference_lstm, relative_error
 
@@ -16,7 +18,8 @@ from reference import random_array, random_carry, random_weights, reference_grad
 class Case:
     """`masked` adds unsorted lengths with NaN in the padding, resets and an initial carry.
 
-    Each of an ensemble's `members` has a problem of its own, and each of a batch's `parts` its own weight gradients.
+    Each member of an `ensemble` has a problem of its own, and each of a batch's `parts` its own weight gradients.
+    `cell` names one of `CELLS`, and `config` adds to its keywords.
     """
 
     geometry: pallas_kernels.Geometry
@@ -28,12 +31,14 @@ class Case:
     masked: bool = True
     time_major: bool = False
     dtype: type = jnp.float32
-    members: int = 1
+    ensemble: int = 1
     parts: int = 1
     device: pallas_kernels.Device = DEVICE
+    cell: str = "lstm"
+    config: dict = dataclasses.field(default_factory=dict, hash=False)
 
     def __str__(self):
-        return f"{name(self.geometry)}-h{self.hidden}b{self.batch}t{self.steps}"
+        return f"{self.cell}-{name(self.geometry)}-h{self.hidden}b{self.batch}t{self.steps}"
 
     @property
     def highest(self):
@@ -41,10 +46,13 @@ class Case:
 
     def problem(self):
         """For each member: the weights, the input, the masks as keywords of the reference, and cotangents."""
-        return [self._member(10 * member) for member in range(self.members)]
+        return [self._member(10 * member) for member in range(self.ensemble)]
 
     def _member(self, seed):
-        weights = random_weights(self.width, self.hidden, direction=self.direction, scale=2.0, seed=seed)
+        config = CELLS[self.cell] | self.config
+        if len(config.get("activations", ())) == 1 and self.direction == "bidirectional":
+            config["activations"] = 2 * config["activations"]
+        weights = random_weights(self.width, self.hidden, direction=self.direction, scale=2.0, seed=seed, **config)
         x = random_array(self.batch, self.steps, self.width, seed=seed + 1)
         x *= np.sqrt(self.hidden / self.width, dtype=np.float32) / 2
         dy = random_array(self.batch, self.steps, weights.config.directions * self.hidden, seed=seed + 3)
@@ -65,54 +73,72 @@ class Case:
     def _laid_out(self, array):
         return array.swapaxes(0, 1) if self.time_major else array
 
+    def infer(self, *members):
+        """The results of the forward kernel that saves nothing."""
+        arguments, _, static = self._arguments(members)
+        return (pallas_kernels.forward(*arguments, out_dtype=self.dtype, save=False, **static),)
+
     def run(self, *members):
-        """The results of both kernels."""
-        reverse = members[0][0].config.reverse
-        options = pallas_kernels.Options(reverse, self.time_major, self.highest, self.device)
-        (layer,), x, masks, (dcarry, dy) = jax.tree.map(
-            lambda *arrays: jnp.stack(arrays), *((weights.layers, *rest) for weights, *rest in members)
-        )
-        carry, *masks = (masks[name] for name in ("initial_carry", "seq_lengths", "resets"))
-        static = {"options": options, "geometry": self.geometry}
-        weights = pallas_kernels.Weights(layer.w, layer.r, layer.b)
-        out = pallas_kernels.forward(weights, x, carry, *masks, out_dtype=self.dtype, save=True, **static)
+        """The results of the forward and the backward kernel."""
+        arguments, cotangents, static = self._arguments(members)
+        out = pallas_kernels.forward(*arguments, out_dtype=self.dtype, save=True, **static)
         if isinstance(self.geometry, RegisterGeometry):
             static["geometry"] = dataclasses.replace(self.geometry, thread_sequences=2)
-        back = pallas_kernels.backward(
-            weights, x, carry, *masks, out.y, out.saved, dy, dcarry, parts=self.parts, **static
-        )
+        back = pallas_kernels.backward(*arguments, out.y, out.saved, *cotangents, parts=self.parts, **static)
         return out._replace(saved=None), back
 
+    def _arguments(self, members):
+        config = members[0][0].config
+        options = pallas_kernels.Options(
+            config.reverse, self.time_major, self.highest, self.device, kernel_cell(config)
+        )
+        weights, x, masks, (dcarry, dy) = _stack([(_for_kernels(weights), *rest) for weights, *rest in members], jnp)
+        carry, dcarry = (tuple(jax.tree.leaves(each)) or None for each in (masks["initial_carry"], dcarry))
+        arguments = weights, x, carry, masks["seq_lengths"], masks["resets"]
+        return arguments, (dy, dcarry), {"options": options, "geometry": self.geometry}
+
     def errors(self, problem, results):
-        """Relative errors by name, of the worst member."""
+        """Relative errors by name, of the worst member. The `results` are those of `infer` or of `run`."""
         results = jax.device_get(results)
         assert not any(np.any(result.stalled) for result in results)
         errors = [self._errors(*member, *_pick(results, n)) for n, member in enumerate(problem)]
         return jax.tree.map(lambda *each: float(np.max(each)), *errors)
 
-    def _errors(self, weights, x, masks, cotangents, out, back):
+    def _errors(self, weights, x, masks, cotangents, out, back=None):
         carry, y = reference_lstm(weights, x, time_major=self.time_major, **masks)
+        errors = {"y": relative_error(out.y, y), "carry": relative_error(out.carry, carry)}
+        if back is None:
+            return errors
         x = np.nan_to_num(x.astype(np.float64))
         parts = [
             reference_gradients(weights, x, self._of_part(cotangents, part), time_major=self.time_major, **masks)
             for part in range(self.parts)
         ]
-        dweights, dx, dcarry = jax.tree.map(lambda *each: np.stack(each), *((w.layers[0], *rest) for w, *rest in parts))
-        gradients = back.weights
-        return {
-            "y": relative_error(out.y, y),
-            "carry": relative_error(out.carry, carry),
-            "dx": relative_error(back.x, dx.sum(axis=0)),
-            "dw": relative_error(gradients.w, dweights.w),
-            "dr": relative_error(gradients.r, dweights.r),
-            "db": relative_error(gradients.b, dweights.b),
-            "dcarry": relative_error(back.carry, [each.sum(axis=0) for each in dcarry]),
-        }
+        dweights, dx, dcarry = _stack([(_for_kernels(dweights), *rest) for dweights, *rest in parts], np)
+        pairs = {f"d{name}": (getattr(back.weights, name), value) for name, value in dweights._asdict().items()}
+        pairs |= {"dx": (back.x, dx.sum(axis=0)), "dcarry": (back.carry, jax.tree.map(sum, dcarry))}
+        return errors | {name: relative_error(*pair) for name, pair in pairs.items() if pair[1] is not None}
 
     def _of_part(self, cotangents, part):
         """Zeros for the sequences of the other parts."""
         (dcarry, dy), own = cotangents, np.arange(self.batch) // (self.batch // self.parts) == part
-        return [each * own[:, None] for each in dcarry], dy * self._laid_out(own[:, None, None])
+        return jax.tree.map(lambda each: each * own[:, None], dcarry), dy * self._laid_out(own[:, None, None])
+
+
+def check(case, problem=None, *, resident=None, backward=True):
+    """Interprets a case, on its own problem or on another."""
+    problem = problem or case.problem()
+    errors = case.errors(problem, interpret(case.run if backward else case.infer, *problem, resident=resident))
+    assert all(error < (1e-6 if case.highest else 1e-3) for error in errors.values()), errors
+
+
+def _for_kernels(weights):
+    (layer,) = weights.layers
+    return pallas_kernels.Weights(layer.w, layer.r, layer.b, layer.b_hn if layer.p is None else layer.p)
+
+
+def _stack(trees, xp):
+    return jax.tree.map(lambda *arrays: xp.stack(arrays), *trees)
 
 
 def _pick(tree, index):

@@ -1,36 +1,66 @@
 """The geometries that the plan picks, so that the tests follow it when it changes."""
 
+import collections
 import dataclasses
 import functools
 import itertools
 
 import pallas_kernels
+from jax_lstm import Activation
+from jax_lstm._cells.kernels import kernel_cell
+from reference import random_weights
 
 DEVICE = pallas_kernels.Device()
+DEVICES = {"H100": DEVICE}
 TASKS = "forward", "saving", "backward"
+# Keywords of `random_weights`, with the activations of one direction. Random gates do not reach the kinks of
+# "onnx", where the least rounding would change a gradient.
+CELLS = {
+    "lstm": {},
+    "gru": {"cell": "gru"},
+    "onnx": {
+        "peepholes": True,
+        "clip": 8.0,
+        "activations": [(Activation("hardsigmoid", alpha=0.08), Activation("tanh"), Activation("tanh"))],
+    },
+}
 
 
-def options(highest=False, device=DEVICE):
-    return pallas_kernels.Options((False,), False, highest, device)
+def options(highest=False, device=DEVICE, cell="lstm"):
+    return pallas_kernels.Options((False,), False, highest, device, kernel_cell(random_weights(**CELLS[cell]).config))
 
 
 @functools.cache
-def planned():
-    """Every geometry that some shape gets."""
+def planned(device=DEVICE, cell="lstm"):
+    """For each task, every geometry that some shape gets."""
     batches = [2**power * factor // 2 for power in range(1, 15) for factor in (2, 3)]
-    shapes = itertools.product(range(16, 1025, 16), batches, (False, True), TASKS)
-    return {pallas_kernels.plan(hidden, batch, 1, options(highest), task) for hidden, batch, highest, task in shapes}
+    geometries = {task: set() for task in TASKS}
+    for each in (options(highest, device, cell) for highest in (False, True)):
+        sizes = itertools.takewhile(lambda size, each=each: not pallas_kernels.refusal(size, each), range(32, 4097, 32))
+        for hidden, batch, task in itertools.product(sizes, batches, TASKS):
+            geometries[task].add(pallas_kernels.plan(hidden, batch, 1, each, task))
+    return geometries
 
 
-def schedules(pick):
+def schedules(pick, device=DEVICE, cell="lstm", tasks=TASKS):
     """One of each family of planned geometries that differ only in size: `min` or `max` picks it."""
+    families = collections.defaultdict(list)
+    for geometry in set.union(*(planned(device, cell)[task] for task in tasks)):
+        families[family(geometry)].append(geometry)
+    return [pick(families[each], key=size) for each in sorted(families)]
 
-    def family(geometry):
-        return str([value for name, value in dataclasses.asdict(geometry).items() if name not in ("blocks", "warps")])
 
-    families = itertools.groupby(sorted(planned(), key=family), family)
-    return [pick(members, key=lambda each: (each.blocks, each.sequences)) for _, members in families]
+def family(geometry):
+    return str([value for name, value in dataclasses.asdict(geometry).items() if name not in ("blocks", "warps")])
+
+
+def size(geometry):
+    return geometry.hidden, geometry.sequences
+
+
+def kind(geometry):
+    return getattr(geometry, "kind", "bulk")
 
 
 def name(geometry):
-    return "-".join(map(str, ({"kind": "bulk"} | dataclasses.asdict(geometry)).values()))
+    return "-".join(map(str, ({"kind": kind(geometry)} | dataclasses.asdict(geometry)).values()))

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 from interpreter import interpret
-from layers import Case
+from layers import Case, check
 from schedules import DEVICE, name
 
 from pallas_kernels.geometry import BulkGeometry, RegisterGeometry
@@ -24,12 +24,6 @@ TEAMS = [
     RegisterGeometry("wide", 4, 1, slices=2),
     BulkGeometry(2, 1, 2),
 ]
-
-
-def check(case, resident=None):
-    problem = case.problem()
-    errors = case.errors(problem, interpret(case.run, *problem, resident=resident))
-    assert all(error < (1e-6 if case.highest else 1e-3) for error in errors.values()), errors
 
 
 @pytest.mark.parametrize("case", CASES, ids=str)
@@ -65,7 +59,7 @@ def test_a_team_that_cannot_run_together_ends_and_says_so(monkeypatch, geometry)
 @pytest.mark.parametrize("geometry", [RegisterGeometry("block", 1, 1), BulkGeometry(2, 1, 2)], ids=name)
 def test_members_of_an_ensemble_and_parts_of_a_batch_keep_apart(geometry):
     time_major = isinstance(geometry, BulkGeometry)
-    check(Case(geometry, hidden=28, batch=6, steps=3, members=2, parts=2, time_major=time_major))
+    check(Case(geometry, hidden=28, batch=6, steps=3, ensemble=2, parts=2, time_major=time_major))
 
 
 @pytest.mark.parametrize("multiprocessors", [1, DEVICE.multiprocessors])
@@ -88,3 +82,8 @@ def test_halved_gates_and_a_16_bit_input(sequences, dtype):
         device=device,
     )
     check(case)
+
+
+@pytest.mark.parametrize("geometry", [RegisterGeometry("block", 1, 2), BulkGeometry(2, 1, 2)], ids=name)
+def test_a_forward_pass_that_saves_nothing(geometry):
+    check(Case(geometry, geometry.hidden - 1, batch=5, steps=11, dtype=jnp.float16), backward=False)

@@ -1,28 +1,40 @@
-"""Which geometry a shape gets, and that each can be lowered for Hopper."""
+"""Which geometry a shape gets."""
+
+import re
 
 import jax
 import numpy as np
 import pytest
 from layers import Case
-from schedules import DEVICE, TASKS, name, options, schedules
+from schedules import DEVICES, TASKS, options
 
-from pallas_kernels import Device, may_stall, plan, refusal
+from pallas_kernels import may_stall, plan, refusal
 from pallas_kernels.geometry import BulkGeometry
 
+every_device = pytest.mark.parametrize("device", DEVICES.values(), ids=DEVICES)
 
-@pytest.mark.parametrize("device", [DEVICE, Device(114), Device(78)], ids=["SXM", "PCIe", "H20"])
-def test_a_team_holds_the_whole_layer_and_fits_the_device(device):
-    rng = np.random.default_rng(0)
-    for _ in range(300):
-        hidden, batch, sets = (round(size) for size in np.exp(rng.uniform(0, np.log([1024, 100_000, 8]))))
-        highest, task = bool(rng.integers(2)), str(rng.choice(TASKS))
-        if refusal(hidden, options(highest, device)):
-            assert highest and hidden > 512 and device != DEVICE
-            continue
-        geometry = plan(hidden, batch, sets, options(highest, device), task)
+
+def limit(options):
+    """The largest hidden size, as the refusal states it."""
+    return int(re.search(r"at most (\d+) hidden units", refusal(5000, options))[1])
+
+
+@every_device
+@pytest.mark.parametrize("highest", [False, True])
+def test_every_size_up_to_the_stated_limit_gets_a_team_that_fits_the_device(device, highest):
+    rng, chosen = np.random.default_rng(0), options(highest, device)
+    largest = limit(chosen)
+    assert refusal(largest + 1, chosen) and not any(refusal(hidden, chosen) for hidden in range(largest, 0, -7))
+    for _ in range(150):
+        hidden, batch, sets = (round(size) for size in np.exp(rng.uniform(0, np.log([largest, 100_000, 8]))))
+        geometry = plan(hidden, batch, sets, chosen, str(rng.choice(TASKS)))
         assert hidden <= geometry.hidden < 2 * hidden + 64 and geometry.terms == 1 + highest
-        assert geometry.blocks <= (16 if geometry.clustered else device.multiprocessors)
-        assert may_stall(hidden, options(highest, device)) or not geometry.stalls
+        assert geometry.blocks <= (device.max_cluster if geometry.clustered else device.multiprocessors)
+
+
+@pytest.mark.parametrize("highest", [False, True])
+def test_an_h100_holds_1024_units(highest):
+    assert limit(options(highest)) >= 1024
 
 
 def test_few_sequences_get_short_steps_and_many_get_full_blocks():
@@ -32,16 +44,25 @@ def test_few_sequences_get_short_steps_and_many_get_full_blocks():
     assert isinstance(plan(768, 512, 1, options()), BulkGeometry)
 
 
-@pytest.mark.parametrize("highest", [False, True])
-def test_the_limit_is_stated(highest):
-    limit = 1024 if highest else 1760
-    assert refusal(limit, options(highest)) is None
-    assert f"at most {limit} hidden units" in refusal(limit + 1, options(highest))
+@pytest.mark.parametrize(
+    ("hidden", "batch", "highest", "stalls"),
+    [
+        (32, 1, False, False),
+        (256, 8, False, False),
+        (256, 8, True, False),
+        (257, 8, True, True),
+        (768, 512, False, True),
+    ],
+)
+def test_the_plan_knows_which_kernels_can_give_up(hidden, batch, highest, stalls):
+    """Those are the ones that return a flag. Nobody would read the flag of another."""
+    geometry = plan(hidden, batch, 1, options(highest), "backward")
+    case = Case(geometry, hidden, batch=2, steps=2, direction="forward", masked=False)
+    assert [result.stalled is not None for result in jax.eval_shape(case.run, *case.problem())] == [stalls, stalls]
+    assert geometry.stalls == may_stall(hidden, options(highest)) == stalls
 
 
-@pytest.mark.parametrize("geometry", schedules(max), ids=name)
-def test_a_geometry_lowers_for_hopper(geometry):
-    case = Case(geometry, geometry.hidden, batch=3, steps=2, direction="forward")
+def test_the_kernels_leave_no_product_to_xla():
+    case = Case(plan(32, 3, 1, options()), 32, batch=3, steps=2)
     text = jax.jit(case.run).trace(*case.problem()).lower(lowering_platforms=("cuda",)).as_text()
-    assert "lstm_forward" in text and "lstm_backward" in text
-    assert "dot_general" not in text
+    assert "_forward" in text and "_backward" in text and "dot_general" not in text

@@ -1,0 +1,104 @@
+"""The kernels' machine code: it exists for every chip, fits its shared memory and spills nothing."""
+
+import collections
+import dataclasses
+import itertools
+
+import jax.numpy as jnp
+import pytest
+from assembler import PLUGIN, PTXAS, assemble
+from layers import Case
+from schedules import CELLS, DEVICE, DEVICES, family, kind, name, options, schedules, size
+
+from pallas_kernels import plan
+from pallas_kernels.geometry import BulkGeometry, RegisterGeometry
+
+pytestmark = pytest.mark.skipif(not (PLUGIN and PTXAS), reason="needs JAX's CUDA plugin and ptxas: run `make test`")
+# Each chip of these gets the code of one that is assembled in full, so it is tried on a geometry of each kind.
+SAMPLED = (8, 7), (10, 3), (12, 1)
+# The other cells are assembled with clusters, and with neither clusters nor much shared memory.
+WITH_EVERY_CELL = (9, 0), (8, 9)
+
+
+def spills(case, task, named=None):
+    """A line for each kernel that spills. Unless others are `named`, only the task's recurrence is assembled."""
+    names = named or ["backward" if task == "backward" else "forward"]
+    function = case.infer if task == "forward" else case.run
+    kernels = assemble(case.device, function, *case.problem(), named="|".join(names))
+    assert all(any(name in kernel.name for kernel in kernels) for name in names)
+    return [f"{each.name}, {task}, {case}: {each.spilled_bytes} bytes" for each in kernels if each.spilled_bytes]
+
+
+def targets():
+    """A cell, and the devices that get the same code from the same geometry."""
+    groups = collections.defaultdict(dict)
+    for label, device in DEVICES.items():
+        groups[device.capability, device.shared_bytes][label] = device
+    for (capability, _), devices in groups.items():
+        for cell in CELLS if capability in WITH_EVERY_CELL else ["lstm"]:
+            yield pytest.param(list(devices.values()), cell, id="-".join([*devices, cell]))
+
+
+def largest_of_each_family(devices, cell):
+    """Triples of a geometry, a task and a device. A forward pass that saves stands for the one that does not."""
+    chosen = {}
+    for task, device in itertools.product(["saving", "forward", "backward"], devices):
+        for geometry in schedules(max, device, cell, [task]):
+            key = kind(geometry) if device.capability in SAMPLED else family(geometry), geometry.terms
+            rival, *_ = chosen.setdefault((key, task == "backward"), (geometry, task, device))
+            if size(geometry) > size(rival):
+                chosen[key, task == "backward"] = geometry, task, device
+    return sorted(chosen.values(), key=lambda each: name(each[0]))  # a geometry's tasks share a trace
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("terms", [1, 2], ids=["tf32", "highest"])
+@pytest.mark.parametrize(("devices", "cell"), list(targets()))
+def test_every_family(devices, cell, terms):
+    """With every mask, padded units, several teams, and the float16 gates of a large batch."""
+    jobs, lines = [job for job in largest_of_each_family(devices, cell) if job[0].terms == terms], []
+    for geometry, task, device in jobs:
+        sizes, device = (geometry.hidden - 2, geometry.sequences + 1, 3), dataclasses.replace(device, l2_bytes=0)
+        lines += spills(Case(geometry, *sizes, device=device, cell=cell), task)
+    assert jobs and not lines, "\n".join(lines)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("devices", "cell"), list(targets()))
+def test_the_products(devices, cell):
+    lines, small_cache = [], dataclasses.replace(devices[0], l2_bytes=0)
+    for highest, device, dtype, width in [
+        (False, devices[0], jnp.float32, 256),
+        (False, small_cache, jnp.bfloat16, 1031),
+        (True, devices[0], jnp.float32, 1000),
+    ]:
+        geometry = plan(64, 64, 2, options(highest, device, cell))
+        case = Case(geometry, 64, batch=64, steps=200, width=width, dtype=dtype, device=device, cell=cell)
+        lines += spills(case, "backward", ["operands", "projection", "rescale", "dx", "dw"])
+    assert not lines, "\n".join(lines)
+
+
+@pytest.mark.parametrize("label", ["H100"])
+def test_the_main_job(label):
+    def case(task):
+        geometry = plan(128, 32, 2, options(device=DEVICES[label]), task)
+        return Case(geometry, 128, batch=32, steps=20, width=60, device=DEVICES[label])
+
+    assert not spills(case("forward"), "forward", ["projection", "forward"])
+    assert not spills(case("backward"), "backward", ["backward", "dx", "dw"])
+
+
+def test_a_spill_is_seen():
+    assert spills(Case(RegisterGeometry("cluster", 4, 2, terms=2), 256, batch=3, steps=2), "forward")
+
+
+def test_too_much_shared_memory_is_seen():
+    case = Case(BulkGeometry(16, 1, 4), 512, batch=3, steps=2, direction="forward")
+    with pytest.raises(ValueError, match="exceeds available shared memory"):
+        assemble(dataclasses.replace(DEVICE, shared_bytes=99 << 10), case.infer, *case.problem(), named="forward")
+
+
+def test_an_instruction_that_the_chip_lacks_is_seen():
+    case = Case(RegisterGeometry("cluster", 2, 1), 64, batch=3, steps=2)
+    with pytest.raises((RuntimeError, ValueError), match=r"(?i)cluster"):
+        assemble(dataclasses.replace(DEVICE, capability=(8, 0)), case.infer, *case.problem(), named="forward")

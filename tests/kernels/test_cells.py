@@ -1,0 +1,65 @@
+"""The GRU and ONNX's cells, interpreted."""
+
+import dataclasses
+
+import pytest
+from layers import Case, check
+from schedules import DEVICE, name
+
+from jax_lstm import Activation
+from pallas_kernels.geometry import BulkGeometry, RegisterGeometry
+
+BLOCK, EXACT = RegisterGeometry("block", 1, 1), RegisterGeometry("block", 1, 1, terms=2)
+BULK = BulkGeometry(2, 1, 2)
+SIGMOID, TANH = Activation("sigmoid"), Activation("tanh")
+
+
+@pytest.mark.parametrize("cell", ["gru", "onnx"])
+@pytest.mark.parametrize("geometry", [RegisterGeometry("cluster", 2, 1, terms=2), BULK], ids=name)
+def test_a_cell_on_both_schedules(cell, geometry):
+    check(Case(geometry, geometry.hidden - 3, batch=6, steps=4, ensemble=2, parts=2, cell=cell))
+
+
+@pytest.mark.parametrize("cell", ["gru", "onnx"])
+def test_a_cell_with_float16_gates_and_no_masks(cell):
+    device = dataclasses.replace(DEVICE, l2_bytes=0)
+    check(Case(BLOCK, 32, batch=3, steps=4, masked=False, time_major=True, device=device, cell=cell))
+
+
+@pytest.mark.parametrize("geometry", [EXACT, pytest.param(BULK, marks=pytest.mark.slow)], ids=name)
+@pytest.mark.parametrize("size", [pytest.param(1e-6, marks=pytest.mark.slow), 10, 1e5])
+def test_a_gru_keeps_an_initial_h_of_any_size(geometry, size):
+    """R is so small that the gates do not saturate, where their errors would not show."""
+    case = Case(geometry, 30, batch=9, steps=6, cell="gru")
+    ((weights, x, masks, cotangents),) = case.problem()
+    layer = dataclasses.replace(weights.layers[0], r=weights.layers[0].r / max(size, 1))
+    masks["initial_carry"] *= size
+    check(case, [(dataclasses.replace(weights, layers=(layer,)), x, masks, cotangents)])
+
+
+def test_kinks_coupled_gates_and_other_functions_in_each_direction():
+    hard = Activation("hardsigmoid", alpha=0.6)
+    activations = [
+        (hard, Activation("relu"), Activation("softsign")),
+        (SIGMOID, TANH, Activation("scaledtanh", 3, 0.4)),
+    ]
+    config = {"peepholes": True, "clip": 0.9, "input_forget": True, "activations": activations}
+    check(Case(EXACT, 30, batch=5, steps=4, config=config))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("cell", ["lstm", "gru"])
+@pytest.mark.parametrize(
+    "functions",
+    [
+        (Activation("relu"), Activation("softsign")),
+        (Activation("softplus"), Activation("elu", 0.7)),
+        (Activation("leakyrelu", 0.3), Activation("thresholdedrelu", 0.2)),
+        (Activation("affine", 4, -0.2), Activation("scaledtanh", 5, 0.3)),
+        (Activation("hardsigmoid", 0.7, 0.4), SIGMOID),
+    ],
+    ids=lambda functions: "-".join(each.name for each in functions),
+)
+def test_every_function_as_the_candidate(cell, functions):
+    activations = [(SIGMOID, each, TANH)[: 2 if cell == "gru" else 3] for each in functions]
+    check(Case(EXACT, 30, batch=5, steps=4, cell=cell, config={"clip": 1.5, "activations": activations}))

@@ -1,0 +1,55 @@
+"""Values far from one, interpreted: each row has a scale of its own, and what nothing reads has no effect."""
+
+import dataclasses
+
+import jax
+import numpy as np
+import pytest
+from interpreter import interpret
+from layers import Case, check
+from schedules import DEVICE
+
+from pallas_kernels.geometry import BulkGeometry, RegisterGeometry
+from reference import reference_gradients, relative_error
+
+BLOCK = Case(RegisterGeometry("block", 1, 1), hidden=21, batch=6, steps=4)
+EXACT = dataclasses.replace(BLOCK, geometry=RegisterGeometry("block", 1, 1, terms=2))
+BULK = dataclasses.replace(BLOCK, geometry=BulkGeometry(2, 1, 2), device=dataclasses.replace(DEVICE, l2_bytes=0))
+GRU = dataclasses.replace(BLOCK, cell="gru")
+
+
+@pytest.mark.parametrize("case", [BLOCK, EXACT, BULK, GRU], ids=str)
+def test_an_infinite_feature_saturates_the_gates(case):
+    ((_, x, _, _),) = problem = case.problem()
+    x[0, 1, 3] = -np.inf
+    check(case, problem, backward=False)
+
+
+@pytest.mark.parametrize("case", [BLOCK, BULK, GRU], ids=str)
+def test_an_initial_h_that_nothing_reads_has_no_effect(case):
+    """The second sequence is empty, and the first starts with a reset."""
+    case = dataclasses.replace(case, direction="forward")
+    ((_, _, masks, _),) = problem = case.problem()
+    masks["resets"][0, 0] = True
+    jax.tree.leaves(masks["initial_carry"])[-1][0, :2] = 1e30
+    jax.tree.leaves(masks["initial_carry"])[-1][0, 0, 0] = np.nan
+    check(case, problem)
+
+
+@pytest.mark.parametrize("case", [EXACT, BULK], ids=str)
+def test_weights_and_inputs_far_outside_the_range_of_float16(case):
+    ((weights, x, masks, cotangents),) = case.problem()
+    (layer,), (c, h) = weights.layers, masks["initial_carry"]
+    weights = dataclasses.replace(weights, layers=(dataclasses.replace(layer, w=layer.w * 1e-12, r=layer.r * 1e-7),))
+    check(case, [(weights, x * np.float32(1e12), masks | {"initial_carry": (c, h * np.float32(1e7))}, cotangents)])
+
+
+@pytest.mark.parametrize("case", [BLOCK, BULK], ids=str)
+def test_a_sequence_with_tiny_cotangents_keeps_its_precision_beside_large_ones(case):
+    ((weights, x, masks, (dcarry, dy)),) = case.problem()
+    sizes = np.logspace(-20, 15, case.batch, dtype=np.float32)[:, None]
+    cotangents = tuple(each * sizes for each in dcarry), dy * sizes[..., None]
+    _, backward = interpret(case.run, (weights, x, masks, cotangents))
+    dweights, dx, _ = reference_gradients(weights, np.nan_to_num(x), cotangents, **masks)
+    assert relative_error(list(backward.x[0]), list(dx)) < 1e-3
+    assert relative_error(backward.weights.r[0, 0], dweights.layers[0].r) < 1e-3
