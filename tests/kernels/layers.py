@@ -129,7 +129,7 @@ def check(case, problem=None, *, resident=None, backward=True):
     """Interprets a case, on its own problem or on another."""
     problem = problem or case.problem()
     errors = case.errors(problem, interpret(case.run if backward else case.infer, *problem, resident=resident))
-    assert all(error < (1e-6 if case.highest else 1e-3) for error in errors.values()), errors
+    assert all(error < (1e-6 if case.highest else 1e-3) for error in errors.values()), f"{case}: {errors}"
 
 
 def _for_kernels(weights):

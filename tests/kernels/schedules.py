@@ -11,7 +11,6 @@ from jax_lstm._cells.kernels import kernel_cell
 from reference import random_weights
 
 DEVICE = pallas_kernels.Device()
-DEVICES = {"H100": DEVICE}
 TASKS = "forward", "saving", "backward"
 # Keywords of `random_weights`, with the activations of one direction. Random gates do not reach the kinks of
 # "onnx", where the least rounding would change a gradient.

@@ -8,9 +8,10 @@ import jax.numpy as jnp
 import pytest
 from assembler import PLUGIN, PTXAS, assemble
 from layers import Case
-from schedules import CELLS, DEVICE, DEVICES, family, kind, name, options, schedules, size
+from schedules import CELLS, DEVICE, family, kind, name, options, schedules, size
 
 from pallas_kernels import plan
+from pallas_kernels.device import KNOWN
 from pallas_kernels.geometry import BulkGeometry, RegisterGeometry
 
 pytestmark = pytest.mark.skipif(not (PLUGIN and PTXAS), reason="needs JAX's CUDA plugin and ptxas: run `make test`")
@@ -32,7 +33,7 @@ def spills(case, task, named=None):
 def targets():
     """A cell, and the devices that get the same code from the same geometry."""
     groups = collections.defaultdict(dict)
-    for label, device in DEVICES.items():
+    for label, device in KNOWN.items():
         groups[device.capability, device.shared_bytes][label] = device
     for (capability, _), devices in groups.items():
         for cell in CELLS if capability in WITH_EVERY_CELL else ["lstm"]:
@@ -81,8 +82,8 @@ def test_the_products(devices, cell):
 @pytest.mark.parametrize("label", ["H100"])
 def test_the_main_job(label):
     def case(task):
-        geometry = plan(128, 32, 2, options(device=DEVICES[label]), task)
-        return Case(geometry, 128, batch=32, steps=20, width=60, device=DEVICES[label])
+        geometry = plan(128, 32, 2, options(device=KNOWN[label]), task)
+        return Case(geometry, 128, batch=32, steps=20, width=60, device=KNOWN[label])
 
     assert not spills(case("forward"), "forward", ["projection", "forward"])
     assert not spills(case("backward"), "backward", ["backward", "dx", "dw"])

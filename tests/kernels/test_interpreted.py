@@ -7,8 +7,9 @@ import jax.numpy as jnp
 import pytest
 from interpreter import interpret
 from layers import Case, check
-from schedules import DEVICE, name
+from schedules import DEVICE, family, name, schedules, size
 
+from pallas_kernels.device import KNOWN
 from pallas_kernels.geometry import BulkGeometry, RegisterGeometry
 from pallas_kernels.recurrence import spin
 
@@ -16,12 +17,14 @@ CASES = [
     Case(RegisterGeometry("block", 1, 1), hidden=21, batch=11, steps=4, direction="reverse", width=70),
     Case(RegisterGeometry("block", 1, 1, terms=2, thread_sequences=1), hidden=20, batch=3, steps=3, time_major=True),
     Case(RegisterGeometry("block", 1, 2), hidden=64, batch=2, steps=2, direction="forward", masked=False),
+    Case(RegisterGeometry("block", 1, 4), hidden=127, batch=9, steps=6, direction="reverse"),
     Case(BulkGeometry(1, 2, 4), hidden=29, batch=19, steps=3, direction="forward"),
 ]
 TEAMS = [
     RegisterGeometry("cluster", 2, 2, slices=2, batch_tiles=2),
     RegisterGeometry("cluster", 2, 1, microbatches=2),
     RegisterGeometry("wide", 4, 1, slices=2),
+    RegisterGeometry("wide", 2, 2),
     BulkGeometry(2, 1, 2),
 ]
 
@@ -47,7 +50,7 @@ def fresh_traces():
 
 
 @pytest.mark.usefixtures("fresh_traces")
-@pytest.mark.parametrize("geometry", [each for each in TEAMS if each.stalls], ids=name)
+@pytest.mark.parametrize("geometry", [RegisterGeometry("wide", 4, 1, slices=2), BulkGeometry(2, 1, 2)], ids=name)
 def test_a_team_that_cannot_run_together_ends_and_says_so(monkeypatch, geometry):
     monkeypatch.setattr(spin, "TRIES", 10)
     monkeypatch.setattr(spin, "TRIES_PER_STEP", 0)
@@ -62,11 +65,12 @@ def test_members_of_an_ensemble_and_parts_of_a_batch_keep_apart(geometry):
     check(Case(geometry, hidden=28, batch=6, steps=3, ensemble=2, parts=2, time_major=time_major))
 
 
-@pytest.mark.parametrize("multiprocessors", [1, DEVICE.multiprocessors])
-def test_products_of_many_tiles(multiprocessors):
-    """With few multiprocessors a block takes several tiles. With many, the weights' gradients are cut into sums."""
-    device = dataclasses.replace(DEVICE, multiprocessors=multiprocessors)
-    check(Case(RegisterGeometry("block", 1, 1), hidden=32, batch=8, steps=37, width=270, device=device))
+@pytest.mark.parametrize("geometry", [RegisterGeometry("wide", 2, 2), BulkGeometry(2, 1, 2)], ids=name)
+def test_teams_whose_workspace_would_outgrow_the_cache_take_several_launches(geometry):
+    """Three teams in launches of two."""
+    device = dataclasses.replace(DEVICE, multiprocessors=4, l2_bytes=0)
+    batch = 2 * geometry.sequences + 2
+    check(Case(geometry, geometry.hidden, batch, steps=3, direction="forward", device=device), resident=4)
 
 
 @pytest.mark.parametrize(("sequences", "dtype"), [(1, jnp.float32), (2, jnp.float16)])
@@ -87,3 +91,13 @@ def test_halved_gates_and_a_16_bit_input(sequences, dtype):
 @pytest.mark.parametrize("geometry", [RegisterGeometry("block", 1, 2), BulkGeometry(2, 1, 2)], ids=name)
 def test_a_forward_pass_that_saves_nothing(geometry):
     check(Case(geometry, geometry.hidden - 1, batch=5, steps=11, dtype=jnp.float16), backward=False)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("terms", [1, 2], ids=["tf32", "highest"])
+def test_the_smallest_of_every_planned_family(terms):
+    planned = [(each, device) for device in KNOWN.values() for each in schedules(min, device) if each.terms == terms]
+    smallest = {family(each[0]): each for each in sorted(planned, key=lambda each: size(each[0]), reverse=True)}
+    for geometry, device in smallest.values():
+        batch = min(geometry.sequences, 17)
+        check(Case(geometry, geometry.hidden - 3, batch, steps=3, direction="reverse", device=device))

@@ -6,12 +6,13 @@ import jax
 import numpy as np
 import pytest
 from layers import Case
-from schedules import DEVICES, TASKS, options
+from schedules import TASKS, options
 
 from pallas_kernels import may_stall, plan, refusal
+from pallas_kernels.device import KNOWN
 from pallas_kernels.geometry import BulkGeometry
 
-every_device = pytest.mark.parametrize("device", DEVICES.values(), ids=DEVICES)
+every_device = pytest.mark.parametrize("device", KNOWN.values(), ids=KNOWN)
 
 
 def limit(options):
@@ -32,9 +33,8 @@ def test_every_size_up_to_the_stated_limit_gets_a_team_that_fits_the_device(devi
         assert geometry.blocks <= (device.max_cluster if geometry.clustered else device.multiprocessors)
 
 
-@pytest.mark.parametrize("highest", [False, True])
-def test_an_h100_holds_1024_units(highest):
-    assert limit(options(highest)) >= 1024
+def test_the_limits_of_an_h100():
+    assert [limit(options(highest)) for highest in (False, True)] == [1760, 1024]
 
 
 def test_few_sequences_get_short_steps_and_many_get_full_blocks():
