@@ -1,7 +1,7 @@
 # Every target sets up what it needs in $(VENV).
 #
 #   make quickstart [ARGS="segmentation-3.0.onnx speech.wav"]
-#   make test [ARGS="pytest's arguments"] [JAX=0.11.2] [FLAX=0.12.12]
+#   make test [ARGS="pytest's arguments"] [JAX=0.11.2] [FLAX=0.12.10]
 #   make lint
 
 PYTHON ?= $(or $(shell command -v python3.12),python3)
