@@ -1,7 +1,7 @@
 """Trains a character-level language model on the Python language reference, which comes with Python.
 
 It shows ragged batches, a batch sharded over every device, and a checkpoint: run it again with more --steps and it
-goes on from where it stopped. With --flax-lstm, Flax's own LSTM starts from the same weights and sees the same batches.
+goes on from where it stopped. With --flax-lstm, Flax's own cell starts from the same weights and sees the same batches.
 """
 
 import argparse
@@ -24,12 +24,14 @@ from matplotlib.figure import Figure
 from tqdm import tqdm
 
 import jax_lstm
+from _arguments import positive
 from _flax_lstm import FlaxLSTM
 
 VOCABULARY = 256  # The text is read as UTF-8 bytes. Byte 0 marks a paragraph's start and pads its end.
 EMBEDDING = 64
 CHECKPOINT_STEPS = 250
 OPTIMIZER = optax.chain(optax.clip_by_global_norm(1.0), optax.adam(3e-3))
+CELLS = {"lstm": jax_lstm.nnx.LSTM, "gru": jax_lstm.nnx.GRU}
 
 type Tokens = Int[np.ndarray | Array, "paragraphs length+1"]
 type State = tuple[nnx.State, optax.OptState]
@@ -46,13 +48,14 @@ class Settings:
     batch_size: int = 32
     seed: int = 0
     flax_lstm: bool = False
+    cell: str = "lstm"
 
 
 class LanguageModel(nnx.Module):
     def __init__(self, settings: Settings, implementation: str | None = None):
         rngs = nnx.Rngs(settings.seed)
         self.embed = nnx.Embed(VOCABULARY, EMBEDDING, embedding_init=nnx.initializers.normal(1.0), rngs=rngs)
-        lstm = jax_lstm.nnx.LSTM(
+        lstm = CELLS[settings.cell](
             EMBEDDING, settings.hidden, num_layers=settings.layers, implementation=implementation, rngs=rngs
         )
         self.lstm = FlaxLSTM(lstm.to_weights()) if settings.flax_lstm else lstm
@@ -138,30 +141,25 @@ def plot_losses(losses: list[float]) -> Figure:
     return figure
 
 
-def positive(text: str) -> int:
-    if int(text) < 1:
-        raise argparse.ArgumentTypeError(f"must be at least 1, got {text}")
-    return int(text)
-
-
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
     parser.add_argument("--steps", type=positive, default=500, help="the step to stop at")
-    parser.add_argument("--hidden", type=positive, default=Settings.hidden, help="the LSTM's hidden size")
-    parser.add_argument("--layers", type=positive, default=Settings.layers, help="the LSTM's layers")
+    parser.add_argument("--hidden", type=positive, default=Settings.hidden, help="each layer's hidden size")
+    parser.add_argument("--layers", type=positive, default=Settings.layers, help="the recurrent layers")
     parser.add_argument("--length", type=positive, default=Settings.length, help="the most bytes of a paragraph")
     parser.add_argument("--batch-size", type=positive, default=Settings.batch_size, help="paragraphs, on all devices")
     parser.add_argument("--seed", type=int, default=Settings.seed, help="for the weights and the batches")
-    parser.add_argument("--flax-lstm", action="store_true", help="use Flax's own LSTM, to compare the time")
-    parser.add_argument("--output", type=Path, default=Path("runs"), help="gets a folder for each of the two LSTMs")
+    parser.add_argument("--flax-lstm", action="store_true", help="use Flax's own cell, to compare the time")
+    parser.add_argument("--cell", choices=CELLS, default=Settings.cell, help="the recurrent layers' cell")
+    parser.add_argument("--output", type=Path, default=Path("runs"), help="gets a folder for each library and cell")
     args = parser.parse_args(argv)
     if args.batch_size % jax.device_count():
         parser.error(f"--batch-size must be a multiple of the {jax.device_count()} devices, got {args.batch_size}")
     if args.seed < 0:
         parser.error(f"--seed must not be negative, got {args.seed}")
-    settings = Settings(args.hidden, args.layers, args.length, args.batch_size, args.seed, args.flax_lstm)
-    lstm_name = "flax" if settings.flax_lstm else "jax_lstm"
-    folder = args.output / lstm_name
+    settings = Settings(args.hidden, args.layers, args.length, args.batch_size, args.seed, args.flax_lstm, args.cell)
+    library = "flax" if settings.flax_lstm else "jax_lstm"
+    folder = args.output / (library if settings.cell == "lstm" else f"{library}_{settings.cell}")
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
@@ -192,7 +190,7 @@ def main(argv: list[str] | None = None) -> None:
     plot_losses(losses).savefig(folder / "loss.png", dpi=150)
     print(f"{len(paragraphs)} paragraphs, on {jax.device_count()} x {jax.devices()[0].device_kind}")
     print(f"compilation {compilation:8.3f} s")
-    print(f"step        {1e3 * training / (args.steps - first):8.3f} ms with {lstm_name}'s LSTM")
+    print(f"step        {1e3 * training / (args.steps - first):8.3f} ms with {library}'s {settings.cell.upper()}")
     print(f"Wrote the checkpoint and loss.png to {folder}")
 
 

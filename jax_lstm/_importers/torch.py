@@ -56,7 +56,7 @@ def from_torch(state_dict: Mapping[str, Any], prefix: str = "") -> Any:
         if any("bias_" in name for name in names):
             return one_direction(name, w, r, take(f"bias_ih{suffix}"), take(f"bias_hh{suffix}"), proj)
         # Cells with one bias, such as Equinox's, which keeps a GRU's b_hn as bias_n.
-        fits = np.shape(unread.get(f"bias{suffix}")) == r.shape[:1]
+        fits = np.shape(unread.get(f"bias{suffix}", ())) == r.shape[:1]
         arrays = one_direction(name, w, r, take(f"bias{suffix}") if fits else None, proj=proj)
         if "b_hn" in arrays and f"bias_n{suffix}" in unread:
             arrays["b_hn"] = take(f"bias_n{suffix}")

@@ -66,6 +66,17 @@ def test_the_flag_switches_to_flaxs_lstm(tmp_path, capsys):
     assert "with flax's LSTM" in capsys.readouterr().out
 
 
+def test_a_gru_learns_as_flaxs_does(tmp_path, capsys):
+    ours = run(tmp_path, "--steps", "30", "--cell", "gru")
+    assert (tmp_path / "jax_lstm_gru" / "loss.png").exists()
+    assert "with jax_lstm's GRU" in capsys.readouterr().out
+    flax = run(tmp_path / "other", "--steps", "30", "--cell", "gru", "--flax-lstm")
+    assert ours[-1] < ours[0] - 1
+    # They start as one function. Then ours also trains b_hn, which NNX's cell lacks.
+    np.testing.assert_allclose(ours[0], flax[0], rtol=1e-4)
+    np.testing.assert_allclose(ours, flax, rtol=2e-2)
+
+
 def test_an_output_that_is_a_file_gets_a_message(tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(SystemExit, match="Give another --output"):
