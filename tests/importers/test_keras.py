@@ -58,6 +58,19 @@ def test_agrees_with_keras(name):
         assert relative_error(output_of(jax_lstm.from_keras(source)), expected) < 1e-5
 
 
+@pytest.mark.parametrize("make", [lambda: layers.Bidirectional(lstm()), lambda: gru(zero_output_for_mask=True)])
+def test_the_advice_for_masking_gives_kerass_result(make):
+    model, _ = built(layers.Masking(-1.0), make())
+    with pytest.raises(TypeError, match=r"mask=\(x != -1.0\).any\(axis=-1\)"):
+        jax_lstm.from_keras(model)
+    rows = [row[: 1 + index % 3] for index, row in enumerate(X)]
+    x = keras.utils.pad_sequences(rows, dtype="float32", value=-1.0)
+    x[2, 1] = x[5, 2] = -1.0  # Beside the padding on the left, a gap and padding on the right
+    actual = output_of(jax_lstm.from_keras(model.layers[1]), x, mask=(x != -1.0).any(axis=-1))
+    with jax.default_matmul_precision("highest"):
+        assert relative_error(actual, model(x)) < 1e-5
+
+
 def test_go_backwards():
     model, expected = built(lstm(go_backwards=True), lstm())
     with pytest.warns(UserWarning, match="last step first"):
@@ -86,7 +99,6 @@ def test_go_backwards():
             lambda: [layers.Bidirectional(gru(), backward_layer=gru(reset_after=False, go_backwards=True))],
             "same cell.*reset_after",
         ),
-        (lambda: [layers.Masking(-1.0), lstm()], r"Masking.*mask=\(x != -1.0\).any\(axis=-1\)"),
         (lambda: [layers.Embedding(9, HIDDEN, mask_zero=True), lstm()], r"Embedding.*mask=\(tokens != 0\)"),
         (lambda: [lstm(), layers.Dense(HIDDEN), lstm()], "got Dense"),
         (list, "at least one"),
