@@ -157,6 +157,7 @@ def update(agent: Agent, run: Run) -> tuple[Run, Float[Array, ""]]:
 
 def train(agent: Agent, seeds: int, envs: int, updates: int) -> Float[np.ndarray, "2 seeds updates"]:
     """Returns the reward for each episode at every update, with memory and then without."""
+    print(f"Compiling for {jax.devices()[0].device_kind}")
     started = time.perf_counter()
     starts = np.tile(np.arange(seeds), 2), np.repeat([True, False], seeds)
     runs = jax.jit(jax.vmap(functools.partial(start, agent, envs)))(*starts)

@@ -8,7 +8,8 @@ import pytest
 import recurrent_ppo as ppo
 
 
-@pytest.mark.parametrize("cell", ["gru", pytest.param("lstm", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("cell", ppo.CELLS)
 def test_only_the_agents_with_memory_solve_the_task(cell, tmp_path, capsys):
     ppo.main(["--cell", cell, "--seeds", "2", "--updates", "40", "--output", str(tmp_path)])
     printed = capsys.readouterr()
