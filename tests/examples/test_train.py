@@ -66,6 +66,7 @@ def test_the_flag_switches_to_flaxs_lstm(tmp_path, capsys):
     assert "with flax's LSTM" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_a_gru_learns_as_flaxs_does(tmp_path, capsys):
     ours = run(tmp_path, "--steps", "30", "--cell", "gru")
     assert (tmp_path / "jax_lstm_gru" / "loss.png").exists()

@@ -10,7 +10,8 @@ from reference import random_array, relative_error
 
 keras = pytest.importorskip("keras")
 layers = keras.layers
-pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+# Keras warns that its recurrent layers destroy a mask, although they use it.
+pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:Layer .* was passed an input with a mask")
 
 
 def lstm(units=HIDDEN, **options):
@@ -44,7 +45,7 @@ MODELS = {
     "keras 3's hard sigmoid": lambda: [lstm(recurrent_activation="hard_sigmoid", activation="relu")],
     "keras 2's hard sigmoid": lambda: [lstm(recurrent_activation=keras_2_hard_sigmoid, activation=None)],
     "leaky": lambda: [lstm(activation="leaky_relu")],
-    "grus": lambda: [layers.Bidirectional(gru()), layers.Bidirectional(gru(use_bias=False))],
+    "grus": lambda: [layers.Bidirectional(gru(), backward_layer=gru(use_bias=False, go_backwards=True))],
     "grus that reset before": lambda: [gru(reset_after=False), gru(reset_after=False, use_bias=False)],
     "keras 1's gru": lambda: [gru(reset_after=False, recurrent_activation=keras_2_hard_sigmoid, implementation=1)],
     "gru cells": lambda: [layers.RNN([layers.GRUCell(HIDDEN, "relu") for _ in range(2)], return_sequences=True)],
@@ -171,7 +172,8 @@ def test_a_class_with_kerass_name_is_pointed_out():
         jax_lstm.from_keras(layer)
 
 
-@pytest.mark.parametrize("make", [pytest.param(lstm, marks=pytest.mark.slow), gru])
+@pytest.mark.slow
+@pytest.mark.parametrize("make", [lstm, gru])
 def test_gradients_through_the_import(make):
     model, _ = built(make(activation="softsign"))
     values = [variable.value for variable in model.trainable_variables]
