@@ -61,7 +61,7 @@ class _Stack(nnx.Module):
         if proj_size and (_config or self._config_class is not LSTMConfig):
             raise TypeError("proj_size is an option of LSTM(in_features, hidden_features), or a field of LSTMConfig.")
         sizes = in_features, hidden_features, num_layers, bidirectional
-        fields = {"proj_size": proj_size} if proj_size else {}
+        fields: dict[str, Any] = {"proj_size": proj_size} if proj_size else {}
         self.config = _config or _modules.plain_config(self._config_class, *sizes, **fields)
         self.precision = precision
         self.implementation = implementation

@@ -15,7 +15,8 @@ GATE, CANDIDATE, OUTPUT = range(3)
 def multiply(
     state: Units, matrix: Float[Array, "directions rows hidden"], precision: lax.Precision | None
 ) -> Float[Array, "directions batch rows"]:
-    return jnp.einsum("dbh,drh->dbr", state, matrix, precision=precision)
+    # Not `einsum`: with an explicitly sharded batch, its gradient needs `jax.set_mesh`.
+    return jnp.matmul(state, matrix.mT, precision=precision)
 
 
 def activate(config: Config, role: int, value: Units) -> Units:

@@ -110,7 +110,7 @@ def _as_weights(params: Params, dtype: DTypeLike) -> Weights:
 
 def _as_states(carry: Any, config: Config, batch_shape: tuple[int, ...]) -> list[Array]:
     names, shape = config.state_names, (*batch_shape, config.hidden_size)
-    structure = jax.tree.structure(tuple(carry) if isinstance(carry, list) else carry)
+    structure: Any = jax.tree.structure(tuple(carry) if isinstance(carry, list) else carry)
     if structure != jax.tree.structure(config.to_carry(names)):
         raise TypeError(
             f"initial_carry must be this cell's {' and '.join(names)}, as from its initialize_carry, "

@@ -310,3 +310,14 @@ def test_explicit_axes_on_one_argument_alone(sharded, steps):
     shardings = tuple(NamedSharding(mesh, spec if index == position else P()) for index in range(4))
     outputs = jax.jit(lstm)(*jax.device_put((weights, x, carry, lengths), shardings))
     assert relative_error(outputs, reference_lstm(weights, x, carry, lengths)) < 1e-5
+
+
+@pytest.mark.parametrize("cell", [{"proj_size": 3, "peepholes": True}, {"cell": "gru", "reset_after": False}])
+def test_gradients_over_explicit_axes_need_no_current_mesh(cell):
+    weights, x, _, _ = problem(**cell)
+    mesh = jax.make_mesh((2,), ("data",), (AxisType.Explicit,), devices=jax.devices("cpu")[:2])
+    gradient = jax.jit(jax.grad(lambda weights, x: (lstm(weights, x, mask=~RESETS)[1] ** 2).sum() / 2, (0, 1)))
+    actual = gradient(weights, jax.device_put(x, NamedSharding(mesh, P("data"))))
+    carry, y = reference_lstm(weights, x, mask=~RESETS)
+    expected = reference_gradients(weights, x, (jax.tree.map(np.zeros_like, carry), y), mask=~RESETS)
+    assert relative_error(actual, expected[:2]) < 1e-5
