@@ -56,12 +56,13 @@ def scan_layer(
 
     # The directions are stacked a step at a time: stacking whole sequences would copy the largest array.
     steps = [direction_steps(w, reverse) for w, reverse in zip(layer.w, config.reverse, strict=True)]
+    cell = STEPS[config.cell](config, layer, precision)
 
     def step(carry: Carry, directions: list[_Step]) -> tuple[Carry, Float[Array, "directions batch hidden"]]:
         projected, real, start = jax.tree.map(lambda *arrays: jnp.stack(arrays), *directions)
         if start is not None:
             carry = tuple(jnp.where(start, 0, state) for state in carry)
-        new = STEPS[config.cell](config, layer, projected, carry, precision)
+        new = cell(projected, carry)
         if real is None:
             return new, new[-1]
         return jax.tree.map(functools.partial(jnp.where, real), new, carry), jnp.where(real, new[-1], 0)

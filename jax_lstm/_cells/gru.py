@@ -2,28 +2,25 @@
 
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float
 
-from jax_lstm._cells.gates import CANDIDATE, GATE, clip_and_activate, multiply
+from jax_lstm._cells.gates import CANDIDATE, GATE, Gates, Step, clip_and_activate, product
 from jax_lstm._config import GRUConfig
 from jax_lstm._weights import Carry, LayerWeights
 
 
-def step(
-    config: GRUConfig,
-    layer: LayerWeights,
-    from_input: Float[Array, "directions batch gates"],
-    carry: Carry,
-    precision: lax.Precision | None,
-) -> Carry:
+def make_step(config: GRUConfig, layer: LayerWeights, precision: lax.Precision | None) -> Step:
     assert layer.b_hn is not None
-    (h,), hidden = carry, config.hidden_size
-    x_gates, x_n = jnp.split(from_input + layer.b[:, None], [2 * hidden], axis=-1)
-    from_h = multiply(h, layer.r if config.reset_after else layer.r[:, : 2 * hidden], precision)
-    r, z = jnp.split(clip_and_activate(config, GATE, x_gates + from_h[..., : 2 * hidden]), 2, axis=-1)
-    if config.reset_after:
-        h_n = r * (from_h[..., 2 * hidden :] + layer.b_hn[:, None])
-    else:
-        h_n = multiply(r * h, layer.r[:, 2 * hidden :], precision) + layer.b_hn[:, None]
-    n = clip_and_activate(config, CANDIDATE, x_n + h_n)
-    return ((1 - z) * n + z * h,)
+    b_hn, first_n = layer.b_hn[:, None], 2 * config.hidden_size
+    recurrent = product(layer.r if config.reset_after else layer.r[:, :first_n], precision)
+    after_reset = None if config.reset_after else product(layer.r[:, first_n:], precision)
+
+    def step(from_input: Gates, carry: Carry) -> Carry:
+        (h,) = carry
+        x_rz, x_n = jnp.split(from_input + layer.b[:, None], [first_n], axis=-1)
+        h_rz, h_n = jnp.split(recurrent(h), [first_n], axis=-1)
+        r, z = jnp.split(clip_and_activate(config, GATE, x_rz + h_rz), 2, axis=-1)
+        h_n = r * (h_n + b_hn) if after_reset is None else after_reset(r * h) + b_hn
+        n = clip_and_activate(config, CANDIDATE, x_n + h_n)
+        return ((1 - z) * n + z * h,)
+
+    return step

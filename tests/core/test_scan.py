@@ -124,6 +124,7 @@ def test_the_loop_holds_only_the_recurrent_product():
     (layer,) = (eqn for eqn in jax.make_jaxpr(lstm)(weights, x).eqns if eqn.params.get("name") == "scan_layer")
     (loop,) = (eqn for eqn in layer.params["jaxpr"].eqns if eqn.primitive.name == "scan")
     assert str(loop.params["jaxpr"]).count("dot_general") == 1
+    assert "transpose" not in str(loop.params["jaxpr"])
 
 
 def test_padding_reaches_nothing():
