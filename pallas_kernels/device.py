@@ -97,10 +97,15 @@ def read(gpus: Sequence[Any]) -> Device | str:
     return Device.of(known[capability], min(gpu.core_count for gpu in gpus), partitioned="MIG" in kinds[0])
 
 
-def can_emulate(card: Device, other: Device) -> bool:
-    """Whether a card has all that another's plan may use, apart from multiprocessors."""
-    limits = (card.shared_bytes, other.shared_bytes), (card.max_cluster, other.max_cluster)
-    return all(own >= wanted for own, wanted in limits) and card.has_wgmma >= other.has_wgmma
+def on_card(other: Device, card: Device) -> Device | None:
+    """Another GPU's limits with no more multiprocessors than a card has, if that has all else that they allow."""
+    if (
+        other.shared_bytes > card.shared_bytes
+        or other.max_cluster > card.max_cluster
+        or other.has_wgmma > card.has_wgmma
+    ):
+        return None
+    return dataclasses.replace(other, multiprocessors=min(other.multiprocessors, card.multiprocessors))
 
 
 @contextlib.contextmanager
@@ -109,8 +114,8 @@ def emulate(name: str) -> Iterator[Device]:
 
     The card at hand assembles that source, so Mosaic adds no instruction of a later architecture than its own.
     """
-    device, card = KNOWN[name], read([each for each in jax.local_devices() if each.platform == "gpu"])
-    if isinstance(card, str) or not can_emulate(card, device):
+    card = read([each for each in jax.local_devices() if each.platform == "gpu"])
+    if isinstance(card, str) or (device := on_card(KNOWN[name], card)) is None:
         raise ValueError(f"This GPU cannot run the kernels of the {name}: {card}")
     _emulated.append(device)
     jax.clear_caches()

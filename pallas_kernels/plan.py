@@ -16,6 +16,8 @@ from pallas_kernels.layer import Options
 _LEAST_SHARED_BYTES = 99 << 10  # a block's, for which every schedule and every tile has a size
 _BULK_FROM = 257  # hidden units: below that, a team on chip serves any batch as fast
 _BULK_OTHER_BYTES = 4 << 10  # of shared memory besides the weights
+_BULK_SPARE_REGISTERS = 24
+_STEP_REGISTERS = 64  # the fewest that a step of the standard cell needs besides its weights
 _WIDE_GRANULE = 128  # hidden units, which a wide block's threads read at once
 
 
@@ -94,10 +96,12 @@ def _fits(geometry: Geometry, options: Options) -> bool:
     if geometry.blocks > (device.max_cluster if geometry.clustered else device.multiprocessors):
         return False
     if isinstance(geometry, BulkGeometry):
-        return 2 * GATES * geometry.units * geometry.hidden + _BULK_OTHER_BYTES <= device.shared_bytes
+        shared_bytes = 2 * GATES * geometry.units * geometry.hidden + _BULK_OTHER_BYTES
+        return shared_bytes <= device.shared_bytes and geometry.groups * options.cell.registers <= _BULK_SPARE_REGISTERS
     assert isinstance(geometry, RegisterGeometry)
     # The weights may take half of a thread's registers, of which it has 256 at most.
-    room = min(256, device.registers // geometry.threads) // 2
+    registers = min(256, device.registers // geometry.threads)
+    room = min(registers // 2, registers - _STEP_REGISTERS - options.cell.registers)
     if geometry.kind == "wide" and geometry.batch_tiles > 1:
         room -= 1
     return geometry.weight_registers <= room

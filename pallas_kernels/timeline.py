@@ -35,9 +35,10 @@ class Timeline:
         """The matrix row of a live step."""
         return self._start + step * self._delta
 
-    def row_at(self, time: Step) -> Int[Array, "..."]:
-        """The matrix row of an element, whichever step takes it."""
-        return self._first + time * self._stride
+    def output_row(self, step: Step) -> Int[Array, "..."]:
+        """The row of a live step, and after the last the rows of the padding."""
+        left = self._live_steps.astype(jnp.int32) - 1 - step
+        return self._first + jnp.where((self._reverse != 0) & (left >= 0), left, step) * self._stride
 
     def step_at(self, time: Step) -> Step:
         """The step that takes an element. It is not live in the padding."""

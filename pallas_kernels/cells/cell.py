@@ -57,12 +57,17 @@ class Cell(abc.ABC):
     input_rows: ClassVar[Blocks] = tuple(range(GATES))
     """For each gate, its block of `hidden` rows in w and b. A gate with none has its bias in `Weights.extra`."""
     recurrent_rows: ClassVar[Blocks] = tuple(range(GATES))
-    """For each gate, its block of r, if it has one."""
+    """For each gate, its block of r, if it has one. The blocks are in the order of their gates."""
 
     @property
     @abc.abstractmethod
     def gains(self) -> tuple[float, ...]:
         """`step` takes each gate times its gain, which goes into a scale that the products need anyway."""
+
+    @property
+    def recurrent_gates(self) -> list[int]:
+        """Those that have a block of r."""
+        return [gate for gate, block in enumerate(self.recurrent_rows) if block is not None]
 
     @property
     def h_bound(self) -> float:
@@ -78,6 +83,11 @@ class Cell(abc.ABC):
     def saturates(self) -> bool:
         """Whether a gate past float16's range may be stored as infinite."""
         return True
+
+    @property
+    def registers(self) -> int:
+        """What it costs a thread beyond the standard cell: two units' peepholes and their sums, and float32 gates."""
+        return 4 * self.peepholes + (0 if self.saturates else 2 * GATES)
 
     @abc.abstractmethod
     def step(self, gates: Sequence[Lanes], state: Lanes, context: Context) -> Update:

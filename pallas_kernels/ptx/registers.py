@@ -7,10 +7,10 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from pallas_kernels.ptx.assembly import Lanes, assemble
-from pallas_kernels.ptx.syntax import F32, I32, vector
+from pallas_kernels.ptx.syntax import F32, I32
 
 type Chain = Sequence[tuple[Sequence[Lanes], Sequence[Lanes]]]
-"""A warp's float16 products, each of a 16x16 and a 16x8 fragment."""
+"""A warp's float16 products, each of a 16x16 and a 16x8 fragment, or of a 16x8 and an 8x8 one."""
 
 
 def thread_index() -> Lanes:
@@ -18,12 +18,23 @@ def thread_index() -> Lanes:
     return assemble(lambda out: [f"mov.u32 {out[0]}, %tid.x"], results=[I32], pure=True)[0]
 
 
-def scheduling_barrier() -> None:
+def thread_index_again() -> Lanes:
+    """The same, in a form that the assembler cannot recognize: what follows from it is computed anew."""
+
+    def write(out: list[str]) -> Iterator[str]:
+        yield from (".reg .b32 index, depth", "mov.u32 index, %tid.x", "mov.u32 depth, %nctaid.z")
+        yield f"mad.lo.s32 {out[0]}, index, depth, 0"
+
+    return assemble(write, results=[I32])[0]
+
+
+def scheduling_barrier(number: int = 0) -> None:
     """Keeps the assembler from moving work across this point.
 
-    It is a loop that never repeats, since the grid has one axis, which the assembler cannot know.
+    It is a loop that never repeats, since the grid has one axis, which the assembler cannot know. Past one
+    barrier it does know, and drops another of the same `number`.
     """
-    test = ".reg .b32 depth", ".reg .pred never", "mov.u32 depth, %nctaid.z", "setp.gt.s32 never, depth, 1"
+    test = ".reg .b32 depth", ".reg .pred never", "mov.u32 depth, %nctaid.z", f"setp.eq.s32 never, depth, {number + 2}"
     assemble(lambda _: [*test, "STAY: bar.warp.sync -1", "@never bra.uni STAY"])
 
 
@@ -103,7 +114,7 @@ def mma(chains: Sequence[Chain], starts: Sequence[Sequence[Lanes]] = ()) -> list
             batched(out, 4), chains, starts or [["0f00000000"] * 4] * len(chains), strict=True
         ):
             for n, (left, right) in enumerate(chain):
-                operands = (vector(names)[1] for names in (total, left, right, total if n else start))
-                yield "mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 " + ", ".join(operands)
+                operands = ("{" + ", ".join(names) + "}" for names in (total, left, right, total if n else start))
+                yield f"mma.sync.aligned.m16n8k{8 * len(right)}.row.col.f32.f16.f16.f32 {', '.join(operands)}"
 
     return list(batched(assemble(write, list(chains), list(starts), results=[F32] * (4 * len(chains)), pure=True), 4))

@@ -1,12 +1,14 @@
 """Where a thread stands in its warp, block and team."""
 
+import copy
+
 from jax import lax
 from jaxtyping import Array, Int
 
 from pallas_kernels import ptx
 from pallas_kernels.indexing import divide
 from pallas_kernels.layer import Layer
-from pallas_kernels.ptx import WARP
+from pallas_kernels.ptx import WARP, Lanes
 
 
 class Coordinates:
@@ -24,6 +26,15 @@ class Coordinates:
         self.weight_set, self.part = divide(self.team, geometry.teams(layer.batch))
         self.member, self.direction = divide(self.weight_set, layer.directions)
 
-        self.thread = ptx.thread_index()
+        self._place(ptx.thread_index())
+
+    def again(self) -> "Coordinates":
+        """The same, for use after the loop: addresses computed from these take no registers during it."""
+        other = copy.copy(self)
+        other._place(ptx.thread_index_again())
+        return other
+
+    def _place(self, thread: Lanes) -> None:
+        self.thread = thread
         self.warp, self.lane = divide(self.thread, WARP)
         self.row, self.pair = divide(self.lane, 4)  # in an `mma`: the thread's row, and its pair of columns

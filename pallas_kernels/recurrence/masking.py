@@ -47,8 +47,7 @@ class ThreadTimeline(Timeline):
         super().__init__(layer, coords.member, coords.direction, sequence, length, self.exists)
 
     def output_row(self, step: Step) -> Lanes:
-        """The row of a live step, and after the last the rows of the padding."""
-        return self.if_live(step, self.row(step), self.row_at(step))
+        return super().output_row(step) if self._ragged else self.row(step)
 
     def if_live(self, step: Step, value: Lanes, otherwise: Lanes | float) -> Lanes:
         """Selects, and never multiplies, so that a NaN in the padding goes nowhere."""

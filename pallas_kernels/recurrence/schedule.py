@@ -20,9 +20,9 @@ from pallas_kernels.timeline import Step
 
 
 class Arrival(NamedTuple):
-    """What a unit gets at a forward step. For each gate: W x + b, R h as scaled, and the inverse of R's scale.
+    """What a unit gets at a forward step.
 
-    A part that the cell's gate lacks may be anything.
+    That is W x + b for each gate, and for each recurrent gate R h as scaled and the inverse of R's scale.
     """
 
     projected: Sequence[Lanes]
@@ -36,6 +36,10 @@ class Schedule(Protocol):
 
     @property
     def microbatches(self) -> Sequence[Sequence[Track]]: ...
+
+    @staticmethod
+    def tracks(coords: Coordinates, lengths: Lengths | None) -> Sequence[Sequence[Track]]:
+        """Makes `microbatches`."""
 
     @staticmethod
     def needs(layer: Layer, r: Float[Array, "ensemble directions rows hidden"], step_words: int) -> Needs:

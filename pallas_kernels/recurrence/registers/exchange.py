@@ -11,6 +11,8 @@ import abc
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from jax.experimental import pallas as pl
+
 from pallas_kernels import ptx
 from pallas_kernels.geometry import BATCH_TILE, GROUP, RegisterGeometry
 from pallas_kernels.indexing import divide
@@ -107,8 +109,9 @@ class Exchange(abc.ABC):
         warp, geometry, count = self.warp, self.geometry, len(batch_tiles[0])
         if geometry.slices == 1:
             return batch_tiles[0]
-        words = min(VECTOR, count)
-        chunks, chunk_words = count // words, geometry.threads * words
+        words = min(VECTOR, pl.next_power_of_2(count))
+        chunks, chunk_words = pl.cdiv(count, words), geometry.threads * words
+        batch_tiles = [[*sums, *sums][: chunks * words] for sums in batch_tiles]  # in whole vectors
         slice_words = geometry.groups * WARP * words
         home = self.coords.thread * words
         offsets = [n * chunk_words for n in range(len(batch_tiles) * chunks)]
@@ -116,7 +119,7 @@ class Exchange(abc.ABC):
         ptx.sync_block()
         offsets = [s * slice_words + n * chunk_words for s in range(geometry.slices) for n in range(chunks)]
         first = home - warp.slice * slice_words + warp.batch_tile * (chunks * chunk_words)
-        return totals(ptx.load_shared(self.shared.partials, first, offsets, words), count)
+        return totals(ptx.load_shared(self.shared.partials, first, offsets, words), chunks * words)[:count]
 
     def _destination(self, source: Lanes, batch_tile: int, unit: ptx.Offset) -> tuple[ptx.Offset, ptx.Offset]:
         """The block that owns a pair of units, and the place for its partial sums there."""

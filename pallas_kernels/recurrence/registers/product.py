@@ -2,7 +2,8 @@
 
 import functools
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import batched
 
 from pallas_kernels import ptx
 from pallas_kernels.geometry import BATCH_TILE, FRAGMENT, RegisterGeometry
@@ -12,10 +13,14 @@ from pallas_kernels.scaling import Terms
 ROW_WORDS = BATCH_TILE // 2  # one row of a right operand: a float16 for each sequence
 
 
-def limit_loads(geometry: RegisterGeometry) -> None:
-    """Between rows of weights: keeps the assembler from loading more at once than the registers hold."""
-    if geometry.weight_registers * max(256, geometry.threads) > 64 * 256:
-        ptx.scheduling_barrier()
+def paced[Row](rows: Sequence[Row], geometry: RegisterGeometry) -> Iterator[Row]:
+    """Rows of weights to load and pack. Where registers are short, half load at once and then a quarter at a time."""
+    short = geometry.weight_registers * max(256, geometry.threads) > 64 * 256
+    for done, row in enumerate(rows, 1):
+        yield row
+        quarters = 4 * done // len(rows)
+        if short and quarters >= 2 and quarters > 4 * (done - 1) // len(rows):
+            ptx.scheduling_barrier(quarters)
 
 
 def load_operand(shared: Ref, start: Lanes, lane: Lanes, rows: int, terms: int, term_words: int) -> Terms:
@@ -35,14 +40,23 @@ def multiply(top: Terms, bottom: Terms, operand: Terms, chain: int) -> list[Lane
     """
 
     def products(left: int, right: int) -> list[tuple[Sequence[Lanes], Sequence[Lanes]]]:
-        a, b, x = top[left], bottom[left], operand[right]
-        return [((a[k], b[k], a[k + 1], b[k + 1]), (x[k], x[k + 1])) for k in range(0, len(x), 2)]
+        rows = [word for pair in zip(top[left], bottom[left], strict=True) for word in pair]
+        return list(zip(batched(rows, 4), batched(operand[right], 2), strict=True))
 
     main = products(0, 0)
     chains = [main[k : k + chain] for k in range(0, len(main), chain)]
     if len(operand) == 2:
         chains.insert(0, products(0, 1) + products(1, 0))
     return [total(sums) for sums in zip(*ptx.mma(chains), strict=True)]
+
+
+def multiply_one(row: Terms, operand: Terms, chain: int) -> list[Lanes]:
+    """`multiply` for a row with no partner. Its halves stand in for two rows, so that no register holds zeros."""
+    (top, bottom), (first, second) = (
+        ([term[: len(term) // 2] for term in terms], [term[len(term) // 2 :] for term in terms])
+        for terms in (row, operand)
+    )
+    return list(map(operator.add, multiply(top, bottom, first, chain)[:2], multiply(top, bottom, second, chain)[2:]))
 
 
 def total(values: Iterable[Lanes]) -> Lanes:

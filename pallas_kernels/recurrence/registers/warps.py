@@ -1,8 +1,10 @@
 """A warp's share of a team whose weights are in registers."""
 
+import jax.numpy as jnp
+
 from pallas_kernels.geometry import BATCH_TILE, GROUP, RegisterGeometry
 from pallas_kernels.indexing import divide
-from pallas_kernels.ptx import Lanes, Ref
+from pallas_kernels.ptx import Lanes, Ref, splat
 from pallas_kernels.recurrence.coordinates import Coordinates
 
 
@@ -13,6 +15,8 @@ class Warp:
         assert isinstance(coords.layer.geometry, RegisterGeometry)
         self.coords, self.geometry = coords, coords.layer.geometry
         self.slice, self.group = divide(coords.warp, self.geometry.groups)
+        if self.geometry.slices == 1:  # the assembler cannot tell, and would spend registers on it
+            self.slice, self.group = splat(0, jnp.int32), coords.warp
         self.replica, self.batch_tile = divide(self.slice, self.geometry.batch_tiles)
         self.first_unit = coords.block * self.geometry.units + self.group * GROUP
 

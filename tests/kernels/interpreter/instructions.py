@@ -176,11 +176,11 @@ class _Threads:
         self.set(target, self.get(source, U32)[{"bfly": THREAD ^ lane, "idx": THREAD & -32 | lane}[self.modifiers[1]]])
 
     def do_mma(self, targets, left, right, start):
-        assert self.modifiers[2:] == ["m16n8k16", "row", "col", "f32", "f16", "f16", "f32"]
+        assert self.modifiers[2:] == [f"m16n8k{8 * len(right)}", "row", "col", "f32", "f16", "f16", "f32"]
         a, b = (np.array([self.get(name, U32) for name in names]).view(np.float16) for names in (left, right))
         # Axes: the halves of k and of m, the warp, the row or column that four threads share, and k in its half.
-        a = a.astype(np.float64).reshape(2, 2, 4, 8, 8).transpose(2, 1, 3, 0, 4).reshape(4, 16, 16)
-        b = b.astype(np.float64).reshape(2, 4, 8, 8).transpose(1, 0, 3, 2).reshape(4, 16, 8)
+        a = a.astype(np.float64).reshape(-1, 2, 4, 8, 8).transpose(2, 1, 3, 0, 4).reshape(4, 16, -1)
+        b = b.astype(np.float64).reshape(-1, 4, 8, 8).transpose(1, 0, 3, 2).reshape(4, -1, 8)
         sums = (a @ b).reshape(4, 2, 32, 2).transpose(0, 2, 1, 3).reshape(THREADS, 4)
         self.scatter(targets, (sums + self.gather(start, F32)).astype(F32))
 
