@@ -11,14 +11,18 @@ if workers := os.environ.get("PYTEST_XDIST_WORKER_COUNT"):
 import jax
 import pytest
 
-from devices import has_hopper
+from devices import has_kernels
 
 jax.config.update("jax_num_cpu_devices", 2)
 
 
+def pytest_addoption(parser):
+    parser.addoption("--repeats", type=int, default=1000, help="runs of each geometry on a GPU; 1 suits a sanitizer")
+
+
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not has_hopper():
-        pytest.skip(f"needs a Hopper GPU, and the default device is {jax.devices()[0].device_kind}")
+    if item.get_closest_marker("gpu") and not has_kernels():
+        pytest.skip(f"needs a GPU that the kernels run on, and the default device is {jax.devices()[0].device_kind}")
 
 
 @pytest.fixture(scope="session")

@@ -17,7 +17,7 @@ from pathlib import Path
 import pytest
 
 import quickstart
-from devices import has_hopper
+from devices import has_kernels
 
 ROOT = Path(__file__).parents[1]
 BLOCK = re.compile(r"(?:<!-- needs: ([\w, ]+) -->\s*)?^ *```py(?:thon)?\n(.*?)^ *```", re.MULTILINE | re.DOTALL)
@@ -27,7 +27,7 @@ DATA = os.environ.get("JAX_LSTM_TEST_DATA")
 
 def available(need):
     if need == "gpu":
-        return has_hopper()
+        return has_kernels()
     return bool(DATA) if need == "data" else importlib.util.find_spec(need) is not None
 
 

@@ -9,10 +9,10 @@ from flax import nnx
 
 import jax_lstm
 import quickstart
-from devices import has_hopper
+from devices import has_kernels
 from reference import reference_lstm, relative_error
 
-PATH = "mosaic" if has_hopper() else "xla"
+PATH = "mosaic" if has_kernels() else "xla"
 
 
 def report(capsys, *arguments):

@@ -1,19 +1,43 @@
-"""Calls of the public function on the kernels, and of what they are compared with."""
+"""Calls of the public functions on the kernels, and of what they are compared with."""
 
 import functools
+import itertools
 
 import jax
 import numpy as np
+import pytest
 import torch
+from schedules import kind, options
 
 import jax_lstm
+import pallas_kernels
+from devices import card
 
 TF32 = 2e-3  # the relative error that TF32-grade products leave, with room to spare
 
 
 @functools.partial(jax.jit, static_argnames=("precision", "time_major"))
 def run(weights, x, initial_carry=None, seq_lengths=None, resets=None, time_major=False, precision=None):
-    return jax_lstm.lstm(weights, x, initial_carry, seq_lengths, resets, time_major, precision, "mosaic")
+    function = jax_lstm.gru if isinstance(weights, jax_lstm.GRUWeights) else jax_lstm.lstm
+    return function(weights, x, initial_carry, seq_lengths, resets, time_major, precision, "mosaic")
+
+
+def skip_if_refused(hidden, highest=False):
+    if reason := pallas_kernels.refusal(hidden, options(highest, card())):
+        pytest.skip(reason)
+
+
+def shape_of(wanted, sizes, batches, sets=1):
+    """The first hidden size and batch for which this card plans a kind of geometry in every pass."""
+    limits = options(device=card())
+    for hidden, batch in itertools.product(sizes, batches):
+        if not pallas_kernels.refusal(hidden, limits):
+            plans = [
+                pallas_kernels.plan(hidden, batch, sets, limits, task) for task in ("forward", "saving", "backward")
+            ]
+            if {kind(each) for each in plans} == {wanted}:
+                return hidden, batch, plans[0]
+    pytest.skip(f"this GPU plans no {wanted} for these shapes")
 
 
 @functools.partial(jax.jit, static_argnames="precision")

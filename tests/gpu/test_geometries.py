@@ -1,4 +1,4 @@
-"""Each geometry's kernels, forward and backward."""
+"""Each geometry's kernels, forward and backward: this card's, and those of the other cards that it can run."""
 
 import contextlib
 import threading
@@ -8,19 +8,44 @@ import jax.numpy as jnp
 import pytest
 import torch
 from layers import Case
-from schedules import schedules
+from schedules import kind, schedules
+
+from devices import card
+from pallas_kernels import device
 
 pytestmark = pytest.mark.gpu
+OTHER_CARDS = "A100", "L4", "RTX5090"
 
 
-def cases(geometry, smallest):
-    """The smallest of a family is tried with padded units, the largest with all its units."""
-    if smallest:
-        return Case(geometry, geometry.hidden - 3, geometry.sequences + 3, 19, time_major=True)
-    return Case(geometry, geometry.hidden, 2 * geometry.sequences + 1, 21)
+def padded(geometry, **options):
+    return Case(geometry, geometry.hidden - 3, geometry.sequences + 3, 19, time_major=True, **options)
 
 
-CASES = [cases(geometry, pick is min) for pick in (min, max) for geometry in schedules(pick)]
+def whole(geometry, **options):
+    return Case(geometry, geometry.hidden, 2 * geometry.sequences + 1, 21, **options)
+
+
+def of_each_kind(geometries):
+    return {(kind(each), each.terms): each for each in geometries}.values()
+
+
+def cases():
+    """Pairs of a card to emulate and a case. The smallest of a family has padded units, and the largest none."""
+    if (own := card()) is None:
+        return
+    for cell, pick, size in (("lstm", min, padded), ("lstm", max, whole), ("gru", min, padded)):
+        yield from ((None, size(each, device=own, cell=cell)) for each in schedules(pick, own, cell))
+    for cell in ("gru", "onnx"):
+        yield from ((None, whole(each, device=own, cell=cell)) for each in of_each_kind(schedules(max, own, cell)))
+    for label in OTHER_CARDS:
+        if (other := device.on_card(device.KNOWN[label], own)) not in (None, own):
+            pick, size = (max, whole) if label == "A100" else (min, padded)
+            yield from ((label, size(each, device=other)) for each in schedules(pick, other))
+    if (other := device.on_card(device.KNOWN["L4"], own)) not in (None, own):
+        for cell in ("gru", "onnx"):
+            yield from (
+                ("L4", whole(each, device=other, cell=cell)) for each in of_each_kind(schedules(max, other, cell))
+            )
 
 
 @contextlib.contextmanager
@@ -44,25 +69,30 @@ def another_kernel_running():
         thread.join()
 
 
-@pytest.mark.parametrize("case", CASES, ids=str)
-def test_results_match_float64_and_repeat_bit_for_bit(case):
-    problem = case.problem()
-    arguments = jax.device_put(problem)
-    first = jax.jit(case.run)(*arguments)
-    errors = case.errors(problem, first)
+@pytest.mark.parametrize(
+    ("label", "case"), [pytest.param(label, case, id=f"{label or 'own'}-{case}") for label, case in cases()]
+)
+def test_results_match_float64_and_repeat_bit_for_bit(label, case, pytestconfig):
+    problem, run = case.problem(), jax.jit(case.run)
+
+    def repeat(arguments, repeats):
+        """The last results, and how often they differed from those before. The kernels are compiled once."""
+
+        def again(number, state):
+            before, count, arguments = jax.lax.optimization_barrier(state)
+            results = run(*arguments)
+            differ = jnp.stack(jax.tree.leaves(jax.tree.map(lambda a, b: (a != b).any(), results, before))).any()
+            return results, count + (differ & (number > 0)), arguments
+
+        return jax.lax.fori_loop(
+            0, repeats, again, (jax.tree.map(jnp.zeros_like, run.eval_shape(*arguments)), 0, arguments)
+        )[:2]
+
+    repeats = pytestconfig.getoption("repeats")
+    with device.emulate(label) if label else contextlib.nullcontext():
+        compiled = jax.jit(repeat).lower(problem, repeats).compile()
+    with another_kernel_running() if repeats > 1 else contextlib.nullcontext():
+        results, differences = jax.device_get(compiled(problem, repeats))
+    errors = case.errors(problem, results)
     assert all(error < (2e-6 if case.highest else 2e-3) for error in errors.values()), errors
-    if case.time_major:
-        return
-
-    @jax.jit
-    def count_differences(arguments, first):
-        def repeat(_, state):
-            count, arguments = jax.lax.optimization_barrier(state)
-            pairs = zip(jax.tree.leaves(case.run(*arguments)), jax.tree.leaves(first), strict=True)
-            return count + jnp.stack([(a != b).any() for a, b in pairs]).any(), arguments
-
-        return jax.lax.fori_loop(0, 1000, repeat, (0, arguments))[0]
-
-    compiled = count_differences.lower(arguments, first).compile()
-    with another_kernel_running():
-        assert compiled(arguments, first) == 0
+    assert differences == 0

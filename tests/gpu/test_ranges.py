@@ -1,26 +1,55 @@
 """Values far outside float16's range, which the kernels' scales must carry."""
 
 import dataclasses
+import re
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from calls import TF32, gradients, run
+from calls import TF32, gradients, run, shape_of, skip_if_refused
 
+import jax_lstm
+from devices import card
 from reference import random_array, random_carry, random_weights, reference_gradients, reference_lstm, relative_error
 
 pytestmark = pytest.mark.gpu
 WIDTH, STEPS = 60, 60
 
 
-# One block, a cluster, a cluster whose gates are halved, and the two kinds of team that span the device.
-@pytest.fixture(params=[(32, 9), (128, 9), (128, 240), (520, 9), (520, 70)], ids=str)
-def problem(request):
-    hidden, batch = request.param
-    weights = random_weights(WIDTH, hidden)
+# For each kind of geometry, the hidden sizes and batches to try.
+SHAPES = {
+    "block": ([28], [9]),
+    "cluster": ([128], [9]),
+    "wide": ([516, 260], [9]),
+    "bulk": ([516, 260], [70, 200, 600]),
+}
+
+
+@pytest.fixture(params=[pytest.param(each, marks=pytest.mark.xdist_group(each)) for each in [*SHAPES, "halved"]])
+def shape(request):
+    """A hidden size and a batch that get a kind of geometry, or projected gates of float16."""
+    if request.param == "halved":
+        hidden, batch = 128, card().l2_bytes // (2 * 16 * 128 * STEPS) + 9
+        x, weights = np.zeros((batch, STEPS, WIDTH), np.float32), random_weights(WIDTH, hidden)
+        assert re.search(rf"f16\[\d+,{4 * hidden}\]", str(jax.make_jaxpr(run)(weights, x)))
+        return hidden, batch
+    hidden, batch, geometry = shape_of(request.param, *SHAPES[request.param])
+    x = jax.ShapeDtypeStruct((batch, STEPS, WIDTH), np.float32)
+    assert jax_lstm.explain(random_weights(WIDTH, hidden), x, implementation="mosaic") == f"mosaic: {geometry}"
+    return hidden, batch
+
+
+def problem_of(shape, **config):
+    hidden, batch = shape
+    weights = random_weights(WIDTH, hidden, **config)
     cotangents = random_carry(weights.config, batch, seed=5), random_array(batch, STEPS, hidden, seed=3)
     return weights, random_array(batch, STEPS, WIDTH), random_carry(weights.config, batch), cotangents
+
+
+@pytest.fixture
+def problem(shape):
+    return problem_of(shape)
 
 
 def tf32(array):
@@ -101,3 +130,37 @@ def test_padding_reaches_no_value_and_no_gradient(problem):
     padding = np.arange(STEPS) >= masks[0][:, None]
     x[padding] = cotangents[1][padding] = np.nan
     assert jax.tree.all(jax.tree.map(jnp.array_equal, gradients(weights, x, cotangents, carry, *masks), clean))
+
+
+def test_an_infinite_feature_saturates_the_gates(problem):
+    weights, x, carry, _ = problem
+    x[1, 5, 2] = -np.inf
+    expected = reference_lstm(weights, x, carry)
+    assert relative_error(run(weights, x, carry), expected) < TF32
+    if weights.config.hidden_size <= 128:
+        assert relative_error(run(weights, x, carry, precision="highest"), expected) < 2e-6
+
+
+@pytest.mark.parametrize("size", [1e10, np.inf, np.nan])
+def test_an_initial_h_that_nothing_reads_has_no_effect(problem, size):
+    weights, x, (c, h), cotangents = problem
+    lengths, resets = np.full(len(x), STEPS), np.zeros(x.shape[:2], bool)
+    lengths[0], resets[1, 0] = 0, True
+    clean = gradients(weights, x, cotangents, (c, h), lengths, resets)[1]
+    h[0, :2] = size
+    assert jax.tree.all(
+        jax.tree.map(jnp.array_equal, gradients(weights, x, cotangents, (c, h), lengths, resets)[1], clean)
+    )
+
+
+@pytest.mark.parametrize(("precision", "tolerance"), [(None, TF32), ("highest", 1e-5)])
+def test_a_gru_from_an_initial_h_of_any_size(shape, precision, tolerance):
+    """r shrinks as h grows: otherwise any rounding of R h flips gates, and no two programs agree."""
+    skip_if_refused(shape[0], highest=precision is not None)
+    weights, x, h, cotangents = problem_of(shape, cell="gru")
+    for size in (1e-6, 10.0, 1e5):
+        scaled = with_layer(weights, r=weights.layers[0].r / max(size, 1))
+        expected = reference_lstm(scaled, x, h * size), reference_gradients(scaled, x, cotangents, h * size)
+        error = relative_error(gradients(scaled, x, cotangents, h * size, precision=precision), expected)
+        print(f"{size:g}: {error:.1e}")
+        assert error < tolerance, size

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
-from calls import TF32, gradients, run, torch_lstm
+from calls import TF32, gradients, run, skip_if_refused, torch_lstm
 
 from reference import random_array, random_carry, random_weights, reference_gradients, reference_lstm, relative_error
 
@@ -30,12 +30,13 @@ def test_edge_sizes(batch, steps, width):
 @pytest.mark.parametrize(
     ("hidden", "dtype", "precision", "tolerance"),
     [
-        *((hidden, jnp.float32, None, TF32) for hidden in (1, 50, 200, 265, 1024)),
+        *((hidden, jnp.float32, None, TF32) for hidden in (1, 50, 200, 265, 1024, 1150)),
         *((hidden, jnp.float32, "highest", 2e-6) for hidden in (50, 1024)),
         *((hidden, dtype, None, 2 * jnp.finfo(dtype).eps) for hidden, dtype in [(64, jnp.bfloat16), (51, jnp.float16)]),
     ],
 )
 def test_a_stack_and_its_gradients(hidden, dtype, precision, tolerance):
+    skip_if_refused(hidden, highest=precision is not None)
     weights = random_weights(20, hidden, direction="bidirectional", num_layers=2)
     x, dy = (random_array(5, 11, width, seed=width).astype(dtype) for width in (20, 2 * hidden))
     carry, cotangents = random_carry(weights.config, 5), (random_carry(weights.config, 5, seed=5), dy)
@@ -51,6 +52,8 @@ def test_a_stack_and_its_gradients(hidden, dtype, precision, tolerance):
     ids=["steps", "batch", "gates-past-2**31"],
 )
 def test_very_large_calls(batch, steps, hidden):
+    if 64 * batch * steps * hidden > torch.cuda.get_device_properties(0).total_memory:
+        pytest.skip("needs more memory than this GPU has")
     weights, rows = random_weights(4, hidden), np.array([0, batch - 1])
     x = jax.random.normal(jax.random.key(0), (batch, steps, 4))
     zeros = jnp.zeros((1, batch, hidden))
@@ -81,3 +84,13 @@ def test_a_gradient_takes_no_more_memory_than_cudnn_and_is_linear_in_the_steps()
     cudnn, once, twice = torch.cuda.max_memory_allocated() - others, ours(589), ours(2 * 589)
     print(f"{once / 1e9:.2f} GB, {twice / 1e9:.2f} GB at twice the steps; cuDNN {cudnn / 1e9:.2f} GB")
     assert once <= cudnn and twice < 2.05 * once
+
+
+def test_many_waves_of_wide_teams_share_one_workspace():
+    skip_if_refused(512, highest=True)
+    weights, batch = random_weights(8, 512, direction="bidirectional"), 301
+    x, carry = random_array(batch, 3, 8), random_carry(weights.config, batch)
+    cotangents = random_carry(weights.config, batch, seed=5), random_array(batch, 3, 1024, seed=3)
+    compiled = gradients.lower(weights, x, cotangents, carry, precision="highest").compile()
+    expected = reference_lstm(weights, x, carry), reference_gradients(weights, x, cotangents, carry)
+    assert relative_error(compiled(weights, x, cotangents, carry), expected) < 2e-6

@@ -1,5 +1,7 @@
 """pyannote's weights on real speech: our error against float64 beside cuDNN's."""
 
+import contextlib
+
 import jax
 import numpy as np
 import pytest
@@ -8,12 +10,24 @@ from calls import gradients, torch_gradients, torch_lstm
 
 import jax_lstm
 import quickstart
+from devices import card
+from pallas_kernels import device
 from reference import random_array, relative_error
 
 pytestmark = pytest.mark.gpu
 WINDOWS = 21
 
 
+@pytest.fixture(params=["own", "A100"])
+def source(request):
+    """This card's kernels, or another's."""
+    if request.param != "own" and device.on_card(device.KNOWN[request.param], card()) in (None, card()):
+        pytest.skip(f"this GPU cannot run the {request.param}'s source, or has the same")
+    with contextlib.nullcontext() if request.param == "own" else device.emulate(request.param):
+        yield
+
+
+@pytest.mark.usefixtures("source")
 @pytest.mark.parametrize("precision", [None, "highest"])
 def test_errors_are_within_twice_those_of_cudnn(data, precision, monkeypatch):
     pytest.importorskip("soundfile")

@@ -6,22 +6,28 @@ from concurrent.futures import ThreadPoolExecutor
 import jax
 import numpy as np
 import pytest
-from calls import TF32, gradients, run
+from calls import TF32, gradients, run, shape_of
 from jax._src import xla_bridge
 from layers import Case
-from schedules import options
 
-import pallas_kernels
+from devices import card
 from pallas_kernels.recurrence import spin
 from reference import random_array, random_carry, random_weights, reference_gradients, reference_lstm, relative_error
 
 pytestmark = pytest.mark.gpu
-HIDDEN, STEPS = 1024, 16
+STEPS = 16
 
 
-def problem(batch, seed=0):
-    weights = random_weights(8, HIDDEN, direction="bidirectional", seed=seed)
-    cotangents = random_carry(weights.config, batch, seed=5), random_array(batch, STEPS, 2 * HIDDEN, seed=3)
+@pytest.fixture(params=["wide", "bulk"])
+def shape(request):
+    """The largest hidden size that gets a kind of team, a batch, and the team."""
+    return shape_of(request.param, range(1024, 128, -64), [3, 70, 200], sets=2)
+
+
+def problem(shape, seed=0):
+    hidden, batch, _ = shape
+    weights = random_weights(8, hidden, direction="bidirectional", seed=seed)
+    cotangents = random_carry(weights.config, batch, seed=5), random_array(batch, STEPS, 2 * hidden, seed=3)
     return weights, random_array(batch, STEPS, 8), cotangents, random_carry(weights.config, batch)
 
 
@@ -29,29 +35,36 @@ def answer(weights, x, cotangents, carry):
     return reference_lstm(weights, x, carry), reference_gradients(weights, x, cotangents, carry)
 
 
-@pytest.mark.parametrize("batch", [3, 70])
-def test_two_at_once(batch):
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_two_at_once(shape):
     """A second client of the GPU has a stream of its own in the same context, so their blocks compete."""
-    devices = jax.devices()[0], xla_bridge._init_backend("cuda").devices()[0]
+    _, batch, geometry = shape
+    assert 2 * 2 * geometry.teams(batch) * geometry.blocks > card().multiprocessors, "both would fit"
+    devices, in_flight, overlaps = (jax.devices()[0], xla_bridge._init_backend("cuda").devices()[0]), set(), []
 
     def repeat(seed):
-        weights, x = problem(batch, seed)[0], random_array(batch, 300, 8, seed=seed)
-        expected, arguments = (
-            reference_lstm(weights, x[-1:])[1],
-            jax.device_put(jax.device_get((weights, x)), devices[seed]),
-        )
+        weights, x = problem(shape, seed)[0], random_array(batch, 300, 8, seed=seed)
+        expected, outputs = reference_lstm(weights, x[-1:])[1], []
+        arguments = jax.device_put(jax.device_get((weights, x)), devices[seed])
         jax.block_until_ready(run(*arguments))
-        together.wait(60)
-        outputs = [run(*arguments)[1] for _ in range(20)]
+        for _ in range(20):
+            together.wait(120)
+            in_flight.add(seed)
+            outputs.append(jax.block_until_ready(run(*arguments))[1])
+            overlaps.append(len(in_flight) == 2)
+            in_flight.remove(seed)
         return max(relative_error(np.asarray(y)[-1:], expected) for y in outputs)
 
     together = threading.Barrier(2)
     with ThreadPoolExecutor(2) as pool:
         assert all(error < TF32 for error in pool.map(repeat, range(2)))
+    assert sum(overlaps) >= 10, "one call ended before the other began"
 
 
-def test_an_ensemble_with_more_teams_than_fit():
-    problems = [problem(3, seed) for seed in range(3)]
+def test_an_ensemble_with_more_teams_than_fit(shape):
+    _, batch, geometry = shape
+    assert 3 * 2 * geometry.teams(batch) * geometry.blocks > card().multiprocessors
+    problems = [problem(shape, seed) for seed in range(3)]
 
     def stack(trees):
         return jax.tree.map(lambda *leaves: np.stack(leaves), *trees)
@@ -69,8 +82,9 @@ def impatient(monkeypatch):
 
 
 @pytest.mark.usefixtures("impatient")
-@pytest.mark.parametrize("batch", [3, 70])
-def test_a_team_that_gives_up_says_so_and_the_result_is_still_right(batch):
-    case = Case(pallas_kernels.plan(HIDDEN, batch, 2, options()), HIDDEN, batch, STEPS)
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_a_team_that_gives_up_says_so_and_the_result_is_still_right(shape):
+    hidden, batch, geometry = shape
+    case = Case(geometry, hidden, batch, STEPS, device=card())
     assert all(result.stalled.all() for result in jax.jit(case.run)(*case.problem()))
-    assert relative_error(gradients(*problem(batch)), answer(*problem(batch))) < TF32
+    assert relative_error(gradients(*problem(shape)), answer(*problem(shape))) < TF32
