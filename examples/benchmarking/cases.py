@@ -10,6 +10,7 @@ import numpy as np
 from benchmarking.report import OURS
 from benchmarking.shapes import Shape
 from jax_lstm import Activation, GRUConfig, GRUWeights, LayerWeights, LSTMConfig, LSTMWeights
+from pallas_kernels.device import emulate
 
 type Config = LSTMConfig | GRUConfig
 type Weights = LSTMWeights | GRUWeights
@@ -36,11 +37,7 @@ class Settings:
 
     def on_gpu(self) -> contextlib.AbstractContextManager[Any]:
         """The context in which our calls are traced and lowered."""
-        if self.as_gpu is None:
-            return contextlib.nullcontext()
-        from pallas_kernels.device import emulate
-
-        return emulate(self.as_gpu)
+        return contextlib.nullcontext() if self.as_gpu is None else emulate(self.as_gpu)
 
 
 @dataclasses.dataclass(frozen=True)

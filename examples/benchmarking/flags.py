@@ -6,9 +6,12 @@ import os
 from collections.abc import Callable
 from pathlib import Path
 
+import jax
+
 from benchmarking import shapes
 from benchmarking.jax_peers import JAX_PEERS
 from benchmarking.report import TORCH_PEERS
+from pallas_kernels.device import KNOWN, emulate
 
 PASSES = ("forward", "train")
 DEFAULT_PEERS = ["jax-lstm", "cudnn", "cudnn-fp16", "jax-rnn", "flax"]
@@ -31,11 +34,15 @@ def _writable(text: str) -> Path:
 
 
 def _known_gpu(text: str) -> str:
-    from pallas_kernels.device import KNOWN
-
     if text not in KNOWN:
         raise argparse.ArgumentTypeError(f"must be one of {', '.join(KNOWN)}; got {text}")
-    return text
+    if jax.default_backend() != "gpu":
+        raise argparse.ArgumentTypeError("needs a GPU to run on, and JAX has found none")
+    try:
+        with emulate(text):
+            return text
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from error
 
 
 def parse(argv: list[str] | None, description: str) -> argparse.Namespace:

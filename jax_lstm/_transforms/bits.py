@@ -31,4 +31,5 @@ def from_bits(tree: PyTree[Bits]) -> Arrays:
     def convert(bits: Bits) -> Shaped[Array, "..."]:
         return jax.lax.bitcast_convert_type(bits.array, bits.dtype)
 
-    return jax.tree.map(convert, tree, is_leaf=lambda node: isinstance(node, Bits))
+    with jax.debug_nans(False), jax.debug_infs(False):  # To find a real NaN, JAX runs a backward pass op by op.
+        return jax.tree.map(convert, tree, is_leaf=lambda node: isinstance(node, Bits))

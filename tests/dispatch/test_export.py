@@ -22,7 +22,9 @@ def symbolic(p, batch, steps):
     return jax.export.symbolic_args_specs(p, type(p)(None, sequence, state, str(batch), sequence, (state, sequence)))
 
 
-@pytest.mark.parametrize(("batch", "steps"), [("b", "t"), ("b", 7), (3, "t")])
+@pytest.mark.parametrize(
+    ("batch", "steps"), [("b", "t"), *(pytest.param(*sizes, marks=pytest.mark.slow) for sizes in [("b", 7), (3, "t")])]
+)
 def test_symbolic_sizes_take_the_scan_and_say_so(machine, batch, steps):
     machine(HOPPER)
     shapes = symbolic(p := problem(batch=3, steps=7), batch, steps)

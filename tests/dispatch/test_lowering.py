@@ -65,7 +65,7 @@ def test_running_the_kernels_on_a_cpu_is_refused_with_a_remedy(function):
         function(jax.device_put(problem(), jax.devices("cpu")[0]))
 
 
-@pytest.mark.parametrize(("batch", "can_stall"), [(8, False), (2048, True)])
-def test_the_fallback_is_lowered_only_where_a_pass_can_stall(batch, can_stall):
-    text = lower(solve, problem(hidden=512, batch=batch, steps=3, direction="forward", extras=()))
+@pytest.mark.parametrize(("hidden", "can_stall"), [(512, False), pytest.param(1024, True, marks=pytest.mark.slow)])
+def test_the_fallback_is_lowered_only_where_a_pass_can_stall(hidden, can_stall):
+    text = lower(solve, problem(hidden=hidden, batch=8, steps=3, direction="forward", extras=()))
     assert ("dot_general" in text) == ("stablehlo.while" in text) == can_stall

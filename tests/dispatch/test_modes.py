@@ -10,6 +10,7 @@ from jax.experimental import serialize_executable
 from problems import answer, outputs, problem, solve
 from stand_in import forget_layers, stand_in  # noqa: F401
 
+import jax_lstm
 from jax_lstm._transforms import stall_warning
 from reference import relative_error
 
@@ -35,8 +36,9 @@ def test_debug_nans_passes_over_the_tapes_padding(kernels):
 def test_debug_nans_finds_a_real_one(kernels, function, spoiled):
     p = clean()
     p = p._replace(**{spoiled: jax.tree.map(lambda array: array * np.nan, getattr(p, spoiled))})
-    with jax.debug_nans(True), pytest.raises(FloatingPointError):
+    with jax.debug_nans(True), pytest.raises(FloatingPointError) as raised:
         function(p)
+    assert "bitcast" not in str(raised.value), "the tape is not to blame"
 
 
 def test_xla_cancels_the_tapes_casts(kernels):
@@ -70,6 +72,13 @@ def test_a_stall_warns_once_and_the_program_stays_plain(kernels, expected):
     with warnings.catch_warnings(record=True, action="always") as caught:
         assert all(relative_error(loaded(p), answer(p)[0]) < CLOSE for _ in range(2))
     assert ["gave up waiting" in str(warning.message) for warning in caught] == [True] * expected
+
+
+@pytest.mark.slow
+def test_a_bulk_team_is_lowered_with_implicit_promotion_forbidden(strict_cpu):
+    p = problem(hidden=520, batch=80, steps=3, direction="forward")
+    assert "bulk" in jax_lstm.explain(*p[:5], implementation="mosaic")
+    assert "mosaic_gpu" in jax.jit(solve).trace(p).lower(lowering_platforms=("cuda",)).as_text()
 
 
 def test_a_stall_is_still_reported_where_warnings_are_errors(capsys):

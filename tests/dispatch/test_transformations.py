@@ -8,8 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from problems import answer, outputs, problem, share, solve, stack, with_gradients
-from stand_in import stand_in  # noqa: F401
+from stand_in import StandIn, stand_in  # noqa: F401
 
+import pallas_kernels
+from jax_lstm._transforms import passes
 from reference import relative_error
 
 CLOSE = 1e-5
@@ -155,3 +157,27 @@ def test_chunks_inside_a_scan_equal_one_long_call(kernels):
         return carry, y.reshape(12, 4, -1)
 
     assert relative_error(jax.jit(functools.partial(with_gradients, in_chunks))(p), answer(p, True)) < CLOSE
+
+
+@pytest.mark.slow
+def test_a_stall_that_only_the_mapped_launch_can_have(kernels, monkeypatch):
+    def forward(launch, save, inputs):
+        return StandIn(("forward",) if inputs.x.shape[1] > 4 else None).forward(launch, save, inputs)
+
+    monkeypatch.setattr(passes, "_forward_kernels", forward)
+    monkeypatch.setattr(pallas_kernels, "may_stall", lambda *_: True)
+    problems, stacked, in_axes = share([problem(seed, direction="forward") for seed in range(2)], "weights")
+    assert relative_error(jax.jit(jax.vmap(solve, (in_axes,)))(stacked), stack([answer(p) for p in problems])) < CLOSE
+
+    # One call's gradient has no fallback, so from a piece of that launch's tape it must not look true.
+    p = problem(extras=())
+    monkeypatch.setattr(
+        passes,
+        "_backward_kernels",
+        lambda launch, inputs, y, tape, *rest: kernels.backward(
+            launch, inputs, y, tape._replace(saved=jax.tree.map(jnp.nan_to_num, tape.saved)), *rest
+        ),
+    )
+    pull_backs = jax.vmap(lambda x: jax.vjp(lambda x: outputs(p._replace(x=x)), x)[1])(np.stack([p.x, p.x]))
+    (dx,) = jax.tree.map(lambda residual: residual[1], pull_backs)(p.cotangents)
+    assert np.isnan(dx).any()

@@ -132,6 +132,7 @@ def test_the_floor_is_the_largest_of_three_limits(shape, seconds):
         ("2,0,8,5", "LAYERS[bi],INPUT,HIDDEN,STEPS,BATCH, such as"),
         ("rnn:1,2,3,4,5", "with gru: in front"),
         ("gru:1,2,8p4,4,5", "projects only an LSTM"),
+        ("--as-gpu V100", "must be one of A100"),
         ("--random -1", "0 or more"),
         ("--resets 1.5", "from 0 to 1"),
         ("--seconds nan", "0 or more"),
