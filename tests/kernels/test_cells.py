@@ -2,6 +2,7 @@
 
 import dataclasses
 
+import numpy as np
 import pytest
 from layers import Case, check
 from schedules import DEVICE, name
@@ -34,6 +35,17 @@ def test_a_gru_keeps_an_initial_h_of_any_size(geometry, size):
     ((weights, x, masks, cotangents),) = case.problem()
     layer = dataclasses.replace(weights.layers[0], r=weights.layers[0].r / max(size, 1))
     masks["initial_carry"] *= size
+    check(case, [(dataclasses.replace(weights, layers=(layer,)), x, masks, cotangents)])
+
+
+def test_a_gru_that_first_changes_a_large_initial_h_at_a_later_step():
+    """The first step's gates get no gradient, so its h says nothing about the scale of R's."""
+    case = Case(EXACT, 30, batch=9, steps=3, direction="forward", cell="gru")
+    ((weights, x, masks, cotangents),) = case.problem()
+    (layer,), update_gate = weights.layers, slice(30, 60)
+    layer = dataclasses.replace(layer, w=layer.w.at[0, update_gate, 0].set(40), r=layer.r / 1e3)
+    x[:, :, 0] = np.arange(case.steps) == 0
+    masks["initial_carry"] *= 1e3
     check(case, [(dataclasses.replace(weights, layers=(layer,)), x, masks, cotangents)])
 
 

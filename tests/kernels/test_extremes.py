@@ -27,12 +27,12 @@ def test_an_infinite_feature_saturates_the_gates(case):
 
 @pytest.mark.parametrize("case", [BLOCK, BULK, GRU], ids=str)
 def test_an_initial_h_that_nothing_reads_has_no_effect(case):
-    """The second sequence is empty, and the first starts with a reset."""
+    """The second sequence is empty, and two others start with a reset."""
     case = dataclasses.replace(case, direction="forward")
     ((_, _, masks, _),) = problem = case.problem()
-    masks["resets"][0, 0] = True
-    jax.tree.leaves(masks["initial_carry"])[-1][0, :2] = 1e30
-    jax.tree.leaves(masks["initial_carry"])[-1][0, 0, 0] = np.nan
+    (large, nan, *_), h = np.flatnonzero(masks["seq_lengths"]), jax.tree.leaves(masks["initial_carry"])[-1]
+    masks["resets"][[large, nan], 0] = True
+    h[0, [large, 1]], h[0, nan] = 1e30, np.nan
     check(case, problem)
 
 

@@ -2,7 +2,6 @@
 
 import dataclasses
 
-import jax
 import jax.numpy as jnp
 import pytest
 from interpreter import interpret
@@ -41,22 +40,32 @@ def test_blocks_exchange_their_results(geometry):
     check(case, resident=geometry.blocks + 1)
 
 
+def test_a_bulk_team_with_more_operands_than_it_loads_ahead():
+    check(Case(BulkGeometry(9, 1, 4), hidden=288, batch=3, steps=2, direction="forward"))
+
+
 @pytest.fixture
-def fresh_traces():
-    """For tests that change a constant, which no cache of traces knows about."""
-    jax.clear_caches()
-    yield
-    jax.clear_caches()
-
-
-@pytest.mark.usefixtures("fresh_traces")
-@pytest.mark.parametrize("geometry", [RegisterGeometry("wide", 4, 1, slices=2), BulkGeometry(2, 1, 2)], ids=name)
-def test_a_team_that_cannot_run_together_ends_and_says_so(monkeypatch, geometry):
-    monkeypatch.setattr(spin, "TRIES", 10)
+def eighty_tries(monkeypatch):
+    """No cache of traces knows about these constants, so the tests that use them have sizes of their own."""
+    monkeypatch.setattr(spin, "TRIES", 80)
     monkeypatch.setattr(spin, "TRIES_PER_STEP", 0)
-    case = Case(geometry, geometry.hidden, batch=2, steps=2, direction="forward", masked=False)
-    forward, backward = interpret(case.run, *case.problem(), resident=geometry.blocks - 1)
+
+
+@pytest.mark.usefixtures("eighty_tries")
+@pytest.mark.parametrize("geometry", [RegisterGeometry("wide", 4, 1, slices=2), BulkGeometry(2, 1, 2)], ids=name)
+def test_a_team_that_cannot_run_together_ends_and_says_so(geometry):
+    """Its blocks run in two waves, each of which may use up its tries once, and not at every step."""
+    case = Case(geometry, geometry.hidden, batch=2, steps=7, direction="forward", masked=False)
+    forward, backward = interpret(case.run, *case.problem(), resident=geometry.blocks - 1, rounds=3 * 80)
     assert forward.stalled.all() and backward.stalled.all()
+
+
+@pytest.mark.usefixtures("eighty_tries")
+def test_a_stall_in_the_first_of_several_launches_is_reported():
+    device, rooms = dataclasses.replace(DEVICE, multiprocessors=2, l2_bytes=0), [2, 1]
+    case = Case(BulkGeometry(2, 1, 2), hidden=32, batch=1, steps=7, masked=False, device=device)
+    (forward,) = interpret(case.infer, *case.problem(), resident=lambda name: rooms.pop() if "forward" in name else 2)
+    assert not rooms and forward.stalled.all()
 
 
 @pytest.mark.parametrize("geometry", [RegisterGeometry("block", 1, 1), BulkGeometry(2, 1, 2)], ids=name)

@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from interpreter.races import Races
+
 THREADS = 128
 # An address is an allocation's number and an offset in it. In shared memory the number holds the block's rank.
 DEVICE_OFFSET_BITS, SHARED_OFFSET_BITS, ALLOCATION_BITS = 40, 20, 6
@@ -119,6 +121,7 @@ class Cluster:
 class Block:
     def __init__(self, cluster, rank):
         self.cluster, self.rank, self.warpgroups, self._allocations = cluster, rank, [], {}
+        self.races = Races(SHARED_OFFSET_BITS)
 
     def allocate(self, variable):
         """The shared memory of a variable, which is the same for all the block's warpgroups."""
@@ -133,6 +136,7 @@ class Warpgroup:
         self.block, self.cluster, self.number, self.axes, self.grid = block, block.cluster, number, axes, grid
         self.running, self.arrivals = np.ones(THREADS, bool), collections.Counter()
         self.loads, self.stores, self.products = Groups(), Groups(), Groups()
+        self.unfenced = False  # whether it has stores to shared memory that TMA may not see
         block.warpgroups.append(self)
 
     @property
@@ -142,6 +146,10 @@ class Warpgroup:
     def await_others(self, others, barrier):
         """Waits until each of the `others` has arrived at the barrier as often as this one, or has ended."""
         return until(lambda: all(o.arrivals[barrier] >= self.arrivals[barrier] or o.ended for o in others), barrier)
+
+    def touch(self, threads, addresses, size, writes):
+        """Reports some threads' access to their block's shared memory."""
+        self.block.races.access(self.arrivals["bar.sync"], 4 * self.number + threads // 32, addresses, size, writes)
 
     def end(self):
         assert not self.loads and not self.stores, "a warpgroup ended with copies on their way"

@@ -203,7 +203,9 @@ class _Threads:
         """`size` bytes for each thread, which are zeros where it is not active."""
         threads = self.active if threads is None else threads
         data = np.zeros(THREADS, f"V{size}")
-        data[... if threads is None else threads] = memory.read(self.addresses(address, threads), size)
+        data[... if threads is None else threads] = memory.read(addresses := self.addresses(address, threads), size)
+        if memory is self.cluster.shared_memory:
+            self.warpgroup.touch(self.of_active(THREAD), addresses, size, writes=False)
         return data
 
     def do_ld(self, targets, address):
@@ -221,7 +223,9 @@ class _Threads:
     def do_st(self, address, sources, barrier=None):
         values = self.gather(sources, self.type)
         data = self.of_active(values.view(f"V{values[0].nbytes}").ravel())
-        self.memory.write(self.addresses(address), data)
+        self.memory.write(addresses := self.addresses(address), data)
+        if "shared" in self.modifiers:
+            self.warpgroup.touch(self.of_active(THREAD), addresses, data.itemsize, writes=True)
         if barrier:
             for each, threads in collections.Counter(self.addresses(barrier).tolist()).items():
                 peer = self.cluster.blocks[each >> RANK_SHIFT]
@@ -229,7 +233,7 @@ class _Threads:
                 self.cluster.barriers[each].count(expected_bytes=-threads * data.itemsize)
 
     def do_cp(self, *arguments):
-        loads, shared = self.warpgroup.loads, self.cluster.shared_memory
+        loads = self.warpgroup.loads
         if "commit_group" in self.modifiers:
             loads.commit()
         elif "wait_group" in self.modifiers:
@@ -239,8 +243,13 @@ class _Threads:
             reading = self.warpgroup.running if self.active is None else self.active
             reading = reading & ~self.get(*skip, PRED) if skip else reading
             data = self.of_active(self.read(self.cluster.device_memory, source, int(size), reading))
-            shared.write(addresses := self.addresses(target), garbage(data.view(U32)).view(data.dtype))
-            loads.start(functools.partial(shared.write, addresses, data))
+            write = functools.partial(self.write_shared, self.of_active(THREAD), self.addresses(target))
+            write(garbage(data.view(U32)).view(data.dtype))
+            loads.start(functools.partial(write, data))
+
+    def write_shared(self, threads, addresses, data):
+        self.cluster.shared_memory.write(addresses, data)
+        self.warpgroup.touch(threads, addresses, data.itemsize, writes=True)
 
     def do_red(self, address, value):
         function = {"add": np.add, "max": np.maximum, "or": np.bitwise_or}[self.modifiers[-2]]

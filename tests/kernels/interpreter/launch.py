@@ -11,7 +11,7 @@ from interpreter.primitives import evaluate
 IDLE_ROUNDS = 100  # in which every warpgroup only looks again at what it waits for
 
 
-def launch(kernel, shapes, resident, *operands):
+def launch(kernel, shapes, resident, rounds, *operands):
     """The outputs of a kernel, given by the parameters of its equation."""
     (mesh,), (jaxpr,) = kernel["meshes"], kernel["jaxprs"]
     inputs, outputs = list(map(np.array, operands)), list(map(garbage, shapes))
@@ -32,7 +32,8 @@ def launch(kernel, shapes, resident, *operands):
                 yield warpgroup, _to_the_end(warpgroup, evaluate(warpgroup, jaxpr, refs))
 
     with np.errstate(all="ignore"):
-        _schedule(kernel["name"], (dict(start(position)) for position in np.ndindex(*mesh.grid)), resident)
+        name, clusters = kernel["name"], (dict(start(position)) for position in np.ndindex(*mesh.grid))
+        _schedule(name, clusters, resident(name) if callable(resident) else resident, rounds)
     return outputs
 
 
@@ -44,10 +45,11 @@ def _to_the_end(warpgroup, steps):
     warpgroup.end()
 
 
-def _schedule(name, clusters, resident):
+def _schedule(name, clusters, resident, rounds):
     """Starts the clusters in order as there is room, and gives the warpgroups turns in a shuffled order."""
     waiting, running, rng, idle = collections.deque(clusters), {}, random.Random(0), 0
     while waiting or running:
+        assert (rounds := rounds - 1) >= 0, f"{name} takes too long"
         while waiting and (resident is None or len({each.block for each in running | waiting[0]}) <= resident):
             running |= waiting.popleft()
         assert running, f"{name}: a cluster has more than {resident} blocks"

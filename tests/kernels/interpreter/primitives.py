@@ -184,7 +184,8 @@ def do_get(_, ref, *leaves, tree, **__):
 do_load = do_get
 
 
-def do_swap(_, ref, value, *leaves, tree):
+def do_swap(warpgroup, ref, value, *leaves, tree):
+    warpgroup.unfenced |= bool(warpgroup.cluster.shared_memory.address(ref))
     (view,) = _views([ref], [tree], leaves)
     before, view[...] = view.copy(), value
     return [before]
@@ -216,11 +217,12 @@ def do_barrier_wait(_, barrier, *leaves, transforms_treedef):
         np.copyto(*copies.pop())
 
 
-def do_commit_smem(_):
-    pass
+def do_commit_smem(warpgroup):
+    warpgroup.unfenced = False
 
 
 def do_copy_smem_to_gmem(warpgroup, source, target, *leaves, src_transforms_treedef, dst_transforms_treedef, **_):
+    assert not warpgroup.unfenced, "TMA reads shared memory before `commit_smem`"
     source, target = _views([source, target], [src_transforms_treedef, dst_transforms_treedef], leaves)
     warpgroup.stores.start(functools.partial(np.copyto, target, source))
     warpgroup.stores.commit()
