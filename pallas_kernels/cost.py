@@ -14,6 +14,7 @@ class _Cycles(NamedTuple):
     cell: int  # a warpgroup's cell, loads and stores
     register: float  # its products, for each register of weights
     latency: dict[str, int]  # the exchange, by kind, less what a block's warps hide of it
+    overlap: float  # what is left of all that when a block has four warpgroups
     sent: float  # each unit of a batch tile that crosses a large cluster
     posted: float  # each unit of a batch tile that crosses device memory
     operands: int  # the values for each unit that a bulk team passes round
@@ -24,7 +25,8 @@ class _Cycles(NamedTuple):
 _FORWARD = _Cycles(
     cell=150,
     register=2.8,
-    latency={"block": 0, "cluster": 200, "wide": 800, "bulk": 2400},
+    latency={"block": 0, "cluster": 200, "wide": 800, "unsliced": 150, "bulk": 2400},
+    overlap=1.0,
     sent=0.35,
     posted=1.0,
     operands=1,
@@ -34,7 +36,8 @@ _FORWARD = _Cycles(
 _BACKWARD = _Cycles(
     cell=430,
     register=3.3,
-    latency={"block": 200, "cluster": 200, "wide": 620, "bulk": 2400},
+    latency={"block": 200, "cluster": 200, "wide": 620, "unsliced": 300, "bulk": 2400},
+    overlap=0.75,
     sent=0.3,
     posted=1.6,
     operands=GATES,
@@ -43,6 +46,7 @@ _BACKWARD = _Cycles(
 )
 _COSTS = {"forward": _FORWARD, "saving": _FORWARD._replace(cell=200), "backward": _BACKWARD}
 _COMBINE = 30  # the slices' barrier, and again each of their batch tiles
+_BULK_COMBINE = 200
 _PRODUCT = 2.4  # a warp's product with weights from shared memory, when at least four warps share the block
 _BYTE = 1 / 150  # what a bulk block's operands add to its products
 
@@ -57,10 +61,11 @@ def cycles(geometry: Geometry, batch: int, sets: int, task: Task, device: Device
 
 
 def _bulk_cycles(geometry: BulkGeometry, costs: _Cycles) -> float:
-    products = max(geometry.warps, 4) * geometry.groups * geometry.hidden / 4
+    k = geometry.hidden / geometry.slices
+    products = max(geometry.warps * geometry.slices, 4) * geometry.groups * k / 4
     operand_bytes = 2 * geometry.sequences * geometry.hidden * costs.operands
-    waits = costs.latency["bulk"] + costs.wait * geometry.hidden
-    return waits + _PRODUCT * products + _BYTE * operand_bytes + costs.group * geometry.groups
+    waits = costs.latency["bulk"] + costs.wait * k + _BULK_COMBINE * (geometry.slices > 1)
+    return waits + _PRODUCT * products + _BYTE * operand_bytes + costs.group * geometry.own_groups
 
 
 def _register_cycles(geometry: RegisterGeometry, teams: int, costs: _Cycles, device: Device) -> float:
@@ -72,6 +77,9 @@ def _register_cycles(geometry: RegisterGeometry, teams: int, costs: _Cycles, dev
 
     products = costs.register * geometry.weight_registers * (1.5 if geometry.terms == 2 else 1)
     work = geometry.warpgroups * (costs.cell * (1 + geometry.thread_sequences) / 3 + products * geometry.batch_tiles)
+    if geometry.warpgroups == 4:
+        work *= costs.overlap
+    latency = costs.latency["unsliced" if geometry.kind == "wide" and geometry.slices == 1 else geometry.kind]
     if geometry.slices > 1:
         work += _COMBINE * (1 + geometry.batch_tiles)
     if geometry.kind == "wide" or geometry.blocks > 4:
@@ -79,7 +87,7 @@ def _register_cycles(geometry: RegisterGeometry, teams: int, costs: _Cycles, dev
 
     def wave(teams: int) -> float:
         sharing = -(-teams * geometry.blocks // multiprocessors)
-        return sharing * geometry.microbatches * work + costs.latency[geometry.kind] / geometry.microbatches**2
+        return sharing * geometry.microbatches * work + latency / geometry.microbatches**2
 
     full, rest = divmod(teams, capacity)
     return full * wave(capacity) + (wave(rest) if rest else 0)

@@ -126,6 +126,11 @@ class RegisterGeometry(Geometry):
         return self.terms * GATES * self.units * self.hidden // (2 * self.threads)
 
     @property
+    def short_of_registers(self) -> bool:
+        """Whether the weights take more than a quarter of a thread's registers. Past 256 threads, each has fewer."""
+        return self.weight_registers * max(256, self.threads) > 64 * 256
+
+    @property
     def backward_slices(self) -> int:
         """The parts into which a block cuts its gates, so that each warp gets whole 16-row products of dh.
 
@@ -144,19 +149,41 @@ class RegisterGeometry(Geometry):
 
 @dataclasses.dataclass(frozen=True)
 class BulkGeometry(Geometry):
-    """The weights are in shared memory, for the most sequences. A warp has two batch tiles, and every group."""
+    """The weights are in shared memory, for the most sequences.
+
+    Attributes:
+        warps: A block's sets of two batch tiles, each served by one warp of each slice.
+        groups: A block's groups of units.
+        slices: With one, a warp computes every group. With one for each group, it multiplies a slice of the
+            contraction for all groups and computes its own, which is the shorter step for few sequences.
+    """
 
     blocks: int
     warps: int
     groups: int
+    slices: int = 1
     terms: int = dataclasses.field(default=1, init=False)
 
     def __post_init__(self) -> None:
-        assert self.hidden % FRAGMENT == 0
+        assert self.slices in (1, self.groups) and self.hidden % (FRAGMENT * self.slices) == 0
 
     @property
     def threads(self) -> int:
-        return -(-self.warps * WARP // WARPGROUP) * WARPGROUP
+        return -(-self.warps * self.slices * WARP // WARPGROUP) * WARPGROUP
+
+    @property
+    def own_groups(self) -> int:
+        """The groups that a warp computes."""
+        return self.groups // self.slices
+
+    @property
+    def senders(self) -> int:
+        """The warps of a team that serve the same sequences."""
+        return self.blocks * self.slices
+
+    def partial_words(self, group_accumulators: int) -> int:
+        """The shared memory in which the slices add up their sums."""
+        return 0 if self.slices == 1 else self.warps * self.slices * self.groups * group_accumulators * WARP * 4
 
     @property
     def units(self) -> int:

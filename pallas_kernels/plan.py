@@ -53,7 +53,12 @@ def candidates(hidden: int, options: Options, task: Task = "backward") -> tuple[
     in_registers = on_chip or [each for each in _wide(hidden, options.terms) if _fits(each, options)]
     has_bulk = not options.highest and (hidden >= _BULK_FROM or not on_chip)
     bulk = [each for each in _bulk(hidden) if has_bulk and _fits(each, options)]
-    halves = [each for each in in_registers if task != "backward" and each.sequences == BATCH_TILE]
+    # Half a batch tile shortens the cell, which is a small part of a step that crosses device memory and slices.
+    halves = [
+        each
+        for each in in_registers
+        if task != "backward" and each.sequences == BATCH_TILE and (each.kind != "wide" or each.slices == 1)
+    ]
     return *in_registers, *bulk, *(dataclasses.replace(each, thread_sequences=1) for each in halves)
 
 
@@ -87,7 +92,8 @@ def _wide(hidden: int, terms: int) -> Iterator[RegisterGeometry]:
 
 def _bulk(hidden: int) -> Iterator[BulkGeometry]:
     for groups, warps in itertools.product(range(1, 5), range(1, 9)):
-        yield BulkGeometry(_blocks(hidden, GROUP * groups, FRAGMENT), warps, groups)
+        for slices in {1, groups if warps * groups <= 8 else 1}:
+            yield BulkGeometry(_blocks(hidden, GROUP * groups, FRAGMENT * slices), warps, groups, slices)
 
 
 def _fits(geometry: Geometry, options: Options) -> bool:
@@ -96,8 +102,13 @@ def _fits(geometry: Geometry, options: Options) -> bool:
     if geometry.blocks > (device.max_cluster if geometry.clustered else device.multiprocessors):
         return False
     if isinstance(geometry, BulkGeometry):
-        shared_bytes = 2 * GATES * geometry.units * geometry.hidden + _BULK_OTHER_BYTES
-        return shared_bytes <= device.shared_bytes and geometry.groups * options.cell.registers <= _BULK_SPARE_REGISTERS
+        shared_bytes = (
+            2 * GATES * geometry.units * geometry.hidden + 4 * geometry.partial_words(GATES) + _BULK_OTHER_BYTES
+        )
+        return (
+            shared_bytes <= device.shared_bytes
+            and geometry.own_groups * options.cell.registers <= _BULK_SPARE_REGISTERS
+        )
     assert isinstance(geometry, RegisterGeometry)
     # The weights may take half of a thread's registers, of which it has 256 at most.
     registers = min(256, device.registers // geometry.threads)

@@ -48,9 +48,8 @@ class _Operand:
     def fetch(self, ring: Ref, stage: Number, window: Window, thread: Lanes, exists: Any, interleave: bool) -> None:
         """`interleave` orders each 32 columns so that a thread's sums are eight adjacent ones."""
         row, chunk = divide(thread, self._row_chunks)
-        target, first_row, first_column = stage + self._word(row, chunk), window.start, window.k
-        if self.k_first:
-            first_row, first_column = first_column, first_row
+        target = stage + self._word(row, chunk)
+        first_row, first_column = (window.k, window.start) if self.k_first else (window.start, window.k)
         if interleave:
             row = (row & 6) * 4 + (row >> 3) * 2 + (row & 1)
         row, column = row + first_row, chunk * _CHUNK + first_column

@@ -1,6 +1,7 @@
 """Each geometry's kernels, forward and backward: this card's, and those of the other cards that it can run."""
 
 import contextlib
+import fcntl
 import threading
 
 import jax
@@ -49,8 +50,11 @@ def cases():
 
 
 @contextlib.contextmanager
-def another_kernel_running():
-    """Keeps products of uneven lengths going on a stream of their own."""
+def another_kernel_running(folder):
+    """Keeps products of uneven lengths going on a stream of their own.
+
+    Test processes do so one at a time: a GPU alternates between processes, and does not run their kernels together.
+    """
     done = threading.Event()
 
     def multiply():
@@ -61,21 +65,24 @@ def another_kernel_running():
                     matrix @ matrix
                 stream.synchronize()
 
-    (thread := threading.Thread(target=multiply)).start()
-    try:
-        yield
-    finally:
-        done.set()
-        thread.join()
+    torch.mm(*torch.ones(2, 1, 1, device="cuda"))  # starts PyTorch before the wait
+    with open(folder / "gpu.lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        (thread := threading.Thread(target=multiply)).start()
+        try:
+            yield
+        finally:
+            done.set()
+            thread.join()
 
 
 @pytest.mark.parametrize(
     ("label", "case"), [pytest.param(label, case, id=f"{label or 'own'}-{case}") for label, case in cases()]
 )
-def test_results_match_float64_and_repeat_bit_for_bit(label, case, pytestconfig):
+def test_results_match_float64_and_repeat_bit_for_bit(label, case, pytestconfig, tmp_path_factory):
     problem, run = case.problem(), jax.jit(case.run)
 
-    def repeat(arguments, repeats):
+    def repeat(arguments):
         """The last results, and how often they differed from those before. The kernels are compiled once."""
 
         def again(number, state):
@@ -90,9 +97,10 @@ def test_results_match_float64_and_repeat_bit_for_bit(label, case, pytestconfig)
 
     repeats = pytestconfig.getoption("repeats")
     with device.emulate(label) if label else contextlib.nullcontext():
-        compiled = jax.jit(repeat).lower(problem, repeats).compile()
-    with another_kernel_running() if repeats > 1 else contextlib.nullcontext():
-        results, differences = jax.device_get(compiled(problem, repeats))
+        compiled = jax.jit(repeat).lower(problem).compile()
+    arguments = jax.device_put(problem)
+    with another_kernel_running(tmp_path_factory.getbasetemp().parent) if repeats > 1 else contextlib.nullcontext():
+        results, differences = jax.device_get(compiled(arguments))
     errors = case.errors(problem, results)
     assert all(error < (2e-6 if case.highest else 2e-3) for error in errors.values()), errors
     assert differences == 0

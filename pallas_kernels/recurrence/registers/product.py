@@ -15,11 +15,10 @@ ROW_WORDS = BATCH_TILE // 2  # one row of a right operand: a float16 for each se
 
 def paced[Row](rows: Sequence[Row], geometry: RegisterGeometry) -> Iterator[Row]:
     """Rows of weights to load and pack. Where registers are short, half load at once and then a quarter at a time."""
-    short = geometry.weight_registers * max(256, geometry.threads) > 64 * 256
     for done, row in enumerate(rows, 1):
         yield row
         quarters = 4 * done // len(rows)
-        if short and quarters >= 2 and quarters > 4 * (done - 1) // len(rows):
+        if geometry.short_of_registers and quarters >= 2 and quarters > 4 * (done - 1) // len(rows):
             ptx.scheduling_barrier(quarters)
 
 
