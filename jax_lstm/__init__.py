@@ -14,7 +14,9 @@ from jax_lstm._importers.flax import from_flax as from_flax
 from jax_lstm._importers.keras import from_keras as from_keras
 from jax_lstm._importers.onnx.api import list_onnx as list_onnx
 from jax_lstm._importers.onnx.api import load_onnx as load_onnx
+from jax_lstm._importers.onnx.api import load_onnx_model as load_onnx_model
 from jax_lstm._importers.onnx.listing import OnnxStack as OnnxStack
+from jax_lstm._importers.onnx.recurrent import onnx_gru as onnx_gru
 from jax_lstm._importers.onnx.recurrent import onnx_lstm as onnx_lstm
 from jax_lstm._importers.torch import from_torch as from_torch
 from jax_lstm._importers.torch import to_torch as to_torch

@@ -1,5 +1,6 @@
 """Small ONNX models with random weights, and onnxruntime as their reference."""
 
+import jax
 import numpy as np
 import onnx
 import onnxruntime
@@ -46,6 +47,11 @@ class Builder:
         weights = weights or (self.random(d, 4 * n, width), self.random(d, 4 * n, n), self.random(d, 8 * n))
         return self.LSTM(x, *weights, lengths, h, c, p, **attributes)
 
+    def gru(self, x, width=INPUT, *, lengths=None, h=None, **attributes):
+        d = 1 + (attributes.get("direction") == "bidirectional")
+        weights = self.random(d, 3 * HIDDEN, width), self.random(d, 3 * HIDDEN, HIDDEN), self.random(d, 6 * HIDDEN)
+        return self.GRU(x, *weights, lengths, h, **{"hidden_size": HIDDEN, "linear_before_reset": 1} | attributes)
+
     def merge(self, y):
         """ONNX's `[time, directions, batch, hidden]` as `[time, batch, features]`."""
         return self.Reshape(self.Transpose(y, perm=(0, 2, 1, 3)), [0, 0, -1])
@@ -74,12 +80,29 @@ def run(model, **feeds):
 
 
 def output_of(weights, x=X, time_major=True, **arguments):
-    return jax_lstm.lstm(weights, x, time_major=time_major, precision="highest", implementation="xla", **arguments)[1]
+    function = getattr(jax_lstm, weights.config.cell)
+    return function(weights, x, time_major=time_major, precision="highest", implementation="xla", **arguments)[1]
 
 
-def assert_loads(model, num_layers=1, x=X, feeds=None, node=None, **arguments):
+def assert_loads(model, num_layers=1, x=X, feeds=None, node=None, cell="lstm", **arguments):
     """The model's first output, `[time, batch, features]`, is what its loaded stack computes."""
-    weights = jax_lstm.load_onnx(model, node)
+    weights = jax_lstm.load_onnx(model, node, cell)
     assert weights.config.num_layers == num_layers
     assert relative_error(output_of(weights, x, **arguments), run(model, x=x, **feeds or {})[0]) < 1e-5
     return weights
+
+
+def assert_runs(model, feeds, static=(), bar=1e-5, **options):
+    """Under `jit`, the whole model gives onnxruntime's outputs. Returns its jaxpr."""
+    apply, params = jax_lstm.load_onnx_model(model, precision="highest", **options)
+    fixed = {name: feeds[name] for name in static}
+    traced = {name: array for name, array in feeds.items() if name not in static}
+    staged = jax.jit(lambda params, inputs: list(apply(params, inputs | fixed).values())).trace(params, traced)
+    outputs = staged.lower().compile()(params, traced)
+    for actual, expected in zip(outputs, run(model, **feeds), strict=True):
+        assert actual.shape == expected.shape
+        if expected.dtype.kind == "f" and expected.any():
+            assert relative_error(actual, expected) < bar
+        else:
+            np.testing.assert_array_equal(actual, expected)
+    return staged.jaxpr

@@ -65,8 +65,12 @@ def test_no_lstm():
     b = Builder()
     model = b.model(b.GRU(b.input(), W[:, :12], R[:, :12], hidden_size=HIDDEN))
     assert jax_lstm.list_onnx(model) == []
-    with pytest.raises(ValueError, match=r"no LSTM node.*GRU"):
+    with pytest.raises(ValueError, match=r'no LSTM node.*GRU nodes: pass cell="gru"'):
         jax_lstm.load_onnx(model)
+    with pytest.raises(ValueError, match=r'no GRU node.*pass cell="lstm"'):
+        jax_lstm.load_onnx(model_with(), cell="gru")
+    with pytest.raises(ValueError, match=r"cell must be one of \['lstm', 'gru'\]"):
+        jax_lstm.list_onnx(model, cell="rnn")
 
 
 def test_weights_that_are_inputs_are_listed_and_not_loaded():
@@ -95,6 +99,34 @@ def test_weights_that_are_inputs_are_listed_and_not_loaded():
 def test_contradictory_nodes(arguments, message):
     with pytest.raises(ValueError, match=f"(?s)LSTM node 'cell'.*{message}"):
         jax_lstm.load_onnx(model_with(**arguments))
+
+
+def sized_by_batch(b, directions, hidden):
+    return b.Concat([directions], b.Shape("x", start=1, end=2), [hidden], axis=0)
+
+
+@pytest.mark.parametrize(
+    ("shape", "arguments", "message"),
+    [
+        ((6, 3, INPUT), lambda b: {"c": np.zeros((1, 3, 8), np.float32)}, r"initial_c .*\[1, 3, 8\].*proj_size"),
+        (None, lambda b: {"h": np.zeros((2, 3, HIDDEN), np.float32)}, "initial_h has the shape"),
+        (None, lambda b: {"h": np.zeros((3, HIDDEN), np.float32)}, "initial_h has the shape"),
+        (None, lambda b: {"c": b.ConstantOfShape(sized_by_batch(b, 1, 8))}, "initial_c has the shape"),
+        (None, lambda b: {"h": b.Expand(np.float32(1), sized_by_batch(b, 2, HIDDEN))}, "initial_h has the shape"),
+        (None, lambda b: {"h": b.input("h", (1, "batch", 8))}, "initial_h has the shape"),
+        (None, lambda b: {"h": b.random(1, 2, HIDDEN), "c": b.random(1, 3, HIDDEN)}, "initial_h has the shape"),
+        ((6, 3, INPUT), lambda b: {"h": b.random(1, 2, HIDDEN)}, "initial_h has the shape"),
+        ((6, 3, INPUT), lambda b: {"lengths": np.int32([6, 6])}, "sequence_lens has the shape"),
+        (("time", "batch", INPUT + 1), lambda b: {}, "X has the shape"),
+        (("time", INPUT), lambda b: {}, "X has the shape"),
+    ],
+)
+def test_operands_that_disagree_about_sizes(shape, arguments, message):
+    b = Builder()
+    model = b.model(b.lstm(b.input(shape=shape), name="cell", **arguments(b)))
+    for read in (jax_lstm.load_onnx, jax_lstm.list_onnx):
+        with pytest.raises(ValueError, match=f"LSTM node 'cell'.*{message}"):
+            read(model)
 
 
 def test_a_tensor_with_too_little_data():
@@ -146,8 +178,9 @@ def test_external_data_outside_the_folder_is_refused(tmp_path, way):
     location = {"parent": "../model.data", "absolute": str(outside), "link": "model.data"}[way]
     model.graph.initializer[0].external_data[0].value = location
     path.write_bytes(model.SerializeToString())
-    with pytest.raises(ValueError, match="outside the model's folder"):
-        jax_lstm.load_onnx(path)
+    for read in (jax_lstm.load_onnx, jax_lstm.load_onnx_model):
+        with pytest.raises(ValueError, match="outside the model's folder"):
+            read(path)
 
 
 def repeated(step, count, start=W):
@@ -192,7 +225,7 @@ def nested_branches():
 
 def tied_layers():
     b = Builder()
-    y, tied = b.input(), b.ConstantOfShape([1, 4096, 1024])
+    y, tied = b.input(shape=("time", "batch", 1024)), b.ConstantOfShape([1, 4096, 1024])
     for _ in range(100):
         y = b.merge(b.lstm(y, weights=(tied, tied, None), hidden_size=1024))
     return b.model(y)
@@ -228,8 +261,10 @@ def bounded_memory():
 @pytest.mark.parametrize("name", EXCESSIVE)
 def test_a_small_file_cannot_ask_for_much(name):
     model = EXCESSIVE[name]()
-    with bounded_memory(), pytest.raises(ValueError, match=r"past the limit|nested too deeply"):
-        jax_lstm.load_onnx(model)
+    # In a whole model, tied layers share their tensor.
+    for read in (jax_lstm.load_onnx, jax_lstm.load_onnx_model)[: 1 if name == "tied layers" else 2]:
+        with bounded_memory(), pytest.raises(ValueError, match=r"past the limit|nested too deeply"):
+            read(model)
 
 
 def test_functions_cannot_expand_without_end():
@@ -265,7 +300,7 @@ def test_a_decomposed_layer_beside_a_node_is_pointed_out():
     c = body.Add(body.Mul(body.Sigmoid(z), body.input("c")), body.Mul(body.Sigmoid(z), body.Tanh(z)))
     graph = body.graph(c, body.Mul(body.Sigmoid(z), body.Tanh(c)))
     y = b.Scan(b.input("c0"), b.input(), body=graph, num_scan_inputs=1, outputs=2)[1]
-    with pytest.raises(ValueError, match="decomposed"):
+    with pytest.raises(ValueError, match=r"decomposed.*load_onnx_model.*plain JAX"):
         jax_lstm.load_onnx(b.model(y))
     with pytest.warns(UserWarning, match="further, decomposed LSTM"):
         jax_lstm.load_onnx(b.model(b.lstm(y, 4 * HIDDEN)))

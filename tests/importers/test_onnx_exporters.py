@@ -1,9 +1,12 @@
 """Files as PyTorch's exporters and onnxruntime's tools write them."""
 
+import warnings
+
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
-from onnx_builder import HIDDEN, INPUT, X, output_of
+from onnx_builder import HIDDEN, INPUT, X, assert_runs, output_of
 
 import jax_lstm
 from reference import relative_error
@@ -11,6 +14,7 @@ from reference import relative_error
 torch = pytest.importorskip("torch")
 pytestmark = pytest.mark.filterwarnings("ignore")
 LENGTHS = [6, 4, 1]
+PACKED = ("packed", "unsorted")
 
 
 class Model(torch.nn.Module):
@@ -34,11 +38,15 @@ class Model(torch.nn.Module):
         if self.kind == "packed":
             packed = torch.nn.utils.rnn.pack_padded_sequence(x, lengths)
             return torch.nn.utils.rnn.pad_packed_sequence(self.first(packed)[0])[0]
+        if self.kind == "unsorted":
+            packed = torch.nn.utils.rnn.pack_padded_sequence(x, lengths, enforce_sorted=False)
+            state = self.h.repeat(1, x.shape[1], 1), self.c.repeat(1, x.shape[1], 1)
+            return torch.nn.utils.rnn.pad_packed_sequence(self.first(packed, state)[0])[0]
         return self.first(x)[0]
 
 
 def export(model, path, dynamo, dynamic, **options):
-    arguments = (torch.tensor(X), torch.tensor(LENGTHS))[: 1 + (model.kind == "packed")]
+    arguments = (torch.tensor(X), torch.tensor(LENGTHS))[: 1 + (model.kind in PACKED)]
     if dynamo:
         pytest.importorskip("onnxscript")
         options["dynamic_shapes"] = ({1: "batch"},) if dynamic else None
@@ -50,7 +58,7 @@ def export(model, path, dynamo, dynamic, **options):
 
 def check(path, model, expected, bar=1e-5):
     [stack] = jax_lstm.list_onnx(path)
-    assert stack.runtime_inputs == (("seq_lengths",) if model.kind == "packed" else ())
+    assert stack.runtime_inputs == (("seq_lengths",) if model.kind in PACKED else ())
     y = output_of(jax_lstm.load_onnx(path), seq_lengths=LENGTHS if stack.runtime_inputs else None)
     assert relative_error(y, expected) < bar
 
@@ -63,7 +71,7 @@ def optimized(path):
     return options.optimized_model_filepath
 
 
-@pytest.mark.parametrize("kind", ["plain", "no bias", "two modules", "learned state", "packed"])
+@pytest.mark.parametrize("kind", ["plain", "no bias", "two modules", "learned state", *PACKED])
 @pytest.mark.parametrize(
     ("bidirectional", "dynamic", "options"),
     [
@@ -77,6 +85,30 @@ def test_the_torchscript_exporter(tmp_path, kind, bidirectional, dynamic, option
     expected = export(model, path, False, dynamic, **options)
     check(path, model, expected)
     check(optimized(path), model, expected)
+
+
+@pytest.mark.parametrize("opset", [7, 8])
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_zero_state_of_an_early_opset_is_no_input(tmp_path, opset, dynamic):
+    model, path = Model("plain"), tmp_path / "model.onnx"
+    expected = export(model, path, False, dynamic, opset_version=opset)
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        check(path, model, expected)
+
+
+@pytest.mark.slow
+def test_a_projection_that_the_exporter_drops_is_refused():
+    pytest.importorskip("onnxscript")
+    model = torch.onnx.export(torch.nn.LSTM(INPUT, 8, proj_size=4).eval(), (torch.tensor(X),), verbose=False)
+    for read in (jax_lstm.load_onnx, jax_lstm.load_onnx_model):
+        with pytest.raises(ValueError, match=r"initial_c has the shape.*proj_size.*from_torch"):
+            read(model.model_proto)
+
+
+def test_a_whole_model_sorts_its_packed_batch(tmp_path):
+    export(Model("unsorted"), path := tmp_path / "model.onnx", False, True)
+    lengths = onnx.load(path).graph.input[1].name
+    assert_runs(path, {"x": X, lengths: np.array([2, 6, 4])})
 
 
 @pytest.mark.parametrize(("kind", "dynamic", "optimize"), [("two modules", True, True), ("learned state", True, False)])

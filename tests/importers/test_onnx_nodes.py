@@ -117,6 +117,33 @@ def test_a_learned_state_spread_over_the_batch_is_the_default_carry(name, shape)
     assert jax_lstm.list_onnx(model)[0].runtime_inputs == ()
 
 
+def order(b):
+    """What sorts a packed batch."""
+    return b.TopK(b.input("n", ["batch"], INT64), b.Shape("n"), outputs=2)[1]
+
+
+def zeros_from(b, x):
+    return b.Mul(b.Slice(x, [0, 0], [1, HIDDEN], [0, 2]), np.float32(0))
+
+
+@pytest.mark.parametrize(
+    ("state", "is_learned"),
+    [
+        (lambda b: b.Gather(b.Tile(STATE, per_row(b)), order(b), axis=1), True),
+        (lambda b: b.Tanh(b.Gather(STATE.repeat(BATCH, 1), order(b), axis=1)), True),
+        (lambda b: b.Slice(b.Gather(b.Expand(np.r_[STATE, -STATE], per_row(b)), order(b), axis=1), [1], [2]), True),
+        (lambda b: b.Add(zeros_from(b, "x"), STATE), True),
+        (lambda b: b.Gather(b.Expand(0 * STATE, per_row(b)), order(b), axis=1), False),
+        (lambda b: zeros_from(b, "x"), False),
+    ],
+)
+def test_inputs_that_make_no_difference_to_a_state_are_not_asked_for(state, is_learned):
+    model = one_layer(lambda b: {"h": state(b)})
+    feeds = {"n": np.array([2, 6, 4])} if len(model.graph.input) > 1 else {}
+    assert (assert_loads(model, feeds=feeds).config.initial_carry is not None) == is_learned
+    assert jax_lstm.list_onnx(model)[0].runtime_inputs == ()
+
+
 def test_a_baked_batch_of_equal_rows_serves_any_batch():
     model = one_layer(lambda b: {"c": STATE.repeat(BATCH, 1), "h": np.zeros((1, BATCH, HIDDEN), np.float32)})
     assert relative_error(output_of(assert_loads(model), X[:, :2]), run(model, x=X)[0][:, :2]) < 1e-5
@@ -149,6 +176,8 @@ def test_a_state_that_is_an_input_is_the_callers():
     "state",
     [
         lambda b: b.RandomNormal(shape=(1, BATCH, HIDDEN)),
+        lambda b: b.Gather(b.random(1, BATCH, HIDDEN), order(b), axis=1),
+        lambda b: b.Tanh(b.Expand(STATE, b.input("size", [3], INT64))),
         lambda b: b.Mul(b.Expand(STATE, per_row(b)), b.Cast(b.Shape("x", end=1), to=FLOAT)),
     ],
 )

@@ -1,7 +1,8 @@
-"""`onnx_lstm` against onnxruntime and the ONNX project's own cases."""
+"""`onnx_lstm` and `onnx_gru` against onnxruntime and the ONNX project's own cases."""
 
 import contextlib
 import importlib
+from itertools import product
 
 import jax
 import numpy as np
@@ -19,31 +20,33 @@ FUNCTIONS = GATE_FUNCTIONS | {"Tanh": 0, "RELU": 0, "Softplus": 0, "Elu": 1, "Le
 FUNCTIONS |= {"Affine": 2, "ScaledTanh": 2}
 
 
-def onnxruntime_lstm(inputs, attributes):
+def onnxruntime_lstm(inputs, attributes, op="LSTM"):
     b = Builder()
-    names = [name if name in inputs else None for name in INPUTS]
+    names = [name if name in inputs else None for name in INPUTS[: 8 if op == "LSTM" else 6]]
     for name, array in inputs.items():
         b.input(name, array.shape, onnx.helper.np_dtype_to_tensor_dtype(array.dtype))
-    return run(b.model(*b.LSTM(*names, outputs=3, **{"hidden_size": inputs["R"].shape[2]} | attributes)), **inputs)
+    attributes = {"hidden_size": inputs["R"].shape[2], "outputs": 3 if op == "LSTM" else 2} | attributes
+    return run(b.model(*getattr(b, op)(*names, **attributes)), **inputs)
 
 
-def random_case(seed):
+def random_case(seed, gates=4):
     rng = np.random.default_rng(seed)
     time, batch, width, hidden = (int(size) for size in rng.integers(1, 8, 4))
     attributes = {"direction": ("forward", "reverse", "bidirectional")[seed % 3]}
     d = 1 + (seed % 3 == 2)
-    shapes = {"X": (time, batch, width), "W": (d, 4 * hidden, width), "R": (d, 4 * hidden, hidden)}
-    optional = {"B": (d, 8 * hidden), "P": (d, 3 * hidden)} | dict.fromkeys(INPUTS[5:7], (d, batch, hidden))
+    shapes = {"X": (time, batch, width), "W": (d, gates * hidden, width), "R": (d, gates * hidden, hidden)}
+    optional = {"B": (d, 2 * gates * hidden), "P": (d, 3 * hidden)} | dict.fromkeys(INPUTS[5:7], (d, batch, hidden))
+    optional = {name: shape for name, shape in optional.items() if gates == 4 or name in INPUTS[:6]}
     shapes |= {name: shape for name, shape in optional.items() if rng.random() < 0.6}
     inputs = {name: rng.uniform(-0.7, 0.7, shape).astype(np.float32) for name, shape in shapes.items()}
     if rng.random() < 0.6:
         inputs["sequence_lens"] = rng.integers(0, time + 1, batch, np.int32)
     if rng.random() < 0.4:
         attributes["clip"] = rng.uniform(0.2, 1)
-    if rng.random() < 0.3:
-        attributes["input_forget"] = 1
+    if rng.random() < (0.3 if gates == 4 else 0.6):
+        attributes["input_forget" if gates == 4 else "linear_before_reset"] = 1
     if rng.random() < 0.6:
-        names = [str(rng.choice(list(choices))) for choices in (GATE_FUNCTIONS, FUNCTIONS, FUNCTIONS) * d]
+        names = [str(rng.choice(list(choices))) for choices in (GATE_FUNCTIONS, FUNCTIONS, FUNCTIONS)[: gates - 1] * d]
         attributes["activations"] = names
         for least, constant in enumerate(("activation_alpha", "activation_beta")):
             if count := sum(FUNCTIONS[name] > least for name in names):
@@ -51,15 +54,16 @@ def random_case(seed):
     return inputs, attributes
 
 
-@pytest.mark.parametrize("seed", range(30))
-def test_random_cases_agree_with_onnxruntime(seed):
-    inputs, attributes = random_case(seed)
-    y, h, c = expected = onnxruntime_lstm(inputs, attributes)
+@pytest.mark.parametrize(("op", "seed"), [*product(["LSTM"], range(30)), *product(["GRU"], range(18))])
+def test_random_cases_agree_with_onnxruntime(op, seed):
+    inputs, attributes = random_case(seed, 4 if op == "LSTM" else 3)
+    y, *states = expected = onnxruntime_lstm(inputs, attributes, op)
     if layout := seed % 2:  # onnxruntime has no layout=1.
         inputs = {name: a.swapaxes(0, 1) if name in ("X", *INPUTS[5:7]) else a for name, a in inputs.items()}
-        expected = (y.transpose(2, 0, 1, 3), h.swapaxes(0, 1), c.swapaxes(0, 1))
+        expected = (y.transpose(2, 0, 1, 3), *(state.swapaxes(0, 1) for state in states))
     options = {"precision": "highest", "implementation": "xla", "layout": layout}
-    actual = jax.jit(lambda inputs: jax_lstm.onnx_lstm(**inputs, **attributes, **options))(inputs)
+    function = jax_lstm.onnx_lstm if op == "LSTM" else jax_lstm.onnx_gru
+    actual = jax.jit(lambda inputs: function(**inputs, **attributes, **options))(inputs)
     for a, e in zip(actual, expected, strict=True):
         np.testing.assert_allclose(a, e, rtol=1e-4, atol=1e-5, strict=True)
 

@@ -86,6 +86,22 @@ def test_dtln(data, speech):
     assert error_of_only_stack(path, feeds) < 1e-4
 
 
+def test_aecmos(data, speech):
+    path, model = data / "aecmos.onnx", onnx.load(data / "aecmos.onnx")
+    frames = np.lib.stride_tricks.sliding_window_view(speech, 318)[::160][:1200]
+    spectra = np.log10(np.abs(np.fft.rfft(frames)) + 1e-4).reshape(1, 3, -1, 160) / 2 + 1
+    nodes = [node for node in model.graph.node if node.op_type == "GRU"]
+    feeds = {"input": spectra, "h0": np.random.default_rng(0).uniform(-1, 1, (4, 1, 64)).astype(np.float32)}
+    x, h0, _, y, h, _ = zip(*observe(model, nodes, feeds), strict=True)
+    [stack] = jax_lstm.list_onnx(path, cell="gru")
+    assert (stack.num_layers, stack.runtime_inputs) == (2, ("initial_carry",))
+    weights = jax_lstm.load_onnx(path, cell="gru")
+    final, output = jax_lstm.gru(weights, x[0], np.concatenate(h0), time_major=True, precision="highest")
+    error = relative_error((final, output), (np.concatenate(h), y[-1].swapaxes(1, 2).reshape(output.shape)))
+    print(f"{stack.node}: {error:.1e}")
+    assert error < 1e-5
+
+
 def silero_feeds(speech):
     frames = np.lib.stride_tricks.sliding_window_view(speech, 576)[::512][:120]
     return {"input": frames, "h": np.zeros((1, 1, 128), np.float32), "c": np.zeros((1, 1, 128), np.float32)}
@@ -139,7 +155,7 @@ def test_silero_v5(data, speech):
 
 
 def test_sileros_decomposed_export(data):
-    with pytest.raises(ValueError, match=r"no LSTM node.*exporter probably decomposed.*from_torch"):
+    with pytest.raises(ValueError, match=r"no LSTM node.*exporter probably decomposed.*load_onnx_model.*from_torch"):
         jax_lstm.load_onnx(data / "silero_vad_16k_op15.onnx")
 
 

@@ -232,6 +232,24 @@ def test_unnamed_and_repeated_nodes_get_stable_unique_names():
     assert model.SerializeToString() == before
 
 
+@pytest.mark.parametrize("linear_before_reset", [0, 1])
+def test_grus_stack_as_lstms_do(linear_before_reset):
+    b, options = Builder(), {"direction": "bidirectional", "linear_before_reset": linear_before_reset}
+    y = b.merge(b.gru(b.input(), h=b.random(2, BATCH, HIDDEN), **options))
+    weights = assert_loads(b.model(b.merge(b.gru(y, WIDTH, **options))), 2, cell="gru")
+    assert isinstance(weights, jax_lstm.GRUWeights) and weights.config.reset_after == linear_before_reset
+
+
+def test_a_file_with_both_cells_gives_the_one_asked_for():
+    b = Builder()
+    y = b.merge(b.lstm(b.input(), name="lstm"))
+    z = b.merge(b.gru(y, HIDDEN, name="first"))
+    model = b.model(y, b.gru(z, HIDDEN, linear_before_reset=0, name="second"))
+    assert isinstance(assert_loads(model), jax_lstm.LSTMWeights)
+    first, second = jax_lstm.list_onnx(model, cell="gru")
+    assert (first.node, first.boundary) == ("first", "") and "differ in reset_after" in second.boundary
+
+
 def test_a_stack_is_named_by_its_first_node():
     with pytest.raises(ValueError, match=r"(?s)no LSTM stack that begins at 'second'.*'first': 2 bidirectional"):
         jax_lstm.load_onnx(two_layers(REARRANGEMENTS["reshape"]), "second")

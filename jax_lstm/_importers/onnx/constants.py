@@ -1,20 +1,23 @@
-"""The shapes and the constant values of a graph, found on demand by ONNX's own inference and evaluator.
+"""The shapes and the constant values of a graph, found on demand by ONNX's inference and our operators.
 
 Both go one node at a time, so that a result's size is known, and charged to the budget, before it exists.
 """
 
+import contextlib
 import dataclasses
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 
+import jax
 import numpy as np
 import onnx
 import onnx_ir as ir
 
 from jax_lstm._importers.onnx.files import ModelFile
-from jax_lstm._importers.onnx.graph import LSTM_OPERATORS, Depends, Graph, Node, Value
+from jax_lstm._importers.onnx.graph import CELLS, Depends, Graph, Node, Value
 from jax_lstm._importers.onnx.limits import MAX_RANK, Budget, LimitError
-from jax_lstm._importers.onnx.operators import Unevaluable, as_proto, compute, cost, is_evaluated
+from jax_lstm._importers.onnx.listing import OnnxSource
+from jax_lstm._importers.onnx.operators.operation import FAILURES, Operation, Unsupported
 
 # Their last input is a shape, whose length becomes a rank.
 _TAKE_SHAPES = ("Reshape", "Expand", "ConstantOfShape")
@@ -25,6 +28,10 @@ _OPEN = np.iinfo(np.int64).min + 12345
 
 type Dims = tuple[int | str, ...]
 type Sizes = Callable[[Value], Sequence[int]]
+
+
+class Unevaluable(ValueError):
+    """A value that loading cannot compute. The message completes "it comes from ..."."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,25 +56,33 @@ class TensorType:
 
 
 class Constants:
-    def __init__(self, graph: Graph, file: ModelFile, budget: Budget) -> None:
-        self.graph = graph
-        self.budget = budget
-        self.stored = file.read
-        self._file = file
+    """An opened model: its file, its graph, the budget for reading it, and what is known of its values."""
+
+    def __init__(self, source: OnnxSource, closed: Collection[str] = ()) -> None:
+        self.budget = Budget()
+        self.file = ModelFile(source, self.budget)
+        self.graph = Graph(self.file.model, self.budget, closed)
+        self.stored = self.file.read
         self._arrays: dict[Value, np.ndarray] = {}
         self._types: dict[Value, TensorType] = {}
 
-    def evaluate(self, value: Value, sizes: Sizes | None = None, largest: float = math.inf) -> np.ndarray:
+    def evaluate(
+        self,
+        value: Value,
+        sizes: Sizes | None = None,
+        largest: float = math.inf,
+        given: Mapping[Value, np.ndarray] | None = None,
+    ) -> np.ndarray:
         """Computes a value from stored tensors.
 
-        `sizes` stands in for the shapes of tensors that depend on inputs. What is computed from those may
-        have `largest` elements.
+        `sizes` stands in for the shapes of tensors that depend on inputs, and `given` for some such tensors
+        themselves. What is computed from those may take `largest` bytes.
         """
-        sized: dict[Value, np.ndarray] = {}
+        sized = dict(given or {})
 
         def known(value: Value) -> np.ndarray | None:
             if value.tensor is not None:
-                return self._file.read(value.tensor)
+                return self.file.read(value.tensor)
             return (sized if value.depends else self._arrays).get(value)
 
         def get(value: Value) -> np.ndarray:
@@ -80,9 +95,9 @@ class Constants:
                 return []
             if node.op in ("Shape", "Size"):
                 return [value for value in node.inputs if value and not value.depends]
-            return node.element_inputs()
+            return [value for value in node.element_inputs() if value not in sized]
 
-        if value.depends == Depends.INPUTS:
+        if value.depends == Depends.INPUTS and not given:
             return get(value)
         for node in self.graph.upstream([value], operands):
             if any(known(output) is None for output in node.outputs):
@@ -95,7 +110,7 @@ class Constants:
         """What the file declares of a value and inference adds."""
         for node in self.graph.upstream([value], lambda node: [v for v in node.inputs if v not in self._types]):
             if node.outputs[0] not in self._types:
-                inferred = self._infer_lstm(node) if node.op in LSTM_OPERATORS else self._infer_stored(node)
+                inferred = self._infer_layer(node) if node.op in CELLS else self._infer_stored(node)
                 for index, output in enumerate(node.outputs):
                     self._types[output] = _merge(output, inferred[index] if index < len(inferred) else TensorType())
         return self._known_type(value)
@@ -103,7 +118,7 @@ class Constants:
     def infer(self, node: Node, types: Sequence[TensorType], arrays: Sequence[np.ndarray | None]) -> list[TensorType]:
         """The types of a node's outputs, given its inputs' types and those of their values that are known."""
         self.budget.operate()
-        proto, opset = as_proto(node, self._file)
+        proto, opset = self._as_proto(node), node.scope.opset
         input_types = {f"in{i}": onnx.helper.make_tensor_type_proto(t.dtype, t.dims) for i, t in enumerate(types)}
         shown = {
             f"in{i}": onnx.numpy_helper.from_array(array)
@@ -118,6 +133,17 @@ class Constants:
             raise Unevaluable(f"{node}, which is invalid ({error})") from error
         tensors = [outputs.get(name, onnx.TypeProto()).tensor_type for name in proto.output]
         return [TensorType(tensor.elem_type, _dims(tensor)) for tensor in tensors]
+
+    def _as_proto(self, node: Node) -> onnx.NodeProto:
+        """A node on its own, with its inputs named `in0`, `in1`..."""
+        inputs = [f"in{i}" if value else "" for i, value in enumerate(node.inputs)]
+        proto = onnx.helper.make_node(node.op, inputs, [f"out{i}" for i in range(len(node.outputs))])
+        for name, attribute in node.attributes.items():
+            # A tensor goes through the file's checks: ONNX would open external data by itself.
+            is_tensor = attribute.type == ir.AttributeType.TENSOR
+            value = ir.Tensor(self.stored(attribute.value)) if is_tensor else attribute.value
+            proto.attribute.append(ir.serde.serialize_attribute(ir.Attr(name, attribute.type, value)))
+        return proto
 
     def _known_type(self, value: Value | None) -> TensorType:
         if value is None:
@@ -145,7 +171,7 @@ class Constants:
         except Unevaluable:
             return []
 
-    def _infer_lstm(self, node: Node) -> list[TensorType]:
+    def _infer_layer(self, node: Node) -> list[TensorType]:
         x = self._known_type(node.input(0))
         if x.dims is None or len(x.dims) != 3:
             x = TensorType(x.dtype, tuple(f"{id(node.input(0))}:{axis}" for axis in range(3)))
@@ -171,32 +197,41 @@ class Constants:
         if node.op == "If" and first and not first.depends:
             branch = node.inputs[1 + len(node.outputs) * bool(get(first).all()) :]  # else_branch comes first
             return [get(value) for value in branch[: len(node.outputs)] if value]
-        if not is_evaluated(node):
+        try:
+            operation = Operation.bind(node, self.file)
+        except Unsupported:
+            operation = None
+        if operation is None or not operation.operator.on_host or node.op == "Dropout":
             raise Unevaluable(f"{node}, which loading does not evaluate")
 
         read = set(node.element_inputs())
         arrays = [None if v is None else get(v) if v in read else self._empty_like(v) for v in node.inputs]
         used = arrays[1:] if node.op in ("Gather", "Slice") else arrays
-        if node.outputs[0].depends and any(a is not None and a.dtype == np.int64 and _OPEN in a for a in used):
+        if node.outputs[0].depends and any(a.dtype == np.int64 and _OPEN in a for a in jax.tree.leaves(used)):
             raise Unevaluable(f"{node}, which takes a size that is known only at run time")
-        types = [TensorType.of(array) for array in arrays]
-        if node.op in _TAKE_SHAPES and types and not types[-1].fits(MAX_RANK):
-            raise LimitError(f"In the model, {node} asks for a tensor with over {MAX_RANK} axes")
-        outputs = self.infer(node, types, arrays)
-        if any(output.size is None or output.dtype in (0, onnx.TensorProto.STRING) for output in outputs):
-            raise Unevaluable(f"{node}, whose size is not known beforehand")
-        count, dtype = sum(output.size or 0 for output in outputs), ir.DataType(outputs[0].dtype).numpy()
-        if count > largest and node.outputs[0].depends:
+        self.budget.operate()
+        with _failing(node):
+            cost = operation.cost(arrays)
+        if cost > largest and node.outputs[0].depends:
             raise Unevaluable(f"{node}, which grows with the input")
-        if not count:  # The evaluator may build a huge tensor on its way to an empty one.
-            return [np.empty(tuple(map(int, output.dims or ())), dtype) for output in outputs]
-        self.budget.allocate(cost(node, arrays, count, dtype), f"In the model, {node}")
-        return compute(node, self._file, arrays)
+        self.budget.allocate(cost, f"In the model, {node}")
+        with _failing(node):
+            return operation.on_host(arrays)
 
     def _empty_like(self, value: Value) -> np.ndarray:
         if not (dtype := self.type_of(value).dtype):
             raise Unevaluable(f"the type of {value.name!r}, which the model does not state")
         return np.empty(0, ir.DataType(dtype).numpy())
+
+
+@contextlib.contextmanager
+def _failing(node: Node) -> Iterator[None]:
+    try:
+        yield
+    except LimitError:
+        raise
+    except FAILURES as error:
+        raise Unevaluable(f"{node}, which fails ({error})") from error
 
 
 def _dims(tensor: onnx.TypeProto.Tensor) -> Dims | None:

@@ -1,16 +1,23 @@
 """A model as one flat list of nodes in running order, with its subgraphs and function calls opened up."""
 
+import collections
 import dataclasses
 import enum
-from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, MutableMapping, Sequence
 from typing import Any
 
 import onnx_ir as ir
 
-from jax_lstm._importers.onnx.limits import MAX_EXPANDED_NODES, MAX_NESTING, Budget, LimitError
+from jax_lstm._importers.onnx.limits import MAX_NESTING, Budget, LimitError
 
 QUANTIZED_LSTM = "com.microsoft.DynamicQuantizeLSTM"
-LSTM_OPERATORS = ("LSTM", QUANTIZED_LSTM)
+# The operators that our layers compute, with their cells.
+CELLS = {"LSTM": "lstm", QUANTIZED_LSTM: "lstm", "GRU": "gru"}
+# Their output has only elements of their first input. Concat takes them from every input.
+MOVES = frozenset(
+    {"Cast", "CastLike", "Concat", "Expand", "Flatten", "Gather", "Reshape"}
+    | {"Slice", "Split", "Squeeze", "Tile", "Transpose", "Unsqueeze"}
+)
 # The operators that read an input's shape or type and none of its elements, with that input's position.
 _READS_NO_ELEMENTS = {"Shape": 0, "Size": 0, "CastLike": 1}
 
@@ -33,6 +40,18 @@ class Value:
     readers: "list[Node]" = dataclasses.field(default_factory=list, repr=False)
 
 
+@dataclasses.dataclass(frozen=True)
+class Body:
+    """A graph or subgraph. Its nodes begin at the order `start`.
+
+    An input that a loop hands on unchanged is the outer value itself, and so is an output that only copies another.
+    """
+
+    inputs: list[Value]
+    outputs: list[Value | None]
+    start: int
+
+
 @dataclasses.dataclass(eq=False, slots=True)
 class Node:
     """A node. The outputs of its subgraphs, if it has any, follow its own inputs, in the order of their names."""
@@ -44,12 +63,20 @@ class Node:
     attributes: dict[str, ir.Attr] = dataclasses.field(repr=False)
     scope: "Scope" = dataclasses.field(repr=False)
     order: int
+    bodies: dict[str, Body] = dataclasses.field(default_factory=dict, repr=False)
 
     def input(self, index: int) -> Value | None:
         return self.inputs[index] if index < len(self.inputs) else None
 
     def attribute(self, name: str, default: Any = None) -> Any:
         return self.attributes[name].value if name in self.attributes else default
+
+    def own_inputs(self) -> list[Value | None]:
+        return self.inputs[: len(self.inputs) - sum(len(body.outputs) for body in self.bodies.values())]
+
+    def moved_inputs(self) -> list[Value | None]:
+        """The inputs that its elements are copied from, if that is all it does."""
+        return self.inputs if self.op == "Concat" else self.inputs[:1] if self.op in MOVES else []
 
     def element_inputs(self) -> list[Value]:
         """The inputs whose elements it reads."""
@@ -70,36 +97,43 @@ class Scope:
     arguments: Mapping[str, ir.Attr] = dataclasses.field(default_factory=dict)
 
 
+type Follow = Callable[[Node], Iterable[Value | None]]
 type _Values = MutableMapping[ir.Value, Value | None]
 
 
+def upstream(values: Iterable[Value | None], follow: Follow, budget: Budget | None = None) -> list[Node]:
+    """The producers of `values`, of what `follow` gives for each of those, and so on, in running order."""
+    found: set[Node] = set()
+    pending = list(values)
+    while pending:
+        if (value := pending.pop()) and (node := value.producer) and node not in found:
+            if budget:
+                budget.visit(1 + len(node.inputs))
+            found.add(node)
+            pending += follow(node)
+    return sorted(found, key=lambda node: node.order)
+
+
 class Graph:
-    def __init__(self, model: ir.Model, budget: Budget) -> None:
+    def __init__(self, model: ir.Model, budget: Budget, closed: Collection[str] = ()) -> None:
+        """The functions named in `closed` are not opened up."""
         self.nodes: list[Node] = []
         self._functions = model.functions
+        self._closed = {*closed, *CELLS}
         self._budget = budget
-        self._expanded = 0
         try:
             model.graph.sort()
             for function in model.functions.values():
                 function.sort()
         except ValueError as error:
             raise ValueError("The model's graph has a cycle, so it is not valid ONNX. Export it again.") from error
-        self._add_graph(model.graph, {}, Scope(_opset(model.opset_imports, 1)))
+        self.main = self._add_graph(model.graph, {}, Scope(_opset(model.opset_imports, 1)))
 
-    def upstream(self, values: Iterable[Value], follow: Callable[[Node], Iterable[Value | None]]) -> list[Node]:
-        """The producers of `values`, of what `follow` gives for each of those, and so on, in running order."""
-        found: set[Node] = set()
-        pending: list[Value | None] = list(values)
-        while pending:
-            if (value := pending.pop()) and (node := value.producer) and node not in found:
-                self._budget.visit(1 + len(node.inputs))
-                found.add(node)
-                pending += follow(node)
-        return sorted(found, key=lambda node: node.order)
+    def upstream(self, values: Iterable[Value | None], follow: Follow) -> list[Node]:
+        return upstream(values, follow, self._budget)
 
-    def _add_graph(self, graph: ir.Graph, values: _Values, scope: Scope) -> list[Value | None]:
-        """Adds a graph's nodes and returns its outputs. `values` has the outer scope and the inputs that are known."""
+    def _add_graph(self, graph: ir.Graph, values: _Values, scope: Scope) -> Body:
+        """Adds a graph's nodes. `values` has the outer scope and the inputs that are known."""
         if len(scope.location) > MAX_NESTING:
             raise LimitError(f"The model's subgraphs and functions are nested over {MAX_NESTING} deep")
         self._budget.visit(1 + len(graph.inputs) + len(graph.initializers) + len(graph.outputs))
@@ -107,13 +141,13 @@ class Graph:
             if source not in values:
                 depends = Depends.INPUTS if source.const_value is None else Depends.NOTHING
                 values[source] = Value(source.name or "", depends, source, source.const_value)
+        start = len(self.nodes)
         for node in graph:
             self._budget.visit(1 + len(node.inputs) + len(node.outputs) + len(node.attributes))
-            self._expanded += bool(scope.functions)
-            if self._expanded > MAX_EXPANDED_NODES:
-                raise LimitError(f"The model's functions expand to over {MAX_EXPANDED_NODES:,} nodes")
+            self._budget.expand(bool(scope.functions), "The model's functions expand")
             values.update(zip(node.outputs, self._add_node(node, values, scope), strict=False))
-        return [_look_up(output, values) for output in graph.outputs]
+        inputs = [values[source] or Value("", Depends.INPUTS) for source in graph.inputs]
+        return Body(inputs, [_look_up(output, values) for output in graph.outputs], start)
 
     def _add_node(self, node: ir.Node, values: _Values, scope: Scope) -> Sequence[Value | None]:
         op = node.op_type if node.domain in ("", "ai.onnx") else f"{node.domain}.{node.op_type}"
@@ -124,12 +158,12 @@ class Graph:
             if (resolved := scope.arguments.get(attribute.ref_attr_name) if attribute.ref_attr_name else attribute)
             is not None
         }
-        if op == "Identity":
+        if op == "Identity" and op not in self._closed:
             return inputs
-        if op not in LSTM_OPERATORS and (function := self._functions.get(node.op_identifier())) is not None:
+        if op not in self._closed and (function := self._functions.get(node.op_identifier())) is not None:
             return self._add_call(node, function, inputs, attributes, scope)
 
-        results = {}
+        bodies = {}
         for name in [name for name, attribute in attributes.items() if attribute.type == ir.AttributeType.GRAPH]:
             body = attributes.pop(name).as_graph()
             inner = dataclasses.replace(
@@ -139,10 +173,10 @@ class Graph:
             for source in body.inputs:
                 values.pop(source, None)
             values.update(_invariants(op, body, inputs, attributes))
-            results[name] = self._add_graph(body, values, inner)
-        inputs += [value for name in sorted(results) for value in results[name]]
+            bodies[name] = self._add_graph(body, values, inner)
+        inputs += [value for name in sorted(bodies) for value in bodies[name].outputs]
 
-        added = Node(op, node.name or node.op_type, inputs, [], attributes, scope, len(self.nodes))
+        added = Node(op, node.name or node.op_type, inputs, [], attributes, scope, len(self.nodes), bodies)
         depends = _depends(added)
         tensor = added.attribute("value") if op == "Constant" else None
         # A function's declared shapes need not hold for each of its calls.
@@ -171,11 +205,11 @@ class Graph:
             defaults | given,
         )
         values: _Values = dict.fromkeys(function.inputs) | dict(zip(function.inputs, inputs, strict=False))
-        return self._add_graph(function.graph, values, inner)
+        return self._add_graph(function.graph, values, inner).outputs
 
 
 def _depends(node: Node) -> Depends:
-    if node.op in LSTM_OPERATORS:
+    if node.op in CELLS:
         return Depends.INPUTS
     if node.op in ("Shape", "Size") and (measured := node.input(0)):
         return min(measured.depends, Depends.SIZES)
@@ -208,3 +242,14 @@ def _invariants(op: str, body: ir.Graph, inputs: list[Value | None], attributes:
         if after is before:
             invariants[before] = outer
     return invariants
+
+
+def unique_names(names: Sequence[str]) -> list[str]:
+    """The second of a name becomes `name#2`, and so on."""
+    taken, counts, unique = set(names), collections.Counter[str](), []
+    for name in names:
+        counts[name] += 1
+        while counts[name] > 1 and f"{name}#{counts[name]}" in taken:
+            counts[name] += 1
+        unique.append(f"{name}#{counts[name]}" if counts[name] > 1 else name)
+    return unique

@@ -1,31 +1,33 @@
-"""One LSTM node: its cell, its weights, and what it is given as initial state and lengths."""
+"""One LSTM or GRU node: its cell and its weights."""
 
+import contextlib
 import dataclasses
-from collections.abc import Callable, Sequence
-from typing import Self
+from collections.abc import Iterator, Sequence
+from typing import Any, Self
 
 import numpy as np
 import onnx_ir as ir
 
-from jax_lstm._config import LSTMConfig
+from jax_lstm._config import Config
 from jax_lstm._importers.arrays import as_numpy
-from jax_lstm._importers.onnx.constants import Constants, TensorType
-from jax_lstm._importers.onnx.graph import QUANTIZED_LSTM, Depends, Node, Value
-from jax_lstm._importers.onnx.operators import MOVES, Unevaluable
-from jax_lstm._importers.onnx.recurrent import is_batch_major, operator_config, operator_layer
+from jax_lstm._importers.onnx.constants import Constants, TensorType, Unevaluable
+from jax_lstm._importers.onnx.graph import CELLS, QUANTIZED_LSTM, Depends, Node, Value
+from jax_lstm._importers.onnx.recurrent import (
+    OPERATORS,
+    WEIGHTS,
+    Cell,
+    is_batch_major,
+    operator_config,
+    operator_layer,
+)
 from jax_lstm._weights import LayerWeights
 
-_WEIGHTS = {"W": 1, "R": 2, "B": 3, "P": 7}
-_LENGTHS = 4
-_STATES = {"initial_c": 6, "initial_h": 5}
-# DynamicQuantizeLSTM's scale and zero point of W and of R.
-_QUANTIZATION = {"W": (8, 9), "R": (10, 11)}
-# What stands in for the open time and batch sizes, and for any other, to see how a value depends on them.
-# The times are extreme, to show a bound on either side. No state is as large as the longer one.
-_TRIAL_SIZES = ((1, 2, 11), (2**24 - 3, 3, 13))
-_LARGEST_TRIAL = 2**23
-# A config keeps a state as Python floats, and copies them.
-BYTES_PER_PYTHON_NUMBER = 64
+# DynamicQuantizeLSTM's inputs for the scale and the zero point of W and of R.
+QUANTIZATION = {"W": (8, 9), "R": (10, 11)}
+DEQUANTIZED = (
+    "is a DynamicQuantizeLSTM. Its weights are dequantized, so the result is the float model's: "
+    "onnxruntime also quantizes the activations, and differs by that error."
+)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -33,7 +35,7 @@ class Layer:
     name: str
     node: Node
     x: Value
-    config: LSTMConfig
+    config: Config
     batch_major: bool
     dtype: int
 
@@ -41,24 +43,28 @@ class Layer:
     def read(cls, name: str, node: Node, constants: Constants) -> Self:
         if (x := node.input(0)) is None or not node.outputs:
             raise ValueError("It has no input X or no output. Export the model again.")
-        # The first opset's output_sequence says only whether Y is wanted.
-        attributes = {key: attribute.value for key, attribute in node.attributes.items() if key != "output_sequence"}
         shapes, dtype = {}, int(ir.DataType.FLOAT)
-        for role, index in _WEIGHTS.items():
-            if (value := node.input(index)) is None:
-                continue
+        for role, value in weight_inputs(node).items():
             # A stack can be listed without its weights if their shapes are known.
             if value.depends < Depends.INPUTS or (type_ := constants.type_of(value)).size is None:
-                type_ = TensorType.of(_weight(constants, role, value))
+                type_ = TensorType.of(_weight(constants, node, role, value))
             shape = tuple(map(int, type_.dims or ()))
-            quantized = node.op == QUANTIZED_LSTM and role in _QUANTIZATION
+            quantized = node.op == QUANTIZED_LSTM and role in QUANTIZATION
             shapes[role] = shape[:1] + shape[:0:-1] if quantized else shape
             dtype = dtype if quantized else type_.dtype
-        return cls(name, node, x, operator_config(shapes, attributes), is_batch_major(attributes), dtype)
+        attributes = attributes_of(node)
+        layer = cls(
+            name, node, x, operator_config(cell_of(node), shapes, attributes), is_batch_major(attributes), dtype
+        )
+        layer._check_sizes(constants)
+        return layer
 
     @property
     def other_inputs(self) -> list[Value]:
         return [value for value in self.node.inputs[1:] if value]
+
+    def input(self, role: str) -> Value | None:
+        return self.node.input(cell_of(self.node).inputs.index(role))
 
     def time_and_batch(self, constants: Constants) -> tuple[int | str, int | str]:
         y = constants.type_of(self.node.outputs[0]).dims or ()
@@ -66,90 +72,93 @@ class Layer:
 
     def weights(self, constants: Constants) -> LayerWeights:
         arrays = {}
-        for role, index in _WEIGHTS.items():
-            if value := self.node.input(index):
-                array = _weight(constants, role, value)
-                constants.budget.allocate(array.size * max(4, array.itemsize), f"Its {role}")
-                quantized = self.node.op == QUANTIZED_LSTM and role in _QUANTIZATION
-                arrays[role] = self._dequantize(constants, role, array) if quantized else as_numpy(role, array)
-        return operator_layer(arrays)
+        for role, value in weight_inputs(self.node).items():
+            array = _weight(constants, self.node, role, value)
+            constants.budget.allocate(array.size * max(4, array.itemsize), f"Its {role}")
+            if self.node.op == QUANTIZED_LSTM and role in QUANTIZATION:
+                factors = map(self.node.input, QUANTIZATION[role])
+                array = dequantize(role, array, *(v and _weight(constants, self.node, role, v) for v in factors))
+            arrays[role] = as_numpy(role, array)
+        return operator_layer(cell_of(self.node), arrays)
 
-    def states(self, constants: Constants) -> list[np.ndarray | Value]:
-        """`c` and `h`: `[directions, rows, hidden]` if the file fixes it, with one row if all are equal."""
-        return [self._state(constants, role, self.node.input(index)) for role, index in _STATES.items()]
-
-    def lengths(self, constants: Constants) -> tuple[int, ...] | Value | None:
-        """The sequence lengths: None if every row is whole, numbers if the file fixes them, or else their source."""
-        value = self.node.input(_LENGTHS)
-        if value is None:
-            return None
-        if trials := self._trials(constants, value):
-            if all((lengths == time).all() for (time, _), lengths in trials):
-                return None
-            if not value.depends:
-                constants.budget.allocate(trials[0][1].size * BYTES_PER_PYTHON_NUMBER, "Its sequence_lens")
-                return tuple(trials[0][1].ravel().tolist())
-        return value
-
-    def _dequantize(self, constants: Constants, role: str, array: np.ndarray) -> np.ndarray:
-        """From `[directions, features, gates]`, with a scale for each direction or for each of its gate rows."""
-        parts = []
-        for part, index in zip(("scale", "zero point"), _QUANTIZATION[role], strict=True):
-            value = self.node.input(index)
-            factor = _weight(constants, f"{role}'s {part}", value) if value else np.empty(0)
-            if factor.shape not in (shapes := [array.shape[:1], array.shape[::2]]):
-                raise ValueError(f"{role}'s {part} must have one of the shapes {shapes}, got {factor.shape}.")
-            parts.append(factor.astype(np.float32).reshape(len(array), -1, 1))
-        scale, zero_point = parts
-        return (array.swapaxes(1, 2).astype(np.float32) - zero_point) * scale
-
-    def _state(self, constants: Constants, role: str, value: Value | None) -> np.ndarray | Value:
-        directions, hidden = self.config.directions, self.config.hidden_size
-        if value is None or _is_zeros(constants, value):
-            return np.zeros((directions, 1, hidden), np.float32)
-        states = []
-        for _, state in self._trials(constants, value):
-            state = as_numpy(role, state.swapaxes(0, 1) if self.batch_major and state.ndim == 3 else state)
-            if state.ndim != 3 or state.shape[::2] != (directions, hidden) or not state.size:
-                if value.depends:
-                    return value
-                raise ValueError(
-                    f"{role} has the shape {state.shape}, but hidden_size={hidden} and {directions} direction(s) "
-                    f"need [{directions}, batch, {hidden}]. Correct the attributes or the state."
+    def check_shape(self, role: str, shape: Sequence[int | str], batch: int | str = "batch") -> None:
+        """Raises if an input other than a weight does not fit the weights and the batch. A name fits any size."""
+        config = self.config
+        first, second, width = (
+            ("time", batch, config.input_size) if role == "X" else (config.directions, batch, config.hidden_size)
+        )
+        expected = (
+            [batch]
+            if role == "sequence_lens"
+            else [second, first, width]
+            if self.batch_major
+            else [first, second, width]
+        )
+        pairs = [pair for pair in zip(shape, expected, strict=False) if not any(isinstance(size, str) for size in pair)]
+        if len(shape) != len(expected) or any(size != wanted for size, wanted in pairs):
+            projected = role == "initial_c" and len(shape) == 3 and shape[2] != config.hidden_size
+            raise ValueError(
+                f"{role} has the shape {_text(shape)}, but the node's weights and its other inputs need "
+                f"{_text(expected)}. "
+                + (
+                    "PyTorch's exporter writes such a node for proj_size, without the projection: use from_torch."
+                    if projected
+                    else "Export the model again."
                 )
-            states.append(state[:, :1] if (state == state[:, :1]).all() else state)
-        if not states or not np.array_equal(states[0], states[-1], equal_nan=True):
-            return value
-        return states[0]
+            )
 
-    def _trials(self, constants: Constants, value: Value) -> list[tuple[tuple[int, int], np.ndarray]]:
-        """A value at two different times and batches, as far as the file leaves them open. Empty if it has none."""
-        if value.depends == Depends.INPUTS:
-            return []
-        trials = []
-        time, batch = self.time_and_batch(constants)
-        for trial_time, trial_batch, other in _TRIAL_SIZES:
-            names = {time: trial_time, batch: trial_batch}
-
-            def size(dim: int | str, names: dict[int | str, int] = names, other: int = other) -> int:
-                return dim if isinstance(dim, int) else names.get(dim, other)
-
-            def sizes(measured: Value, size: Callable[[int | str], int] = size) -> Sequence[int]:
-                dims = constants.type_of(measured).dims
-                return [size(dim) for dim in (("",) * 3 if dims is None else dims)]
-
-            try:
-                trials.append(((size(time), size(batch)), constants.evaluate(value, sizes, _LARGEST_TRIAL)))
-            except Unevaluable:
-                return []
-        return trials
+    def _check_sizes(self, constants: Constants) -> None:
+        """Checks what the file says of the other inputs' shapes."""
+        batch: int | str = "batch"
+        for role in ("X", "sequence_lens", *cell_of(self.node).states):
+            dims = constants.type_of(value).dims if (value := self.input(role)) else None
+            # An exporter may keep a branch for inputs of another rank, which can never run.
+            if dims is not None and (len(dims) == (1 if role == "sequence_lens" else 3) or not self.node.scope.block):
+                self.check_shape(role, dims, batch)
+                batch = batch if isinstance(batch, int) else dims[0 if self.batch_major or len(dims) == 1 else 1]
 
 
-def _weight(constants: Constants, role: str, value: Value) -> np.ndarray:
+def cell_of(node: Node) -> Cell:
+    return OPERATORS[CELLS[node.op]]
+
+
+def attributes_of(node: Node) -> dict[str, Any]:
+    # The first opset's output_sequence says only whether Y is wanted.
+    return {name: attribute.value for name, attribute in node.attributes.items() if name != "output_sequence"}
+
+
+def weight_inputs(node: Node) -> dict[str, Value]:
+    inputs = zip(cell_of(node).inputs, node.inputs, strict=False)
+    return {role: value for role, value in inputs if value and role in WEIGHTS}
+
+
+def dequantize(role: str, array: Any, scale: Any, zero_point: Any) -> Any:
+    """From `[directions, features, gates]`, with a scale for each direction or for each of its gate rows."""
+    for part, factor in (("scale", scale), ("zero point", zero_point)):
+        if np.shape(factor) not in (shapes := [array.shape[:1], array.shape[::2]]):
+            raise ValueError(f"{role}'s {part} must have one of the shapes {shapes}, got {np.shape(factor)}.")
+    scale, zero_point = (factor.astype(np.float32).reshape(len(array), -1, 1) for factor in (scale, zero_point))
+    return (array.swapaxes(1, 2).astype(np.float32) - zero_point) * scale
+
+
+@contextlib.contextmanager
+def naming(node: Node, name: str) -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, TypeError) as error:
+        raise ValueError(f"Cannot read the {CELLS[node.op].upper()} node {name!r}. {error}") from error
+
+
+def _text(shape: Sequence[int | str]) -> str:
+    return f"[{', '.join(str(size) if isinstance(size, int) else '?' for size in shape)}]"
+
+
+def _weight(constants: Constants, node: Node, role: str, value: Value) -> np.ndarray:
     if value.depends == Depends.INPUTS:
         raise ValueError(
             f"Its {role} ({value.name!r}) is a graph input or is computed from one, so the file does not hold it. "
-            "Export the model with its parameters (export_params=True in PyTorch), or pass the arrays to onnx_lstm."
+            "Export the model with its parameters (export_params=True in PyTorch), or pass the arrays to "
+            f"onnx_{CELLS[node.op]}."
         )
     try:
         return constants.evaluate(value)
@@ -157,24 +166,3 @@ def _weight(constants: Constants, role: str, value: Value) -> np.ndarray:
         raise ValueError(
             f"Its {role} comes from {error}. Fold the model's constants first, as onnxruntime's optimizer does."
         ) from error
-
-
-def _is_zeros(constants: Constants, value: Value) -> bool:
-    """Whether a value only copies or sums zeros, whatever its shape. Exporters build the default state so."""
-
-    def sources(node: Node) -> list[Value | None]:
-        if node.op == "If":
-            return node.inputs[1:]
-        return node.inputs if node.op == "Concat" else node.inputs[:1] if node.op in (*MOVES, "ReduceSum") else []
-
-    values = [value, *(source for node in constants.graph.upstream([value], sources) for source in sources(node))]
-    for origin in values:
-        node = origin and origin.producer
-        if node and node.op == "ConstantOfShape":
-            if "value" in node.attributes and constants.stored(node.attribute("value")).any():
-                return False
-        elif not (node and sources(node)) and (
-            not origin or origin.tensor is None or constants.stored(origin.tensor).any()
-        ):
-            return False
-    return True

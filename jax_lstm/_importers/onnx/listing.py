@@ -14,14 +14,14 @@ type OnnxSource = str | os.PathLike[str] | onnx.ModelProto
 
 @dataclasses.dataclass(frozen=True)
 class OnnxStack:
-    """A stack of LSTM nodes in an ONNX model.
+    """A stack of LSTM or GRU nodes in an ONNX model.
 
     Attributes:
         node: The name of its first node, which `load_onnx` takes.
         location: The branches, loop bodies and functions that hold it. Empty in the main graph.
         runtime_inputs: What the model computes for it besides `x`, and a caller must pass to get the
             same result: `"initial_carry"`, `"seq_lengths"`, both or neither.
-        boundary: If it reads another LSTM's output, why it is not part of that one's stack.
+        boundary: If it reads another such node's output, why it is not part of that one's stack.
     """
 
     node: str

@@ -1,4 +1,4 @@
-"""The proof that the nodes between two LSTMs only turn one's output into the other's input, in our order.
+"""The proof that the nodes between two layers only turn one's output into the other's input, in our order.
 
 A tensor is followed as a list of axes, each a product of the factors time, batch, direction and unit.
 No element is touched, so the proof costs the same at every size. A size that the file leaves open is
@@ -13,17 +13,17 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from jax_lstm._importers.onnx.constants import Constants, TensorType
+from jax_lstm._importers.onnx.constants import Constants, TensorType, Unevaluable
 from jax_lstm._importers.onnx.graph import Node, Value
 from jax_lstm._importers.onnx.layers import Layer
-from jax_lstm._importers.onnx.limits import MAX_RANK
-from jax_lstm._importers.onnx.operators import Unevaluable
 
 _RESHAPES = ("Reshape", "Squeeze", "Unsqueeze", "Flatten")
 _SELECTIONS = ("Slice", "Gather", "Split")
 REARRANGING = (*_RESHAPES, *_SELECTIONS, "Transpose", "Concat", "Cast", "CastLike", "Dropout")
 # Each is exact in float32, which some exporters compute shapes in.
 _ANY_TIME, _ANY_BATCH, _ANY_OTHER = 16_777_213, 16_777_199, 16_777_183
+# The bytes that computing a shape may take.
+_LARGEST_SHAPE = 2**16
 
 
 class _Unproven(Exception):
@@ -112,7 +112,7 @@ class _Trace:
             self._require_lossless(self._constants.type_of(like).dtype if like else node.attribute("to"))
             return [view]
         operands = [
-            None if value is None else self._constants.evaluate(value, self._sizes_of, MAX_RANK)
+            None if value is None else self._constants.evaluate(value, self._sizes_of, _LARGEST_SHAPE)
             for value in node.inputs[len(views) :]
         ]
         if node.op == "Dropout":
