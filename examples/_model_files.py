@@ -1,16 +1,10 @@
-"""Finding an ONNX model, and reading the weights of the layers around its LSTM."""
+"""Finding an ONNX model, and checking that it is the one that an example is written for."""
 
-from collections.abc import Sequence
 from pathlib import Path
 
 import huggingface_hub
-import jax.numpy as jnp
-import numpy as np
 import onnx_ir
-from flax import nnx
 from google.protobuf.message import DecodeError
-
-_LAYER_OPERATORS = {"Conv", "InstanceNormalization", "MatMul", "Add"}
 
 
 def find_model(source: str) -> Path:
@@ -23,23 +17,15 @@ def find_model(source: str) -> Path:
     raise ValueError(f"Expected a hub model as hf://OWNER/REPOSITORY/FILE, got {source}.")
 
 
-def load_parameters(parameters: Sequence[nnx.Param], path: Path, model_name: str) -> None:
-    """Fills `parameters` with the file's weights outside its LSTM, in the order in which its graph first uses them.
-
-    The order is the same in every export of a model, while the names are not.
-    """
+def read_model(path: Path, model_name: str, inputs: int, first_kernel: tuple[int, ...]) -> onnx_ir.Model:
+    """Opens a file, which must have so many inputs and a first convolution of that shape. Names vary by export."""
     try:
-        graph = onnx_ir.load(path, format="protobuf").graph
+        model = onnx_ir.load(path, format="protobuf")
     except DecodeError as error:
         raise ValueError(f"{path} is not a whole ONNX file. Download {model_name} again.") from error
-    arrays: dict[onnx_ir.Value, np.ndarray] = {}
-    for node in graph.all_nodes():
-        if node.op_type in _LAYER_OPERATORS:
-            for value in filter(None, node.inputs):
-                if (tensor := onnx_ir.convenience.get_const_tensor(value)) is not None:
-                    # A convolution's kernel is [out, in, taps] in ONNX and [taps, in, out] in Flax.
-                    arrays[value] = tensor.numpy().T if node.op_type == "Conv" else tensor.numpy()
-    if [array.shape for array in arrays.values()] != [parameter.shape for parameter in parameters]:
-        raise ValueError(f"The layers in {path} are not those of {model_name}. Give that model, unquantized.")
-    for parameter, array in zip(parameters, arrays.values(), strict=True):
-        parameter[...] = jnp.asarray(array, jnp.float32)
+    kernel = next((node.inputs[1] for node in model.graph.all_nodes() if node.op_type == "Conv"), None)
+    tensor = kernel and onnx_ir.convenience.get_const_tensor(kernel)
+    ranks = [len(value.shape or ()) for value in model.graph.inputs if value.const_value is None]
+    if tensor is None or tuple(tensor.shape) != first_kernel or len(ranks) != inputs or not all(ranks):
+        raise ValueError(f"The layers in {path} are not those of {model_name}. Give that model.")
+    return model

@@ -1,16 +1,22 @@
-"""pyannote's segmentation-3.0 in Flax: SincNet, four bidirectional LSTM layers and a classifier."""
+"""pyannote's segmentation-3.0, on the overlapping windows of a recording.
 
-from collections.abc import Callable
+`load_onnx_model` runs the file as it is on a batch of windows. Here each sample is in ten windows, so the file's first
+convolution is replaced by an operator of our own, which filters the audio once for all of them.
+"""
+
 from functools import partial
 from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import onnx_ir
 from flax import nnx
 from jaxtyping import Array, Float
 
-from _model_files import load_parameters
+import jax_lstm
+from _flax_lstm import FlaxLSTM
+from _model_files import read_model
 
 WINDOW = 160_000  # Samples that the model sees at once: 10 s.
 HOP = 16_000  # Samples from one window to the next: 1 s.
@@ -22,84 +28,69 @@ FRAME_SIZE = 991  # Samples that SincNet reads for one output.
 CLASS_SPEAKERS = np.array([[0, 0, 0], [1, 0, 0], [0, 1, 0], [0, 0, 1], [1, 1, 0], [1, 0, 1], [0, 1, 1]], np.float32)
 
 _TAPS, _STRIDE, _FILTERS = 251, 10, 80  # The first convolution.
-_POOL = 3
-_EPSILON = 1e-5
 assert HOP % _STRIDE == 0, "windows can share the first convolution only if they start on its grid"
-
-# Weights that the file is about to replace need no random start.
-_Conv = partial(nnx.Conv, padding="VALID", kernel_init=nnx.initializers.zeros)
-_Linear = partial(nnx.Linear, kernel_init=nnx.initializers.zeros)
-
-
-class InstanceNorm(nnx.Module):
-    """Normalizes each channel of each window over time."""
-
-    def __init__(self, channels: int):
-        self.scale = nnx.Param(jnp.ones(channels))
-        self.bias = nnx.Param(jnp.zeros(channels))
-
-    def coefficients(
-        self, x: Float[Array, "windows time channels"]
-    ) -> tuple[Float[Array, "windows 1 channels"], Float[Array, "windows 1 channels"]]:
-        """Returns the gain and the offset that normalize `x`."""
-        # Both moments come from one pass over x. Taking them about the first sample keeps their difference accurate.
-        first = x[:, :1]
-        mean = (x - first).mean(axis=1, keepdims=True)
-        variance = jnp.square(x - first).mean(axis=1, keepdims=True) - jnp.square(mean)
-        gain = self.scale[...] * jax.lax.rsqrt(jnp.maximum(variance, 0) + _EPSILON)
-        return gain, self.bias[...] - gain * (first + mean)
-
-    def __call__(self, x: Float[Array, "windows time channels"]) -> Float[Array, "windows time channels"]:
-        gain, offset = self.coefficients(x)
-        return gain * x + offset
-
-
-class SincNet(nnx.Module):
-    """The front end: a bank of band-pass filters and two convolutions, each pooled and normalized."""
-
-    def __init__(self, rngs: nnx.Rngs):
-        self.audio_norm = InstanceNorm(1)
-        self.filters = nnx.Param(jnp.zeros((_TAPS, 1, _FILTERS)))
-        self.norms = nnx.List(InstanceNorm(channels) for channels in (_FILTERS, 60, 60))
-        self.convs = nnx.List(_Conv(channels, 60, 5, rngs=rngs) for channels in (_FILTERS, 60))
-
-    def __call__(self, audio: Float[Array, " samples"]) -> Float[Array, "windows frames 60"]:
-        count = (len(audio) - WINDOW) // HOP + 1
-        # The model normalizes each window and then filters it. Both steps are linear, so we filter the audio once
-        # for the ten windows that overlap, and apply each window's gain and offset to the result.
-        filters = self.filters[...][:, 0]
-        gain, offset = self.audio_norm.coefficients(_windows(audio[:, None], count, HOP, WINDOW))
-        bands = _windows(_filter(audio, filters), count, HOP // _STRIDE, (WINDOW - _TAPS) // _STRIDE + 1)
-        x = jnp.abs(gain * bands + offset * filters.sum(axis=0))
-        x = nnx.leaky_relu(self.norms[0](_max_pool(x)))
-        for conv, norm in zip(self.convs, self.norms[1:], strict=True):
-            x = nnx.leaky_relu(norm(_max_pool(conv(x))))
-        return x
 
 
 class Segmentation(nnx.Module):
     """The whole model. It takes a stretch of audio and scores every window in it, `HOP` samples apart."""
 
-    def __init__(self, path: Path, lstm: Callable[[Array], Array]):
-        rngs = nnx.Rngs(0)
-        self.sincnet = front = SincNet(rngs)
-        self.lstm = lstm
-        self.head = nnx.List(_Linear(*sizes, rngs=rngs) for sizes in [(256, 128), (128, 128), (128, 7)])
+    def __init__(self, path: Path, *, flax_lstm: bool = False):
+        model = read_model(path, "pyannote's segmentation-3.0", inputs=1, first_kernel=(_FILTERS, 1, _TAPS))
+        nodes = list(model.graph.all_nodes())
+        norm, conv = (next(node for node in nodes if node.op_type == op) for op in ("InstanceNormalization", "Conv"))
+        conv.op_type = "FilterWindows"
+        conv.resize_inputs(4)
+        for index, value in enumerate([*norm.inputs, conv.inputs[1]]):
+            conv.replace_input_with(index, value)
+        operators = {"FilterWindows": partial(_filter_windows, epsilon=norm.attributes.get_float("epsilon", 1e-5))}
 
-        layers = [front.audio_norm, front.norms[0], front.convs[0], front.norms[1], front.convs[1], front.norms[2]]
-        parameters = [
-            parameter
-            for layer in [*layers, *self.head]
-            for parameter in (layer.scale if isinstance(layer, InstanceNorm) else layer.kernel, layer.bias)
-        ]
-        load_parameters([*parameters[:2], front.filters, *parameters[2:]], path, "pyannote's segmentation-3.0")
+        if flax_lstm:
+            for layer, node in enumerate(node for node in nodes if node.op_type.endswith("LSTM")):
+                node.domain, node.op_type, node.attributes["layer"] = "", "FlaxLSTM", onnx_ir.AttrInt64("layer", layer)
+            operators["FlaxLSTM"] = partial(_flax_layer, jax_lstm.load_onnx(path))
+
+        self.input_name = model.graph.inputs[0].name
+        onnx_ir.external_data.load_to_model(model)
+        self.apply, params = jax_lstm.load_onnx_model(onnx_ir.to_proto(model), operators=operators)
+        self.params = nnx.Param(params)
 
     def __call__(self, audio: Float[Array, " samples"]) -> Float[Array, "windows frames 7"]:
         """Returns each class's log-probability."""
-        x = self.lstm(self.sincnet(audio))
-        for linear in self.head[:-1]:
-            x = nnx.leaky_relu(linear(x))
-        return nnx.log_softmax(self.head[-1](x))
+        [scores] = self.apply(self.params.get_value(), {self.input_name: audio[None, None]}).values()
+        return scores
+
+
+def _filter_windows(
+    audio: Float[Array, "1 1 samples"],
+    scale: Float[Array, "1"],
+    bias: Float[Array, "1"],
+    kernel: Float[Array, "filters 1 taps"],
+    epsilon: float,
+    **attributes: object,
+) -> Float[Array, "windows filters time"]:
+    """Normalizes each window and filters it. Both are linear, so each window's gain and offset can come last."""
+    audio, filters = jnp.asarray(audio[0, 0], jnp.float32), kernel[:, 0].T.astype(jnp.float32)
+    count = (len(audio) - WINDOW) // HOP + 1
+    # Both moments come from one pass. Taking them about the first sample keeps their difference accurate.
+    windows = _windows(audio[:, None], count, HOP, WINDOW)
+    first = windows[:, :1]
+    mean = (windows - first).mean(axis=1, keepdims=True)
+    variance = jnp.square(windows - first).mean(axis=1, keepdims=True) - jnp.square(mean)
+    gain = scale * jax.lax.rsqrt(jnp.maximum(variance, 0) + epsilon)
+    bands = _windows(_filter(audio, filters), count, HOP // _STRIDE, (WINDOW - _TAPS) // _STRIDE + 1)
+    return (gain * bands + (bias - gain * (first + mean)) * filters.sum(axis=0)).mT.astype(kernel.dtype)
+
+
+def _flax_layer(
+    weights: jax_lstm.LSTMWeights,
+    x: Float[Array, "time batch input"],
+    *inputs: object,
+    layer: int,
+    **attributes: object,
+) -> Float[Array, "time 2 batch hidden"]:
+    """One layer on Flax's own cells, as ONNX's operator returns it. The model reads neither final state."""
+    y = FlaxLSTM(jax_lstm.LSTMWeights(weights.layers[layer : layer + 1], weights.config))(x.swapaxes(0, 1))
+    return y.reshape(*y.shape[:2], 2, -1).transpose(1, 2, 0, 3).astype(x.dtype)
 
 
 def _windows(x: Float[Array, "time ..."], count: int, hop: int, size: int) -> Float[Array, "count size ..."]:
@@ -118,8 +109,3 @@ def _filter(audio: Float[Array, " samples"], filters: Float[Array, "taps filters
     shifted = [jnp.pad(filters, [(shift, size - _TAPS - shift), (0, 0)]) for shift in range(0, hop, _STRIDE)]
     rows = _windows(jnp.pad(audio, (0, size)), len(audio) // hop, hop, size)
     return jnp.dot(rows, jnp.concatenate(shifted, axis=1), precision="highest").reshape(-1, _FILTERS)
-
-
-def _max_pool(x: Float[Array, "windows time channels"]) -> Float[Array, "windows pooled channels"]:
-    windows, time, channels = x.shape
-    return x[:, : time - time % _POOL].reshape(windows, -1, _POOL, channels).max(axis=2)

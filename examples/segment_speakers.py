@@ -22,9 +22,7 @@ from jaxtyping import Array, Bool, Float, Int
 from matplotlib.figure import Figure
 from tqdm import tqdm
 
-import jax_lstm
 from _audio import SAMPLE_RATE, read_audio
-from _flax_lstm import FlaxLSTM
 from _model_files import find_model
 from _pyannote import CLASS_SPEAKERS, FRAME_HOP, FRAME_SIZE, FRAMES, HOP, WINDOW, Segmentation
 
@@ -40,8 +38,7 @@ class Turn(NamedTuple):
 
 
 def load_model(path: Path, *, flax_lstm: bool = False) -> Segmentation:
-    lstm = FlaxLSTM(jax_lstm.load_onnx(path)) if flax_lstm else jax_lstm.nnx.LSTM.from_onnx(path)
-    return Segmentation(path, lstm)
+    return Segmentation(path, flax_lstm=flax_lstm)
 
 
 def count_windows(samples: int) -> int:

@@ -8,7 +8,6 @@ import argparse
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
-from functools import partial
 from pathlib import Path
 
 import jax
@@ -20,7 +19,7 @@ from tqdm import tqdm
 
 import jax_lstm
 from _audio import SAMPLE_RATE, read_audio
-from _model_files import find_model, load_parameters
+from _model_files import find_model, read_model
 
 CHUNK = 512  # New samples in a chunk.
 CONTEXT = 64  # Samples of the previous chunk that come before them.
@@ -38,27 +37,15 @@ class Silero(nnx.Module):
     """A spectrogram and four convolutions make one vector of each chunk, and an LSTM runs over those."""
 
     def __init__(self, path: Path, precision: str | None):
-        conv = partial(nnx.Conv, precision=precision, kernel_init=nnx.initializers.zeros, rngs=nnx.Rngs(0))
-        self.fourier = conv(1, 258, 256, strides=128, padding="VALID", use_bias=False)
-        self.encoder = nnx.List(
-            conv(inputs, outputs, 3, strides=stride, padding=1)
-            for inputs, outputs, stride in [(129, 128, 1), (128, 64, 2), (64, 64, 2), (64, 128, 1)]
-        )
-        self.head = conv(128, 1, 1)
-
-        parameters = [parameter for layer in [*self.encoder, self.head] for parameter in (layer.kernel, layer.bias)]
-        load_parameters([self.fourier.kernel, *parameters], path, "silero_vad_16k_sequence.onnx")
-        self.lstm = jax_lstm.nnx.LSTM.from_onnx(path, precision=precision)
+        read_model(path, "silero_vad_16k_sequence.onnx", inputs=3, first_kernel=(258, 1, 256))
+        self.apply, params = jax_lstm.load_onnx_model(path, precision=precision)
+        self.params = nnx.Param(params)
 
     def __call__(self, carry: Carry, chunks: Float[Array, "time 576"]) -> tuple[Carry, Float[Array, " time"]]:
         """Returns the carry after `chunks`, and each chunk's probability of speech."""
-        padded = jnp.pad(chunks, [(0, 0), (0, CONTEXT)], mode="reflect")
-        real, imaginary = jnp.split(self.fourier(padded[..., None]), 2, axis=-1)
-        x = jnp.sqrt(real**2 + imaginary**2)
-        for conv in self.encoder:
-            x = nnx.relu(conv(x))
-        carry, x = self.lstm(x.reshape(1, len(chunks), -1), initial_carry=carry, return_carry=True)
-        return carry, nnx.sigmoid(self.head(nnx.relu(x))).reshape(-1)
+        c, h = carry
+        outputs = self.apply(self.params.get_value(), {"input": chunks, "h": h, "c": c})
+        return (outputs["cn"], outputs["hn"]), outputs["speech_probs"]
 
 
 def initial_carry() -> Carry:

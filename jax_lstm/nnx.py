@@ -97,7 +97,7 @@ class _Stack(nnx.Module):
     @classmethod
     def from_onnx(cls, path_or_model_proto: OnnxSource, node: str | None = None, **options: Any) -> Self:
         """`from_weights` of what `load_onnx` reads."""
-        return cls.from_weights(load_onnx(path_or_model_proto, node), **options)
+        return cls.from_weights(load_onnx(path_or_model_proto, node, cls._config_class.cell), **options)
 
     def __call__(
         self,

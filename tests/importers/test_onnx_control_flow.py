@@ -61,7 +61,7 @@ def sliced(b):
 def into_a_sequence(b):
     body = body_of("h")
     body.inputs.append(onnx.helper.make_tensor_sequence_value_info("list", FLOAT, None))
-    h = cell(body, body.SequenceAt(b.SplitToSequence("x", keepdims=0), "body_i"))
+    h = cell(body, body.SequenceAt(b.SplitToSequence("x", 1, keepdims=0), "body_i"))
     graph = body.graph("body_go", h, body.SequenceInsert("list", h))
     steps = b.Loop(time_of(b), True, 0 * X[0], b.SequenceConstruct(X[0]), body=graph, outputs=2)[1]
     return b.ConcatFromSequence(steps, axis=1, new_axis=1), b.ConcatFromSequence(steps, axis=-1)

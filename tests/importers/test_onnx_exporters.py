@@ -84,7 +84,8 @@ def test_the_torchscript_exporter(tmp_path, kind, bidirectional, dynamic, option
     model, path = Model(kind, bidirectional), tmp_path / "model.onnx"
     expected = export(model, path, False, dynamic, **options)
     check(path, model, expected)
-    check(optimized(path), model, expected)
+    if (kind, options.get("opset_version")) != ("unsorted", 9):  # onnxruntime sorts no integers in that opset.
+        check(optimized(path), model, expected)
 
 
 @pytest.mark.parametrize("opset", [7, 8])

@@ -239,6 +239,7 @@ def test_int64_keeps_its_range(name):
     jax.jit(apply).trace(params, {"n": n}).lower(lowering_platforms=("cuda",))
 
 
+@pytest.mark.filterwarnings("ignore:Explicitly requested dtype float64")
 def test_float64_inside_a_model_has_a_gradient():
     b = Builder()
     wide = b.Cast(b.Mul(b.input(), b.random(INPUT)), to=onnx.TensorProto.DOUBLE)

@@ -104,8 +104,8 @@ def test_plain_cases_reach_the_kernels_and_others_say_why_not():
     inputs, attributes = plain_case()
     call = jax.jit(lambda inputs: jax_lstm.onnx_lstm(**inputs, **attributes, implementation="mosaic"))
     assert "mosaic_gpu" in call.trace(inputs).lower(lowering_platforms=("cuda",)).as_text()
-    with pytest.raises(ValueError, match="clip"):
-        jax_lstm.onnx_lstm(**inputs, **attributes, clip=1.0, implementation="mosaic")
+    with pytest.raises(ValueError, match="reset_after=False"):
+        jax_lstm.onnx_gru(inputs["X"], inputs["W"][:1, :192], inputs["R"][:1, :192], implementation="mosaic")
 
 
 @pytest.mark.gpu
@@ -114,6 +114,67 @@ def test_the_kernels_agree_with_onnxruntime():
     inputs["sequence_lens"] = np.int32([4, 0, 9])
     actual = jax.jit(lambda inputs: jax_lstm.onnx_lstm(**inputs, **attributes, implementation="mosaic"))(inputs)
     assert relative_error(actual, onnxruntime_lstm(inputs, attributes)) < 2e-3
+
+
+# Together they have every function, and h stays bounded.
+ON_THE_KERNELS = [
+    ("LSTM", ["HardSigmoid", "Tanh", "Tanh"], {"clip": 0.8}),
+    ("LSTM", ["Sigmoid", "Relu", "Softsign"], {"input_forget": 1}),
+    ("LSTM", ["Sigmoid", "Elu", "ScaledTanh", "Sigmoid", "LeakyRelu", "Tanh"], {}),
+    ("LSTM", ["Softsign", "Softplus", "Sigmoid"], {"direction": "reverse"}),
+    ("LSTM", ["Sigmoid", "Affine", "Tanh", "HardSigmoid", "ThresholdedRelu", "Tanh"], {}),
+    ("GRU", ["Sigmoid", "Tanh"], {"direction": "reverse"}),
+    ("GRU", ["HardSigmoid", "Softsign", "Sigmoid", "ScaledTanh"], {"clip": 0.8}),
+]
+
+
+@pytest.mark.parametrize(
+    "device", [pytest.param("lowered", marks=pytest.mark.slow), pytest.param("run", marks=pytest.mark.gpu)]
+)
+@pytest.mark.parametrize(("op", "names", "attributes"), ON_THE_KERNELS)
+def test_attributes_on_the_kernels(op, names, attributes, device):
+    gates, hidden, rng = 4 if op == "LSTM" else 3, 40, np.random.default_rng(len(names[1]))
+    d, known = len(names) // (gates - 1), {name.lower(): count for name, count in FUNCTIONS.items()}
+    attributes = {"activations": names, "direction": "bidirectional" if d == 2 else "forward"} | attributes
+    for least, constant in enumerate(("activation_alpha", "activation_beta")):
+        if count := sum(known[name.lower()] > least for name in names):
+            attributes[constant] = rng.uniform(0.2, 0.6, count).tolist()
+    rows = gates * hidden
+    shapes = {
+        "X": (9, 3, 16),
+        "W": (d, rows, 16),
+        "R": (d, rows, hidden),
+        "B": (d, 2 * rows),
+        "initial_h": (d, 3, hidden),
+    }
+    shapes |= {"P": (d, 3 * hidden)} if op == "LSTM" else {}
+    attributes |= {"linear_before_reset": 1} if op == "GRU" else {}
+    inputs = {
+        name: rng.uniform(-1, 1, shape).astype(np.float32) / (1 if name == "X" else 3) for name, shape in shapes.items()
+    }
+    lengths, function = (
+        {"sequence_lens": np.int32([4, 0, 9])},
+        jax_lstm.onnx_lstm if op == "LSTM" else jax_lstm.onnx_gru,
+    )
+
+    def loss(inputs, implementation, precision):
+        outputs = function(**inputs, **lengths, **attributes, implementation=implementation, precision=precision)
+        return sum((output * random_array(*output.shape)).sum() for output in outputs), outputs
+
+    if device == "lowered":
+        staged = jax.jit(loss, static_argnums=(1, 2)).trace(inputs, "mosaic", None)
+        assert "mosaic_gpu" in staged.lower(lowering_platforms=("cuda",)).as_text()
+        return
+    # A rounded pre-activation may fall on the other side of a kink or a jump, so those are compared at "highest".
+    gradient, expected = (
+        jax.jit(jax.grad(loss, has_aux=True), static_argnums=(1, 2)),
+        onnxruntime_lstm(inputs | lengths, attributes, op),
+    )
+    if "ThresholdedRelu" not in names:
+        assert relative_error(jax.jit(loss, static_argnums=(1, 2))(inputs, "mosaic", None)[1], expected) < 2e-3
+    slopes, outputs = gradient(inputs, "mosaic", "highest")
+    assert relative_error(outputs, expected) < 1e-5
+    assert relative_error(slopes, gradient(inputs, "xla", "highest")[0]) < 2e-3
 
 
 def test_dtypes_and_empty_input():

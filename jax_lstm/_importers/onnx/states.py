@@ -141,7 +141,8 @@ def _trials(constants: Constants, layer: Layer, value: Value) -> list[tuple[int,
             return [size(dim) for dim in (("",) * 3 if dims is None else dims)]
 
         indices = [node.element_inputs()[-1] for node in gathers]
-        given = {source: np.broadcast_to(np.int64(0), sizes(source)) for source in indices}
+        shapes = [[size(batch)] if constants.type_of(source).dims is None else sizes(source) for source in indices]
+        given = {source: np.broadcast_to(np.int64(0), shape) for source, shape in zip(indices, shapes, strict=True)}
         for source in zeros:  # An open size of 1 broadcasts to any other.
             dims = constants.type_of(source).dims or ()
             given[source] = np.broadcast_to(np.float32(0), [dim if isinstance(dim, int) else 1 for dim in dims])

@@ -63,8 +63,7 @@ class _Program:
 def load(
     source: OnnxSource, precision: Precision, implementation: Implementation, operators: Operators
 ) -> tuple[Callable[..., dict[str, jax.Array]], dict[str, Any]]:
-    _arguments.is_highest(precision)
-    _arguments.check_implementation(implementation)
+    _arguments.check_path(precision, implementation)
     if not isinstance(operators, Mapping) or not all(map(callable, operators.values())):
         raise TypeError(f"operators must be a dict from operators' names to functions, got {operators!r:.80}.")
     if control := sorted(operators.keys() & _CONTROL.keys()):
@@ -138,7 +137,8 @@ def _plain_steps(
     refusals = collections.defaultdict[str, list[Node]](list, {what: [] for what in support.interface_refusals(main)})
     for node in nodes:
         if node.op in operators and not node.bodies:
-            steps[node] = UserStep(node, operators[node.op], read_attributes(node, constants.file))
+            attributes = read_attributes(node, constants.file)
+            steps[node] = UserStep(node, operators[node.op], attributes, support.outputs_read(node, main))
             continue
         reason = None
         if node.op in _CONTROL:
@@ -153,7 +153,7 @@ def _plain_steps(
             try:
                 operations[node] = operation = Operation.bind(node, constants.file)
                 steps[node] = OperatorStep(operation)
-                reason = support.operation_refusal(operation, known, main.outputs)
+                reason = support.operation_refusal(operation, known, main)
             except Unsupported as error:
                 reason = str(error)
         if reason := reason or support.version_refusal(node) or next(support.tensor_refusals(node), None):

@@ -70,9 +70,12 @@ class OperatorStep:
 
 @dataclasses.dataclass(frozen=True)
 class UserStep:
+    """The model reads the first `outputs` of the node's results."""
+
     node: Node
     function: Callable[..., Any]
     attributes: dict[str, Any]
+    outputs: int
 
     @property
     def needs(self) -> Sequence[Value | None]:
@@ -81,7 +84,6 @@ class UserStep:
     def run(self, frame: Frame) -> Iterable[tuple[Value, Tensor]]:
         results = self.function(*(frame[value] for value in self.needs), **self.attributes)
         results = results if isinstance(results, tuple | list) else [results]
-        wanted = [output for output in self.node.outputs[len(results) :] if output.name]
-        if wanted or any(x is None for x, output in zip(results, self.node.outputs, strict=False) if output.name):
-            raise ValueError(f"your operator must return an array for each of its {len(self.node.outputs)} output(s)")
+        if any(x is None for x in results) or len(results) < self.outputs:
+            raise ValueError(f"your operator must return an array for each of its {self.outputs} output(s)")
         return zip(self.node.outputs, (x if isinstance(x, jax.Array) else np.asarray(x) for x in results), strict=False)

@@ -31,9 +31,14 @@ def version_refusal(node: Node) -> str | None:
     return f"{node.op} in opset {opset}"
 
 
-def operation_refusal(operation: Operation, known: Mapping[Value, Any], outputs: Sequence[Value | None]) -> str | None:
+def outputs_read(node: Node, main: Body) -> int:
+    """The number of a node's outputs, up to the last that the model reads."""
+    return max((i + 1 for i, value in enumerate(node.outputs) if value.readers or value in main.outputs), default=0)
+
+
+def operation_refusal(operation: Operation, known: Mapping[Value, Any], main: Body) -> str | None:
     node, operator = operation.node, operation.operator
-    if any(value.readers or value in outputs for value in node.outputs[operator.outputs or len(node.outputs) :]):
+    if operator.outputs and outputs_read(node, main) > operator.outputs:
         return f"{node.op} with more than {operator.outputs} output(s)"
     operands = [value and known.get(value, ...) for value in node.inputs]
     reason = operator.refusal and operator.refusal(**operation.arguments(operands))

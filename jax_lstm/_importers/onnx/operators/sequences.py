@@ -46,7 +46,8 @@ def _at(xp: Namespace, runs: Runs, position: Indices) -> Tensor:
 
 @operator("SplitToSequence")
 def _split(xp: Namespace, x: Tensor, split: Static = None, *, axis: int = 0, keepdims: Literal[0, 1] = 1) -> Runs:
-    if split is None:
+    # The specification ignores keepdims beside a split. PyTorch's unbind relies on onnxruntime, which does not.
+    if split is None or split.tolist() == 1:
         return [xp.expand_dims(xp.moveaxis(x, axis, 0), [axis % x.ndim + 1] * keepdims)]
     ends = np.cumsum(split)[:-1] if split.ndim else range(int(split), x.shape[axis], int(split))
     return _construct(xp, *xp.split(x, ints(ends), axis))
