@@ -57,7 +57,7 @@ def test_onnxs_cases_pass_or_are_refused_at_load(op):
             continue
         for inputs, outputs in case.data_sets:
             inputs = {value.name: as_array(x) for value, x in zip(case.model.graph.input, inputs, strict=True)}
-            with jax.enable_x64(any(x.dtype == np.float64 for x in inputs.values())):
+            with jax.enable_x64(any(x.dtype == np.float64 for x in [*inputs.values(), *map(as_array, outputs)])):
                 results = [traced(apply, params, inputs)]
                 results += [apply(params, inputs)] if op in OPERATORS and OPERATORS[op][0].on_host else []
             for value, expected in zip(case.model.graph.output, map(as_array, outputs), strict=True):

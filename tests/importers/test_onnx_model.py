@@ -217,6 +217,7 @@ INTEGERS = {
     "comparison": lambda b, n: b.Or(b.Equal(n, 2**32 + 5), b.Greater(n, 2**63 - 1)),
     "bounds": lambda b, n: b.Min(b.Clip(n, -(2**63), 2**63 - 1), BIG),
     "from floats": lambda b, n: b.Cast(b.Mul(b.Cast(n, to=FLOAT), np.float32(2**20)), to=INT64),
+    "through float64": lambda b, n: b.Cast(b.Max(b.Cast(b.Add(n, BIG), to=onnx.TensorProto.DOUBLE), 0.0), to=INT64),
     "sums": lambda b, n: b.Add(b.CumSum(b.Mul(n, 20_000), 0), b.ReduceProd(b.Mod(n, 99_991))),
     "table": lambda b, n: b.Gather([BIG, 1, -BIG], b.Mod(n, 3)),
     "ranks": lambda b, n: b.Add(b.TopK(b.Mul(n, BIG), [2], largest=0, outputs=2)[0], b.ArgMax(b.Mul(n, BIG))),
@@ -239,12 +240,11 @@ def test_int64_keeps_its_range(name):
     jax.jit(apply).trace(params, {"n": n}).lower(lowering_platforms=("cuda",))
 
 
-@pytest.mark.filterwarnings("ignore:Explicitly requested dtype float64")
 def test_float64_inside_a_model_has_a_gradient():
     b = Builder()
     wide = b.Cast(b.Mul(b.input(), b.random(INPUT)), to=onnx.TensorProto.DOUBLE)
     z = b.Div(b.Softmax(b.CumSum(b.Sigmoid(wide), 0)), b.Sqrt(b.ReduceMean(b.Pow(wide, 2.0), [0])))
-    model = b.model(y := b.Cast(b.Sub(b.Add(b.Pad(b.Relu(z), [1, 0, 0, 0, 0, 0]), 1e9), 1e9), to=FLOAT))
+    model = b.model(y := b.Cast(b.Mul(b.Pad(b.Relu(z), [1, 0, 0, 0, 0, 0]), 0.1), to=FLOAT))
     assert_runs(model, {"x": X})
     apply, params = jax_lstm.load_onnx_model(model)
     [gradient] = jax.grad(lambda params: jax.jit(apply)(params, {"x": X})[y].sum())(params).values()

@@ -110,7 +110,7 @@ def on_device(tree: Any) -> Any:
 
 
 def types_of(tree: Any) -> Any:
-    return jax.tree.map(lambda x: f"{x.dtype}{list(x.shape)}", tree)
+    return jax.tree.map(lambda x: f"{jax.dtypes.canonicalize_dtype(x.dtype)}{list(x.shape)}", tree)
 
 
 def outer_needs(node: Node) -> list[Value | None]:

@@ -153,7 +153,9 @@ class _Loop:
         limit = _ENDLESS if self.limit is None else min(max(0, self.limit.item()), _ENDLESS)
         if not limit or not (self.go is None or self.go.item()):
             return 0
-        constant = np.array(True) if self.condition is self.going else self.frame.values.get(self.condition)
+        constant = (
+            np.array(True) if self.condition is self.going else self.condition and self.frame.values.get(self.condition)
+        )
         if isinstance(constant, np.ndarray) and constant.item():
             if limit == _ENDLESS:
                 raise ValueError("it never ends")

@@ -84,10 +84,12 @@ class _StackStep:
             shapes = {role: arrays[role].shape for role in WEIGHTS if role in arrays}
             configs.append(config := operator_config(cell_of(node), shapes, attributes_of(node)))
             d, hidden = config.directions, config.hidden_size
-            y = (batch, time, d, hidden) if batch_major else (time, d, batch, hidden)
+            whole = (batch, time, d, hidden) if batch_major else (time, d, batch, hidden)
             state = (batch, d, hidden) if batch_major else (d, batch, hidden)
             zero = np.zeros((), x.dtype)
-            sizes.values.update(zip(node.outputs, (np.broadcast_to(zero, s) for s in (y, state, state)), strict=False))
+            sizes.values.update(
+                zip(node.outputs, (np.broadcast_to(zero, s) for s in (whole, state, state)), strict=False)
+            )
 
         # An exporter that puts time first for ONNX's sake is undone, so that XLA cancels the transposes.
         swap = not layouts[0] and _puts_batch_second(first.inputs[0])

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import onnx_ir as ir
 
-from jax_lstm._importers.onnx.operators.registry import Namespace, Setting, Static, Tensor, cast, operator
+from jax_lstm._importers.onnx.operators.registry import Namespace, Setting, Static, Tensor, cast, is_float, operator
 
 # ONNX's numbers of the types that a model may compute in: bool, and integers and floats of 8 or 16 to 64 bits.
 ElementType = Literal[1, 2, 3, 4, 5, 6, 7, 9, 10, 11, 12, 13, 16]
@@ -62,7 +62,7 @@ def _mean(xp: Namespace, *xs: Tensor) -> Tensor:
 @operator("Div")
 def _div(xp: Namespace, a: Tensor, b: Tensor) -> Tensor:
     """An integer quotient is rounded toward zero."""
-    return xp.divide(a, b) if jnp.issubdtype(a.dtype, jnp.floating) else (a - xp.fmod(a, b)) // b
+    return xp.divide(a, b) if is_float(a.dtype) else (a - xp.fmod(a, b)) // b
 
 
 @operator("Mod")
@@ -75,8 +75,7 @@ def _pow(xp: Namespace, x: Tensor, exponent: Setting) -> Tensor:
     is_number = isinstance(exponent, np.ndarray) and exponent.size == 1 and exponent.ndim <= x.ndim
     if is_number and exponent.item() in (1, 2, 3, 4):
         return x ** int(exponent.item())  # Exact products.
-    is_float = jnp.issubdtype(x.dtype, jnp.floating)
-    return xp.power(x, exponent.astype(x.dtype) if is_float else exponent).astype(x.dtype)
+    return xp.power(x, exponent.astype(x.dtype) if is_float(x.dtype) else exponent).astype(x.dtype)
 
 
 @operator("IsInf")

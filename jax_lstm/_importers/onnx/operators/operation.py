@@ -77,6 +77,12 @@ class Operation:
 
     def on_device(self, operands: Sequence[Tensor]) -> list[Tensor]:
         operands = [_as_int32(x) if role is Indices else x for x, role in zip(operands, self.roles, strict=True)]
+        if any(isinstance(x, jax.Array) and x.dtype == np.float32 for x in operands):
+            # That operand may be float64 in the file, and narrowed by JAX. Then the others must be, too.
+            operands = [
+                cast(jnp, x, np.float64) if role is not Static and getattr(x, "dtype", None) == np.float64 else x
+                for x, role in zip(operands, self.roles, strict=True)
+            ]
         with computing_in(*(x.dtype for x in jax.tree.leaves(self._data(operands)))):
             return self._call(jnp, operands)
 

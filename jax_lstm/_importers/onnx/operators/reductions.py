@@ -9,7 +9,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jax_lstm._importers.onnx.operators.registry import Namespace, Static, Tensor, cast, ints, operator, widened
+from jax_lstm._importers.onnx.operators.registry import (
+    Namespace,
+    Static,
+    Tensor,
+    cast,
+    ints,
+    is_float,
+    operator,
+    widened,
+)
 
 
 def extremes(dtype: np.dtype) -> tuple[Any, Any]:
@@ -93,7 +102,7 @@ def _top_k(
     xp: Namespace, x: Tensor, k: Static, *, axis: int = -1, largest: int = 1, sorted: int = 1
 ) -> tuple[Tensor, Tensor]:
     def ordered(x: Tensor) -> Tensor:
-        return x if largest else -x if jnp.issubdtype(x.dtype, jnp.floating) else ~x
+        return x if largest else -x if is_float(x.dtype) else ~x
 
     values, indices = lax.top_k(ordered(jnp.moveaxis(x, axis, -1)), *ints(k))
     return jnp.moveaxis(ordered(values), -1, axis), cast(xp, jnp.moveaxis(indices, -1, axis), np.int64)

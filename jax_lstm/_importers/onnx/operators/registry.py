@@ -84,20 +84,29 @@ def ints(static: Static) -> list[int]:
     return [] if static is None else [int(number) for number in np.ravel(static)]
 
 
+def is_float(dtype: DTypeLike) -> bool:
+    return jnp.issubdtype(dtype, jnp.floating)
+
+
 def computing_in(*dtypes: DTypeLike) -> AbstractContextManager[object]:
     """JAX's 64-bit mode if one of the types needs it. It also widens every index and literal, so it is kept short."""
     return jax.enable_x64(jax.enable_x64.value or any(np.dtype(dtype).itemsize == 8 for dtype in dtypes))
 
 
 def cast(xp: Namespace, x: Tensor, dtype: DTypeLike) -> Tensor:
-    """`x` as an array of `xp`, and really of `dtype`: JAX by default would narrow 64 bits to 32."""
+    """`x` as an array of `xp`. Integers get all 64 bits, which JAX by default would narrow to 32.
+
+    Floats follow JAX's setting: they may get gradients, which are computed after our 64-bit mode has ended.
+    """
+    if xp is jnp and is_float(x.dtype) and is_float(dtype):
+        dtype = jax.dtypes.canonicalize_dtype(dtype)
     with computing_in(x.dtype, dtype):
         return xp.asarray(x).astype(dtype)
 
 
 def widened(x: Tensor) -> Tensor:
     """16-bit floats as float32, for sums that would overflow or drift in their own type."""
-    return x.astype(np.float32) if jnp.issubdtype(x.dtype, jnp.floating) and x.dtype.itemsize < 4 else x
+    return x.astype(np.float32) if is_float(x.dtype) and x.dtype.itemsize < 4 else x
 
 
 def along(vector: Tensor, axis: int, rank: int) -> Tensor:

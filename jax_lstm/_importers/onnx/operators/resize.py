@@ -1,5 +1,6 @@
 """Resizing, by the nearest element or linearly. Positions are computed in float32, as onnxruntime's are."""
 
+from collections.abc import Callable
 from typing import Literal
 
 import jax.numpy as jnp
@@ -7,7 +8,7 @@ import numpy as np
 
 from jax_lstm._importers.onnx.operators.registry import Namespace, Static, Tensor, along, ints, operator, widened
 
-_ROUNDINGS = {
+_ROUNDINGS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "round_prefer_floor": lambda position: np.ceil(position - 0.5),
     "round_prefer_ceil": lambda position: np.floor(position + 0.5),
     "floor": np.floor,
@@ -65,7 +66,7 @@ def _resize(
     nearest_mode: Literal["round_prefer_floor", "round_prefer_ceil", "floor", "ceil"] = "round_prefer_floor",
 ) -> Tensor:
     y = x
-    for axis, given in zip(axes or range(x.ndim), ints(sizes) or np.float32(scales).tolist(), strict=True):
+    for axis, given in zip(axes or range(x.ndim), ints(sizes) or np.asarray(scales, np.float32).tolist(), strict=True):
         size = np.float32(x.shape[axis])
         resized, scale = (given, given / size) if ints(sizes) else (int(size * given), np.float32(given))
         if scale != 1:

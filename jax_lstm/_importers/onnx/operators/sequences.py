@@ -32,7 +32,7 @@ def _insert(xp: Namespace, runs: Runs, x: Tensor, position: Static = None) -> Ru
     if position is None:
         return [*runs, x[None]]
     singles = [run[index : index + 1] for run in runs for index in range(len(run))]
-    singles.insert(*ints(position), x[None])
+    singles.insert(position.item(), x[None])
     return singles
 
 

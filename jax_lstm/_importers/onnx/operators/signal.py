@@ -21,7 +21,7 @@ def _as_parts(z: Tensor, dtype: np.dtype) -> Tensor:
 def _dft(
     xp: Namespace, x: Tensor, dft_length: Static = None, axis: Static = None, *, inverse: int = 0, onesided: int = 0
 ) -> Tensor:
-    [axis], [length] = ints(axis) or [-2], ints(dft_length) or [None]
+    [axis], length = ints(axis) or [-2], None if dft_length is None else dft_length.item()
     transform = [[jnp.fft.fft, jnp.fft.rfft], [jnp.fft.ifft, jnp.fft.irfft]][bool(inverse)][bool(onesided)]
     return _as_parts(transform(_as_complex(x), length, axis % x.ndim), x.dtype)
 
