@@ -58,6 +58,7 @@ def test_one_step_moves_nothing():
     assert not any(name in run.lower(*arguments).as_text() for name in ("gather", "scatter", "while"))
 
 
+@pytest.mark.slow
 def test_vmap_over_masks_and_a_second_derivative():
     weights = random_weights(direction="reverse")
 
@@ -74,7 +75,12 @@ def test_vmap_over_masks_and_a_second_derivative():
 
 @pytest.mark.parametrize(
     ("how", "mask_spec"),
-    [("auto", P("data")), ("explicit", P("data")), ("explicit", P(None, "data")), ("shard_map", P("data"))],
+    [
+        ("explicit", P("data")),
+        pytest.param("explicit", P(None, "data"), marks=pytest.mark.slow),
+        pytest.param("auto", P("data"), marks=pytest.mark.slow),
+        pytest.param("shard_map", P("data"), marks=pytest.mark.slow),
+    ],
 )
 def test_a_sharded_batch(how, mask_spec):
     weights = random_weights()

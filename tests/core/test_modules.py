@@ -30,6 +30,7 @@ UNUSUAL = {
     "initial_carry": tuple(random_array(2, 1, 1, 4)),
 }
 CHECKPOINT = Path(__file__).with_name("checkpoint")
+NO_RANDOM_NUMBERS = {"kernel_init": nn.zeros, "recurrent_kernel_init": nn.zeros}  # They are slow to compile.
 
 
 class Linen:
@@ -71,7 +72,7 @@ both = pytest.mark.parametrize("make", [Linen, NNX])
 
 
 @both
-@pytest.mark.parametrize("cell", [{}, {"cell": "gru"}, {"proj_size": 3}])
+@pytest.mark.parametrize("cell", [{}, {"cell": "gru"}, pytest.param({"proj_size": 3}, marks=pytest.mark.slow)])
 def test_every_argument_reaches_the_layers(make, cell):
     weights = random_weights(num_layers=2, direction="bidirectional", **cell)
     model = make(weights, precision="highest", time_major=True, return_carry=True)
@@ -322,7 +323,7 @@ def test_orbax_restores_into_an_abstract_nnx_module(tmp_path):
 @both
 def test_the_committed_checkpoint_opens(make):
     """These files are the checkpoint format: never write them again. `expected` holds float64 reference values."""
-    model = make(LSTMConfig.from_json((CHECKPOINT / "config.json").read_text()))
+    model = make(LSTMConfig.from_json((CHECKPOINT / "config.json").read_text()), **NO_RANDOM_NUMBERS)
     params = serialization.from_bytes(model.params, (CHECKPOINT / "params.msgpack").read_bytes())
     expected = serialization.msgpack_restore((CHECKPOINT / "expected.msgpack").read_bytes())
     outputs = model.apply(params, expected["x"], return_carry=True)
@@ -334,7 +335,7 @@ def test_the_committed_checkpoint_opens(make):
 def test_the_other_cells_committed_checkpoints_open(make, folder, config_class):
     """These too are never written again."""
     folder = CHECKPOINT.with_name(f"checkpoint_{folder}")
-    model = make(config_class.from_json((folder / "config.json").read_text()))
+    model = make(config_class.from_json((folder / "config.json").read_text()), **NO_RANDOM_NUMBERS)
     params = serialization.from_bytes(model.params, (folder / "params.msgpack").read_bytes())
     expected = serialization.msgpack_restore((folder / "expected.msgpack").read_bytes())
     outputs = model.apply(params, expected["x"], return_carry=True)

@@ -87,7 +87,7 @@ def assert_same_bits(actual, expected):
 
 
 @both
-@pytest.mark.parametrize("seed", [pytest.param(n, marks=[pytest.mark.slow] * (n > 1)) for n in range(12)])
+@pytest.mark.parametrize("seed", [pytest.param(n, marks=[pytest.mark.slow] * (n > 0)) for n in range(12)])
 def test_random_options_give_flaxs_values_and_gradients(cpu, library, seed):
     rng = np.random.default_rng([seed, library is NNX])
 
@@ -152,7 +152,7 @@ def test_nnx_has_flaxs_state_after_a_call(cpu):
     ("x_dtype", "dtype", "param_dtype", "tolerance"),
     [
         ("float32", "bfloat16", "float32", 2e-2),
-        ("float32", "bfloat16", "bfloat16", 2e-2),
+        pytest.param("float32", "bfloat16", "bfloat16", 2e-2, marks=pytest.mark.slow),
         pytest.param("bfloat16", None, "float32", 1e-5, marks=pytest.mark.slow),
         pytest.param("float16", None, "float16", 3e-3, marks=pytest.mark.slow),
         pytest.param("int32", None, "float32", 1e-5, marks=pytest.mark.slow),
