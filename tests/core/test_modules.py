@@ -342,6 +342,15 @@ def test_the_other_cells_committed_checkpoints_open(make, folder, config_class):
     assert relative_error(outputs, [expected[name] for name in "chy" if name in expected]) < 1e-5
 
 
+def test_gru_from_onnx_reads_the_files_gru(data):
+    path = data / "aecmos.onnx"
+    weights = jax_lstm.load_onnx(path, cell="gru")
+    linen = jax_lstm.linen.GRU.from_onnx(path, precision="highest")
+    variables = linen.init(jax.random.key(0), random_array(1, 1, weights.config.input_size))
+    for read in (linen.to_weights(variables), jax_lstm.nnx.GRU.from_onnx(path, precision="highest").to_weights()):
+        assert read.config == weights.config and relative_error(read, weights) == 0
+
+
 def test_orbax_restores_plain_weights_from_their_four_fields(tmp_path):
     weights = random_weights(num_layers=2)
     stored = {"layers": [{"w": layer.w, "r": layer.r, "b": layer.b, "p": None} for layer in weights.layers]}
