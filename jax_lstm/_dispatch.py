@@ -82,6 +82,9 @@ def choose(
         options = pallas_kernels.Options(config.reverse, time_major, highest, device, kernel_cell(config))
         reason = pallas_kernels.refusal(config.hidden_size, options)
     if reason is None:
+        sizes = config.hidden_size, batch, steps, config.directions
+        if implementation is None and pallas_kernels.scan_is_faster(*sizes, options):
+            return scan('it is the faster for so large a batch of this layer at "highest"')
         geometry = pallas_kernels.plan(config.hidden_size, batch, config.directions, options)
         return Kernels(options, geometry, portable=implementation is None)
     if implementation is None:

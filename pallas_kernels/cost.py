@@ -46,7 +46,10 @@ _BACKWARD = _Cycles(
 )
 _COSTS = {"forward": _FORWARD, "saving": _FORWARD._replace(cell=200), "backward": _BACKWARD}
 _COMBINE = 30  # the slices' barrier, and again each of their batch tiles
-_BULK_COMBINE = 200
+_BULK_COMBINE = 400
+_LOAD_WEIGHTS = 14_000
+_SCAN_LAUNCHES = 15_000
+_SCAN_FMAS = 87  # that XLA's product gets from a multiprocessor in a cycle
 _PRODUCT = 2.4  # a warp's product with weights from shared memory, when at least four warps share the block
 _BYTE = 1 / 150  # what a bulk block's operands add to its products
 
@@ -58,6 +61,18 @@ def cycles(geometry: Geometry, batch: int, sets: int, task: Task, device: Device
         return -(-teams // (device.multiprocessors // geometry.blocks)) * _bulk_cycles(geometry, costs)
     assert isinstance(geometry, RegisterGeometry)
     return _register_cycles(geometry, teams, costs, device)
+
+
+def layer_cycles(geometry: Geometry, batch: int, steps: int, sets: int, device: Device) -> float:
+    """A forward pass of wide teams, which load their weights again in every wave. It errs on the slow side."""
+    waves = -(-sets * geometry.teams(batch) // (device.multiprocessors // geometry.blocks))
+    return 1.25 * steps * cycles(geometry, batch, sets, "forward", device) + waves * _LOAD_WEIGHTS
+
+
+def scan_cycles(hidden: int, batch: int, sets: int, device: Device) -> float:
+    """A forward step of `lax.scan` in float32: its launches, a pass over the weights, the product and the cell."""
+    products, multiprocessors = sets * GATES * hidden * hidden, device.multiprocessors
+    return _SCAN_LAUNCHES + (1.6 * products + batch * (products / _SCAN_FMAS + 17 * sets * hidden)) / multiprocessors
 
 
 def _bulk_cycles(geometry: BulkGeometry, costs: _Cycles) -> float:

@@ -70,6 +70,11 @@ class Layer:
         return self.ensemble * self.directions * self.geometry.teams(self.batch)
 
     @property
+    def time_axis(self) -> int:
+        """In `sequence_shape`."""
+        return 1 if self.options.time_major else 2
+
+    @property
     def sequence_shape(self) -> tuple[int, int, int]:
         """The leading axes of an array with a row for each step of each sequence."""
         return (

@@ -34,6 +34,16 @@ def refusal(hidden: int, options: Options) -> str | None:
     return f"the kernels hold the weights of at most {limit} hidden units on this GPU, and these have {hidden}"
 
 
+def scan_is_faster(hidden: int, batch: int, steps: int, sets: int, options: Options) -> bool:
+    """Whether XLA's float32 products beat wide teams that take a large batch a few sequences at a time."""
+    geometry, device = plan(hidden, batch, sets, options), options.device
+    if not (options.highest and geometry.stalls):
+        return False
+    return (
+        cost.scan_cycles(hidden, batch, sets, device) < cost.layer_cycles(geometry, batch, steps, sets, device) / steps
+    )
+
+
 def may_stall(hidden: int, options: Options) -> bool:
     """Whether some batch of this size gets a geometry that can stall."""
     return any(geometry.stalls for geometry in candidates(hidden, options))
@@ -49,10 +59,10 @@ def plan(hidden: int, batch: int, sets: int, options: Options, task: Task = "for
 @functools.cache
 def candidates(hidden: int, options: Options, task: Task = "backward") -> tuple[Geometry, ...]:
     """The geometries that fit. Any task has some if the backward pass has."""
-    on_chip = [each for each in _on_chip(hidden, options.terms) if _fits(each, options)]
-    in_registers = on_chip or [each for each in _wide(hidden, options.terms) if _fits(each, options)]
+    on_chip = [each for each in _on_chip(hidden, options.terms) if _fits(each, options, task)]
+    in_registers = on_chip or [each for each in _wide(hidden, options.terms) if _fits(each, options, task)]
     has_bulk = not options.highest and (hidden >= _BULK_FROM or not on_chip)
-    bulk = [each for each in _bulk(hidden) if has_bulk and _fits(each, options)]
+    bulk = [each for each in _bulk(hidden, task) if has_bulk and _fits(each, options, task)]
     # Half a batch tile shortens the cell, which is a small part of a step that crosses device memory and slices.
     halves = [
         each
@@ -84,26 +94,30 @@ def _wide(hidden: int, terms: int) -> Iterator[RegisterGeometry]:
     for slices, batch_tiles, microbatches in (
         *((slices, batch_tiles, 1) for slices in (2, 4, 8) for batch_tiles in (1, 2)),
         (1, 1, 1),
-        (1, 1, 2),
+        *[(1, 1, 2)] * (terms == 1),
     ):
         blocks = _blocks(hidden, GROUP * 8 // slices, max(FRAGMENT * slices, _WIDE_GRANULE))
         yield RegisterGeometry("wide", blocks, 2, slices, batch_tiles, microbatches, terms)
 
 
-def _bulk(hidden: int) -> Iterator[BulkGeometry]:
+def _bulk(hidden: int, task: Task) -> Iterator[BulkGeometry]:
     for groups, warps in itertools.product(range(1, 5), range(1, 9)):
-        for slices in {1, groups if warps * groups <= 8 else 1}:
+        # Two slices shorten the forward pass's product by less than their sum costs.
+        sliced = warps * groups <= 8 and (groups > 2 or task == "backward")
+        for slices in {1, groups if sliced else 1}:
             yield BulkGeometry(_blocks(hidden, GROUP * groups, FRAGMENT * slices), warps, groups, slices)
 
 
-def _fits(geometry: Geometry, options: Options) -> bool:
+def _fits(geometry: Geometry, options: Options, task: Task) -> bool:
     """Whether a team's blocks can all run at once, and each has room for its weights."""
     device = options.device
     if geometry.blocks > (device.max_cluster if geometry.clustered else device.multiprocessors):
         return False
     if isinstance(geometry, BulkGeometry):
         shared_bytes = (
-            2 * GATES * geometry.units * geometry.hidden + 4 * geometry.partial_words(GATES) + _BULK_OTHER_BYTES
+            2 * GATES * geometry.units * geometry.hidden
+            + 4 * geometry.partial_words(1 if task == "backward" else GATES)
+            + _BULK_OTHER_BYTES
         )
         return (
             shared_bytes <= device.shared_bytes
@@ -114,5 +128,5 @@ def _fits(geometry: Geometry, options: Options) -> bool:
     registers = min(256, device.registers // geometry.threads)
     room = min(registers // 2, registers - _STEP_REGISTERS - options.cell.registers)
     if geometry.kind == "wide" and geometry.batch_tiles > 1:
-        room -= 1
+        room = min(room, registers * 3 // 8)  # a second batch tile is polled into registers too
     return geometry.weight_registers <= room

@@ -8,6 +8,7 @@ h of the step before, step 0 from the initial h, and a step behind a reset from 
 from typing import Any
 
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, Bool, Int
 
 from pallas_kernels.layer import Layer
@@ -19,6 +20,7 @@ class Timeline:
     """One direction of a sequence: of each thread's in a kernel, and of whole arrays of them outside."""
 
     def __init__(self, layer: Layer, member: Any, direction: Any, sequence: Any, length: Any, exists: Any) -> None:
+        self.carry_row = (member * layer.directions + direction) * layer.batch + sequence
         self._live_steps = jnp.where(exists, length, 0).astype(jnp.uint32)
         self._stride, spacing = (layer.batch, 1) if layer.options.time_major else (1, layer.steps)
         self._first = member * (layer.batch * layer.steps) + sequence * spacing
@@ -37,13 +39,28 @@ class Timeline:
 
     def output_row(self, step: Step) -> Int[Array, "..."]:
         """The row of a live step, and after the last the rows of the padding."""
-        left = self._live_steps.astype(jnp.int32) - 1 - step
+        left = self.last_step - step
         return self._first + jnp.where((self._reverse != 0) & (left >= 0), left, step) * self._stride
+
+    @property
+    def last_step(self) -> Step:
+        return self._live_steps.astype(jnp.int32) - 1
 
     def step_at(self, time: Step) -> Step:
         """The step that takes an element. It is not live in the padding."""
-        return jnp.where(self._reverse != 0, self._live_steps.astype(jnp.int32) - 1 - time, time)
+        return jnp.where(self._reverse != 0, self.last_step - time, time)
 
     def locate_reset(self, step: Step) -> tuple[Int[Array, "..."], Bool[Array, "..."]]:
         """The flag of a boundary just before the step, if it has one. In reverse, it stands on the step before."""
         return self.row(step - self._reverse), self.live(step) & (step >= self._reverse)
+
+
+def every_step(layer: Layer, lengths: Int[Array, "ensemble batch"] | None) -> tuple[Timeline, Step]:
+    """For arrays of `sequence_shape` and an axis of directions: each element's timeline, and its step in that."""
+    member, time, sequence, direction = (
+        lax.broadcasted_iota(jnp.int32, (*layer.sequence_shape, layer.directions), axis)
+        for axis in (0, layer.time_axis, 3 - layer.time_axis, 3)
+    )
+    length = jnp.int32(layer.steps) if lengths is None else jnp.expand_dims(lengths, (layer.time_axis, 3))
+    timeline = Timeline(layer, member, direction, sequence, length, exists=True)
+    return timeline, timeline.step_at(time)

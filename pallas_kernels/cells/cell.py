@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import ClassVar, NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Int
 
 from pallas_kernels.ptx import Lanes
@@ -110,5 +111,4 @@ def to_blocks(gates: Array, rows: Blocks, axis: int) -> Array:
     """The inverse of `to_gates`."""
     if rows == tuple(range(GATES)):
         return gates
-    each = jnp.unstack(gates, axis=axis)
-    return jnp.stack([each[rows.index(block)] for block in range(GATES - rows.count(None))], axis)
+    return gates.take(np.array([rows.index(block) for block in range(GATES - rows.count(None))]), axis, mode="clip")

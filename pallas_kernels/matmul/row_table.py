@@ -9,12 +9,11 @@ import dataclasses
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
-from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from pallas_kernels import scaling
 from pallas_kernels.layer import Layer
-from pallas_kernels.timeline import Timeline
+from pallas_kernels.timeline import every_step
 
 NOWHERE = -1
 ONE_SCALE = scaling.fixed_scale(1.0)  # of the column of ones, which gives the bias's gradient
@@ -109,14 +108,7 @@ def _locate(
     layer: Layer, history: History
 ) -> tuple[Int[Array, "ensemble _ _"], Int[Array, "ensemble _ _ directions"], Float[Array, "ensemble _ _"] | None]:
     """`RowTable.source` and `RowTable.previous`, and with an initial h a bound on the h that each step started from."""
-    time_axis, batch_axis = (1, 2) if layer.options.time_major else (2, 1)
-    member, time, sequence, direction = (
-        lax.broadcasted_iota(jnp.int32, (*layer.sequence_shape, layer.directions), axis)
-        for axis in (0, time_axis, batch_axis, 3)
-    )
-    length = jnp.int32(layer.steps) if history.lengths is None else jnp.expand_dims(history.lengths, (time_axis, 3))
-    timeline = Timeline(layer, member, direction, sequence, length, exists=True)
-    step = timeline.step_at(time)
+    timeline, step = every_step(layer, history.lengths)
 
     def linked(step: Array) -> Array:
         if history.resets is None:
@@ -124,7 +116,7 @@ def _locate(
         row, flagged = timeline.locate_reset(step)
         return timeline.live(step) & ~(flagged & history.resets.ravel().take(row, mode="clip"))
 
-    carry_row = (member * layer.directions + direction) * layer.batch + sequence
+    carry_row = timeline.carry_row
     previous = jnp.where(step > 0, timeline.row(step - 1), NOWHERE if history.h0 is None else NOWHERE - 1 - carry_row)
     largest_h, cell = None, layer.options.cell
     if history.h0 is not None:

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from pallas_kernels.ptx.assembly import Lanes, assemble
-from pallas_kernels.ptx.syntax import F32, I32
+from pallas_kernels.ptx.syntax import F32, I32, Index
 
 type Chain = Sequence[tuple[Sequence[Lanes], Sequence[Lanes]]]
 """A warp's float16 products, each of a 16x16 and a 16x8 fragment, or of a 16x8 and an 8x8 one."""
@@ -18,24 +18,28 @@ def thread_index() -> Lanes:
     return assemble(lambda out: [f"mov.u32 {out[0]}, %tid.x"], results=[I32], pure=True)[0]
 
 
-def thread_index_again() -> Lanes:
-    """The same, in a form that the assembler cannot recognize: what follows from it is computed anew."""
-
-    def write(out: list[str]) -> Iterator[str]:
-        yield from (".reg .b32 index, depth", "mov.u32 index, %tid.x", "mov.u32 depth, %nctaid.z")
-        yield f"mad.lo.s32 {out[0]}, index, depth, 0"
-
-    return assemble(write, results=[I32])[0]
+def opaque_one() -> Lanes:
+    """The grid's depth, which the assembler cannot know: what follows from it is computed anew."""
+    return assemble(lambda out: [f"mov.u32 {out[0]}, %nctaid.z"], results=[I32])[0]
 
 
-def scheduling_barrier(number: int = 0) -> None:
+def scheduling_barrier(number: Index = 0) -> None:
     """Keeps the assembler from moving work across this point.
 
     It is a loop that never repeats, since the grid has one axis, which the assembler cannot know. Past one
     barrier it does know, and drops another of the same `number`.
     """
-    test = ".reg .b32 depth", ".reg .pred never", "mov.u32 depth, %nctaid.z", f"setp.eq.s32 never, depth, {number + 2}"
-    assemble(lambda _: [*test, "STAY: bar.warp.sync -1", "@never bra.uni STAY"])
+
+    def write(_: list[str], wanted: str) -> Iterator[str]:
+        yield from (
+            ".reg .b32 depth",
+            ".reg .pred never",
+            "mov.u32 depth, %nctaid.z",
+            f"setp.eq.s32 never, depth, {wanted}",
+        )
+        yield from ("STAY: bar.warp.sync -1", "@never bra.uni STAY")
+
+    assemble(write, number + 2)
 
 
 def exit_warps(when: Lanes) -> None:

@@ -1,6 +1,6 @@
 """Where a thread stands in its warp, block and team."""
 
-import copy
+from typing import Any
 
 from jax import lax
 from jaxtyping import Array, Int
@@ -8,33 +8,28 @@ from jaxtyping import Array, Int
 from pallas_kernels import ptx
 from pallas_kernels.indexing import divide
 from pallas_kernels.layer import Layer
-from pallas_kernels.ptx import WARP, Lanes
+from pallas_kernels.ptx import WARP
 
 
 class Coordinates:
     """A thread's indices. Its team serves one `part` of the batch, with one set of weights."""
 
-    def __init__(self, layer: Layer, first_team: Int[Array, ""] | None = None) -> None:
+    def __init__(self, layer: Layer, first_team: Int[Array, ""] | None = None, one: Any = 1) -> None:
         geometry = layer.geometry
-        self.layer = layer
-        self.team_in_launch: Int[Array, ""]
-        self.block: Int[Array, ""]
-        self.team_in_launch, self.block = divide(lax.axis_index("team"), 1 if geometry.clustered else geometry.blocks)
+        self.layer, self._first_team = layer, first_team
+        self.team_in_launch, self.block = divide(
+            one * lax.axis_index("team"), 1 if geometry.clustered else geometry.blocks
+        )
         if geometry.clustered:
-            self.block = lax.axis_index("block")
+            self.block = one * lax.axis_index("block")
         self.team = self.team_in_launch if first_team is None else first_team + self.team_in_launch
         self.weight_set, self.part = divide(self.team, geometry.teams(layer.batch))
         self.member, self.direction = divide(self.weight_set, layer.directions)
 
-        self._place(ptx.thread_index())
+        self.thread = one * ptx.thread_index()
+        self.warp, self.lane = divide(self.thread, WARP)
+        self.row, self.pair = divide(self.lane, 4)  # in an `mma`: the thread's row, and its pair of columns
 
     def again(self) -> "Coordinates":
         """The same, for use after the loop: addresses computed from these take no registers during it."""
-        other = copy.copy(self)
-        other._place(ptx.thread_index_again())
-        return other
-
-    def _place(self, thread: Lanes) -> None:
-        self.thread = thread
-        self.warp, self.lane = divide(self.thread, WARP)
-        self.row, self.pair = divide(self.lane, 4)  # in an `mma`: the thread's row, and its pair of columns
+        return Coordinates(self.layer, self._first_team, ptx.opaque_one())

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 from jaxtyping import Array, Int
 
 from pallas_kernels import ptx
@@ -40,7 +41,6 @@ class ThreadTimeline(Timeline):
         layer = coords.layer
         sequence = coords.part * layer.geometry.sequences + in_team
         self.coords, self._ragged, self.exists = coords, lengths is not None, sequence < layer.batch
-        self.carry_row = coords.weight_set * layer.batch + sequence
         length: Any = layer.steps
         if lengths is not None:
             (length,) = ptx.load(lengths.each, coords.member, sequence, when=self.exists)
@@ -105,6 +105,11 @@ class Track:
     def store_carry(self, matrix: Ref, values: Sequence[Lanes]) -> None:
         for each, value in zip(self.units(), values, strict=True):
             ptx.store(matrix, self.timeline.carry_row, each.unit, [value], each.owned)
+
+
+def last_h_is_in_output(layer: Layer, ragged: bool, dtype: DTypeLike) -> bool:
+    """Whether the output stands in for the final h, which would wait in registers until the longest sequence ends."""
+    return ragged and layer.options.cell.states > 1 and dtype == jnp.float32
 
 
 def load_contexts(tracks: Sequence[Track], extra: Ref | None) -> dict[Track, list[Context]]:
