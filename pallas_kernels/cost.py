@@ -46,6 +46,7 @@ _BACKWARD = _Cycles(
 )
 _COSTS = {"forward": _FORWARD, "saving": _FORWARD._replace(cell=200), "backward": _BACKWARD}
 _COMBINE = 30  # the slices' barrier, and again each of their batch tiles
+_EIGHT_SLICES = 220  # their longer sum, and a wait for twice the blocks
 _BULK_COMBINE = 400
 _LOAD_WEIGHTS = 14_000
 _SCAN_LAUNCHES = 15_000
@@ -96,7 +97,7 @@ def _register_cycles(geometry: RegisterGeometry, teams: int, costs: _Cycles, dev
         work *= costs.overlap
     latency = costs.latency["unsliced" if geometry.kind == "wide" and geometry.slices == 1 else geometry.kind]
     if geometry.slices > 1:
-        work += _COMBINE * (1 + geometry.batch_tiles)
+        work += _COMBINE * (1 + geometry.batch_tiles) + _EIGHT_SLICES * (geometry.slices == 8)
     if geometry.kind == "wide" or geometry.blocks > 4:
         work += geometry.hidden * geometry.batch_tiles * (costs.posted if geometry.kind == "wide" else costs.sent)
 
