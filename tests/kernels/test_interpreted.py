@@ -25,6 +25,7 @@ TEAMS = [
     RegisterGeometry("wide", 4, 1, slices=2),
     RegisterGeometry("wide", 2, 2),
     BulkGeometry(2, 1, 2),
+    BulkGeometry(4, 3, 2, slices=2),
 ]
 
 

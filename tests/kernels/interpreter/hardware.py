@@ -8,7 +8,7 @@ import numpy as np
 
 from interpreter.races import Races
 
-THREADS = 128
+THREADS, WARP = 128, 32
 # An address is an allocation's number and an offset in it. In shared memory the number holds the block's rank.
 DEVICE_OFFSET_BITS, SHARED_OFFSET_BITS, ALLOCATION_BITS = 40, 20, 6
 
@@ -143,13 +143,23 @@ class Warpgroup:
     def ended(self):
         return not np.count_nonzero(self.running)
 
+    def warps(self, threads):
+        """The block's number for each thread's warp."""
+        return (THREADS * self.number + threads) // WARP
+
+    def arrive(self, barrier):
+        self.arrivals[barrier] += 1
+        self.block.races.release(self.warps(np.arange(0, THREADS, WARP)), (barrier, self.arrivals[barrier]))
+
     def await_others(self, others, barrier):
         """Waits until each of the `others` has arrived at the barrier as often as this one, or has ended."""
-        return until(lambda: all(o.arrivals[barrier] >= self.arrivals[barrier] or o.ended for o in others), barrier)
+        count = self.arrivals[barrier]
+        yield from until(lambda: all(other.arrivals[barrier] >= count or other.ended for other in others), barrier)
+        self.block.races.acquire(self.warps(np.arange(0, THREADS, WARP)), (barrier, count))
 
     def touch(self, threads, addresses, size, writes):
         """Reports some threads' access to their block's shared memory."""
-        self.block.races.access(self.arrivals["bar.sync"], 4 * self.number + threads // 32, addresses, size, writes)
+        self.block.races.access(self.warps(threads), addresses, size, writes)
 
     def end(self):
         assert not self.loads and not self.stores, "a warpgroup ended with copies on their way"

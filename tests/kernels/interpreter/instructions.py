@@ -208,7 +208,15 @@ class _Threads:
             self.warpgroup.touch(self.of_active(THREAD), addresses, size, writes=False)
         return data
 
+    def order(self, address):
+        """Tells the block of an access to a flag that releases or acquires."""
+        for name in {"release", "acquire"}.intersection(self.modifiers):
+            warps = self.warpgroup.warps(self.of_active(THREAD))
+            for warp, flag in set(zip(warps.tolist(), self.addresses(address).tolist(), strict=True)):
+                getattr(self.warpgroup.block.races, name)([warp], flag)
+
     def do_ld(self, targets, address):
+        self.order(address)
         if "nc" in self.modifiers:
             contents = self.memory.locate(self.addresses(address), 1)
             assert not any(content.flags.writeable for content, *_ in contents), "a read-only load of an output"
@@ -252,6 +260,7 @@ class _Threads:
         self.warpgroup.touch(threads, addresses, data.itemsize, writes=True)
 
     def do_red(self, address, value):
+        self.order(address)
         function = {"add": np.add, "max": np.maximum, "or": np.bitwise_or}[self.modifiers[-2]]
         values = self.of_active(self.get(value, self.type))
         for content, which, pieces in self.memory.locate(self.addresses(address), self.type.itemsize):
@@ -272,12 +281,12 @@ class _Threads:
 
     def do_bar(self, _):
         if "warp" not in self.modifiers:
-            self.warpgroup.arrivals["bar.sync"] += 1
+            self.warpgroup.arrive("bar.sync")
             yield from self.warpgroup.await_others(self.warpgroup.block.warpgroups, "bar.sync")
 
     def do_barrier(self):
         if "arrive" in self.modifiers:
-            self.warpgroup.arrivals["barrier.cluster"] += 1
+            self.warpgroup.arrive("barrier.cluster")
         else:
             yield from self.warpgroup.await_others(self.cluster.warpgroups, "barrier.cluster")
 
