@@ -73,10 +73,10 @@ class Case:
     def _laid_out(self, array):
         return array.swapaxes(0, 1) if self.time_major else array
 
-    def infer(self, *members):
-        """The results of the forward kernel that saves nothing."""
+    def infer(self, *members, save=False):
+        """The results of the forward kernel alone."""
         arguments, _, static = self._arguments(members)
-        return (pallas_kernels.forward(*arguments, out_dtype=self.dtype, save=False, **static),)
+        return (pallas_kernels.forward(*arguments, out_dtype=self.dtype, save=save, **static),)
 
     def run(self, *members):
         """The results of the forward and the backward kernel."""

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import functools
 import itertools
 
 import jax.numpy as jnp
@@ -24,7 +25,7 @@ WITH_EVERY_CELL = (9, 0), (8, 9)
 def spills(case, task, named=None):
     """A line for each kernel that spills. Unless others are `named`, only the task's recurrence is assembled."""
     names = named or ["backward" if task == "backward" else "forward"]
-    function = case.infer if task == "forward" else case.run
+    function = case.run if task == "backward" else functools.partial(case.infer, save=task == "saving")
     kernels = assemble(case.device, function, *case.problem(), named="|".join(names))
     assert all(any(name in kernel.name for kernel in kernels) for name in names)
     return [f"{each.name}, {task}, {case}: {each.spilled_bytes} bytes" for each in kernels if each.spilled_bytes]
@@ -79,7 +80,7 @@ def test_the_products(devices, cell):
     assert not lines, "\n".join(lines)
 
 
-@pytest.mark.parametrize("label", ["H100"])
+@pytest.mark.parametrize("label", ["H100", "L4"])
 def test_the_main_job(label):
     def case(task):
         geometry = plan(128, 32, 2, options(device=KNOWN[label]), task)

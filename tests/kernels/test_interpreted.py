@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import pytest
 from interpreter import interpret
 from layers import Case, check
-from schedules import DEVICE, family, name, schedules, size
+from schedules import DEVICE, family, kind, name, schedules
 
 from pallas_kernels.device import KNOWN
 from pallas_kernels.geometry import BulkGeometry, RegisterGeometry
@@ -103,11 +103,22 @@ def test_a_forward_pass_that_saves_nothing(geometry):
     check(Case(geometry, geometry.hidden - 1, batch=5, steps=11, dtype=jnp.float16), backward=False)
 
 
+def with_fewest_blocks(geometry):
+    """The smallest team that is still one. A wide team's threads share out whole rows of 128 units."""
+    granule = 32 * geometry.slices if kind(geometry) != "wide" else max(32 * geometry.slices, 128)
+    for blocks in range(2, geometry.blocks):
+        if geometry.units * blocks % granule == 0 and blocks % geometry.slices == 0:
+            return dataclasses.replace(geometry, blocks=blocks)
+    return geometry
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("terms", [1, 2], ids=["tf32", "highest"])
-def test_the_smallest_of_every_planned_family(terms):
-    planned = [(each, device) for device in KNOWN.values() for each in schedules(min, device) if each.terms == terms]
-    smallest = {family(each[0]): each for each in sorted(planned, key=lambda each: size(each[0]), reverse=True)}
-    for geometry, device in smallest.values():
-        batch = min(geometry.sequences, 17)
-        check(Case(geometry, geometry.hidden - 3, batch, steps=3, direction="reverse", device=device))
+def test_every_planned_family(terms):
+    """With half batch tiles, the backward pass is that of another family."""
+    planned = {family(each): each for card in ("H100", "L4", "A100") for each in schedules(min, KNOWN[card])}
+    geometries = [with_fewest_blocks(each) for each in planned.values() if each.terms == terms]
+    assert geometries
+    for each in geometries:
+        case = Case(each, each.hidden - 3, batch=min(each.sequences, 17), steps=3, direction="reverse")
+        check(case, backward=getattr(each, "thread_sequences", 2) == 2)
