@@ -80,7 +80,7 @@ def test_the_products(devices, cell):
     assert not lines, "\n".join(lines)
 
 
-@pytest.mark.parametrize("label", ["H100", "L4"])
+@pytest.mark.parametrize("label", ["H100", *(pytest.param(each, marks=pytest.mark.slow) for each in ("A100", "L4"))])
 def test_the_main_job(label):
     def case(task):
         geometry = plan(128, 32, 2, options(device=KNOWN[label]), task)
