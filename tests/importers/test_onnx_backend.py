@@ -5,6 +5,7 @@ import importlib
 import pkgutil
 import re
 import warnings
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -81,6 +82,7 @@ def resize(**attributes):
 
 IMAGE, AUDIO, STEPS = (2, 4, 7, 9), (2, 1, 1003), (5, 3, 4)
 RNN = {"hidden_size": 2, "direction": "bidirectional", "activations": ["Relu", "Tanh"], "clip": 0.8, "outputs": 2}
+MICROSOFT = {"domain": "com.microsoft"}
 # The opset, the input's shape and the nodes.
 ODD = {
     "softmax over later axes": (11, IMAGE, lambda b, x: [b.Softmax(x), b.LogSoftmax(x, axis=-2), b.Hardmax(x, axis=2)]),
@@ -159,6 +161,24 @@ ODD = {
         (2, 100, 1),
         lambda b, x: [b.STFT(x, 7, w(16)), b.DFT(b.DFT(x, 128), inverse=1), b.STFT(b.Squeeze(x, [2]), 9, None, 20)],
     ),
+    "fused": (
+        18,
+        IMAGE,
+        lambda b, x: [
+            b.FusedConv(x, w(2, 4, 2, 3), w(2), w(2, 2, 6, 7), activation="Relu", **MICROSOFT),
+            b.FusedConv(x, w(2, 2, 2, 3), group=2, activation="Clip", activation_params=[-0.5, 1.0], **MICROSOFT),
+            b.FusedConv(x, w(2, 4, 2, 3), activation="HardSigmoid", activation_params=[0.3, 0.4], **MICROSOFT),
+            b.FusedGemm(
+                b.Flatten(x, axis=3), w(2, 9), w(2), transB=1, activation="LeakyRelu", activation_alpha=0.2, **MICROSOFT
+            ),
+            b.FusedMatMul(x, w(4, 3, 7), transA=1, transB=1, alpha=0.5, **MICROSOFT),
+        ],
+    ),
+    "counts and uneven parts": (
+        18,
+        (9000,),
+        lambda b, x: [b.Shape(b.NonZero(b.Relu(x))), b.SequenceAt(b.SplitToSequence(x, [10, 8990]), -1)],
+    ),
     "rnn": (18, STEPS, lambda b, x: b.RNN(x, w(2, 2, 4), w(2, 2, 2), w(2, 4), np.int32([5, 2, 0]), w(2, 3, 2), **RNN)),
 }
 
@@ -179,3 +199,9 @@ def test_instance_normalization_far_from_zero_and_after_an_outlier():
     )
     expected = (x - x.mean(2, keepdims=True)) / np.sqrt(x.var(2, keepdims=True) + 1e-5)
     np.testing.assert_allclose(jax.jit(apply)(params, {"x": x})[y], expected, rtol=1e-4, atol=1e-3)
+
+
+def test_the_docs_list_every_operator():
+    page = (Path(__file__).parents[2] / "docs" / "onnx.md").read_text()
+    table = page[page.index("| Kind | Operators |") :].split("\n\n")[0]
+    assert set(re.findall(r"`(.*?)`", table)) == {*LISTED, "com.microsoft.DynamicQuantizeLSTM"}

@@ -80,6 +80,13 @@ def with_a_layer(b):
     return [b.Loop(time_of(b), True, b.random(1, BATCH, HIDDEN), body=body.graph("body_go", h))]
 
 
+def handing_on(b):
+    body = body_of("a", "b", "h")
+    h = cell(body, body.Mul("a", body.Gather("x", "body_i")))
+    graph, same = body.graph("body_go", body.Identity("a"), body.Identity("b"), h), b.constant(X[1])
+    return b.Loop(time_of(b), True, same, same, X[0], body=graph, outputs=3)
+
+
 def scanned(b):
     body = Builder("body")
     body.input("r", R.shape), body.input("h", None), body.input("step", None)
@@ -100,7 +107,9 @@ def model_of(make):
     return b.model(*make(b))
 
 
-@pytest.mark.parametrize("make", [counted, with_a_condition, sliced, into_a_sequence, nested, with_a_layer, scanned])
+@pytest.mark.parametrize(
+    "make", [counted, with_a_condition, sliced, into_a_sequence, nested, with_a_layer, handing_on, scanned]
+)
 def test_a_loop_over_the_input_is_one_scan(make):
     short, long = (primitives(assert_runs(model_of(make), {"x": np.tile(X, (repeats, 1, 1))})) for repeats in (1, 4))
     assert short == long and short.count("scan") == 1

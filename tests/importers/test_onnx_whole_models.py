@@ -69,6 +69,11 @@ MODELS = {
     "ch_PP-OCRv2_rec_infer": lambda speech, n: {"x": noise(n, 3, 32, 100 * n)},
     "en_ppstructure_mobile_v2_SLANet": lambda speech, n: {"x": noise(1, 3, 96 * n, 96)},
     "gtcrn_simple": gtcrn,
+    "denoiser_model": lambda speech, n: {
+        "input_frame": rows(speech, 2, 512)[n - 1],
+        "states": np.abs(noise(46136)) * (n - 1),
+        "atten_lim_db": np.zeros((), np.float32),
+    },
     "plcmos_v2": lambda speech, n: {"degraded_audio": noise(1, 1, 45 * n, 257), "rater_embed": noise(1, 64)},
     "silero_vad": lambda speech, n: {
         "input": rows(speech, n, 768 * n),
@@ -85,7 +90,7 @@ MODELS = {
 }
 # Their own rounding. onnxruntime computes float16 models in float32, and quantizes an int8 LSTM's activations.
 ROUNDED = {"pyannote_fp16": 5e-3, "pyannote_int8": 2e-2, "common_old": 2e-2}
-QUICK = ("silero_vad_v5", "tf2onnx_masked", "dtln_model_1")
+QUICK = ("silero_vad_v5", "tf2onnx_masked")
 
 
 @pytest.mark.parametrize(

@@ -79,8 +79,9 @@ class Frame:
         nodes = upstream([value], Node.element_inputs)
         sources = {value, *(source for node in nodes for source in node.element_inputs())}
         names = [v.name for v in self.inputs if v in sources and not isinstance(self[v], np.ndarray)]
-        remedy = "If it must follow the data, call apply without jit, grad and vmap."
-        if names:
+        remedy = "If it must follow the data or the weights, call apply without jit, grad and vmap."
+        is_trained = any(v and v.tensor is not None and isinstance(self.values.get(v), jax.Array) for v in sources)
+        if names and not is_trained:
             remedy = (
                 f"Make {' and '.join(map(repr, names))} static, as a number or a NumPy array from outside the traced "
                 f"function: jax.jit(lambda params, inputs: apply(params, inputs | {{{names[0]!r}: value}})). {remedy}"

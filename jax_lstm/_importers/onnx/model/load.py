@@ -24,7 +24,7 @@ from jax_lstm._importers.onnx.model.control import IfStep, ScanStep
 from jax_lstm._importers.onnx.model.frame import Frame, Step
 from jax_lstm._importers.onnx.model.loop import LoopStep
 from jax_lstm._importers.onnx.model.parameters import find_parameters
-from jax_lstm._importers.onnx.model.plain import OperatorStep, UserStep
+from jax_lstm._importers.onnx.model.plain import CountStep, OperatorStep, UserStep, counts_nonzeros
 from jax_lstm._importers.onnx.model.recurrent import recurrent_steps
 from jax_lstm._importers.onnx.operators.operation import Operation, Unsupported, read_attributes
 from jax_lstm._importers.onnx.recurrent import attributes_config, is_batch_major
@@ -152,7 +152,8 @@ def _plain_steps(
         else:
             try:
                 operations[node] = operation = Operation.bind(node, constants.file)
-                steps[node] = OperatorStep(operation)
+                is_count = counts_nonzeros(node) and "NonZero" not in operators
+                steps[node] = CountStep(node) if is_count else OperatorStep(operation)
                 reason = support.operation_refusal(operation, known, main)
             except Unsupported as error:
                 reason = str(error)

@@ -25,6 +25,7 @@ from jax_lstm._importers.onnx.model.frame import (
     outer_needs,
     types_of,
 )
+from jax_lstm._importers.onnx.model.plain import counts_nonzeros
 from jax_lstm._importers.onnx.operators.registry import Tensor, cast, computing_in
 
 # A trip count from here on is an exporter's way to say that there is none.
@@ -57,6 +58,7 @@ class _Loop:
         self.limit, self.go = (frame[value] for value in [*given, None, None][:2])
         self.counter, self.going, *inputs = self.body.inputs
         self.condition, *outputs = self.body.outputs
+        self.inputs = inputs
         self.initial = dict(zip(inputs, (frame[value] for value in given[2:]), strict=True))
         self.updates = dict(zip(inputs, outputs, strict=False))
         self.grown = [value for value in inputs if self._only_grows(value)]
@@ -132,7 +134,7 @@ class _Loop:
         count = len(collected) - len(self.grown)
         for value, run in zip(self.grown, collected[count:], strict=True):
             final[value] = final[value] + [run] * bool(len(run))
-        return zip(self.node.outputs, [*final.values(), *collected[:count]], strict=False)
+        return zip(self.node.outputs, [*map(final.get, self.inputs), *collected[:count]], strict=False)
 
     def _check_shapes_stay(self, state: State) -> None:
         """Traces the first step without running it, and keeps the shapes that it measures."""
@@ -142,7 +144,8 @@ class _Loop:
             if types_of(self._advance(frame)[1]) != types_of(state):
                 raise NotStatic
             own = frame.values.maps[0]
-            self.shapes = {v: own[v] for v in own if v.producer and v.producer.op in ("Shape", "Size")}
+            measures = [v.producer for v in own if v.producer and v.producer.op in ("Shape", "Size")]
+            self.shapes = {node.outputs[0]: own[node.outputs[0]] for node in measures if not counts_nonzeros(node)}
 
         jax.eval_shape(first_step)
 

@@ -11,6 +11,7 @@ from jax_lstm._importers.onnx.operators.registry import Setting, Static
 from jax_lstm._importers.onnx.states import is_zeros
 
 _LAYERS = {*CELLS, "RNN", "Conv", "ConvTranspose", "MatMul", "Gemm", "Einsum", "PRelu"}
+_LAYERS |= {f"com.microsoft.Fused{kind}" for kind in ("Conv", "Gemm", "MatMul")}
 _LAYERS |= {f"{kind}Normalization" for kind in ("Batch", "Group", "Instance", "Layer", "RMS")}
 
 

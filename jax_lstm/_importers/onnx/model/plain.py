@@ -13,7 +13,7 @@ from jax_lstm._importers.onnx.graph import Node, Value
 from jax_lstm._importers.onnx.model.frame import Frame, Iteration, is_traced, on_device
 from jax_lstm._importers.onnx.operators.indexing import slice_ranges
 from jax_lstm._importers.onnx.operators.operation import Operation
-from jax_lstm._importers.onnx.operators.registry import Static, Tensor, computing_in
+from jax_lstm._importers.onnx.operators.registry import Static, Tensor, cast, computing_in
 
 # Work on known values that costs more bytes than this is left to XLA.
 _LARGEST_ON_HOST = 2**22
@@ -66,6 +66,26 @@ class OperatorStep:
                 with computing_in(*(table.dtype for table in tables)):
                     return [lax.dynamic_index_in_dim(table, iteration.index, keepdims=False) for table in tables]
         raise frame.not_static(node, next(value for value in static if is_traced(frame[value])), "it decides a shape")
+
+
+def counts_nonzeros(node: Node) -> bool:
+    """Whether a node is the Shape of a NonZero, which is how PyTorch exports `len(x.nonzero())`."""
+    source = node.inputs[0].producer if node.op == "Shape" and node.inputs[0] else None
+    return source is not None and source.op == "NonZero"
+
+
+class CountStep:
+    """Such a count can be traced, though the NonZero itself cannot."""
+
+    def __init__(self, node: Node) -> None:
+        assert node.inputs[0] and node.inputs[0].producer
+        self.node, self.needs = node, node.inputs[0].producer.inputs
+
+    def run(self, frame: Frame) -> Iterable[tuple[Value, Tensor]]:
+        x, node = frame[self.needs[0]], self.node
+        xp = jnp if is_traced(x) else np
+        shape = xp.array([max(1, x.ndim), xp.count_nonzero(x)])[node.attribute("start") : node.attribute("end")]
+        return [(node.outputs[0], cast(xp, shape, np.int64))]
 
 
 @dataclasses.dataclass(frozen=True)

@@ -92,6 +92,8 @@ class Operation:
         sizes = [x.size for x in jax.tree.leaves(data)]
         if not self.operator.grows and (bound := math.prod(size + 1 for size in sizes)) <= _SMALL:
             return 8 * bound
+        if self.node.op == "SequenceAt":  # A view, whose size depends on the position.
+            return 0
         static = [x if role is Static else None for x, role in zip(operands, self.roles, strict=True)]
         if self.operator.grows and any(x is not None and x.size > 2 * MAX_RANK for x in static):
             raise LimitError(f"In the model, {self.node} asks for a tensor with over {MAX_RANK} axes")

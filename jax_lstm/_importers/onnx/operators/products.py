@@ -9,7 +9,7 @@ def _matmul(xp: Namespace, a: Tensor, b: Tensor) -> Tensor:
 
 
 @operator("Gemm")
-def _gemm(
+def gemm(
     xp: Namespace,
     a: Tensor,
     b: Tensor,
@@ -20,7 +20,7 @@ def _gemm(
     transA: int = 0,
     transB: int = 0,
 ) -> Tensor:
-    y = xp.matmul(a.mT if transA and a.ndim > 1 else a, b.T if transB else b)
+    y = xp.matmul(a.mT if transA and a.ndim > 1 else a, b.mT if transB and b.ndim > 1 else b)
     y = y if alpha == 1 else alpha * y
     if c is not None and beta:
         y = y + (c if beta == 1 else beta * c)

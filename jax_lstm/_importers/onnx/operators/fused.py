@@ -1,0 +1,72 @@
+"""What onnxruntime's optimizer leaves in a file that it saves: products with the next node folded in."""
+
+from collections.abc import Sequence
+from typing import Literal
+
+from jax_lstm._importers.onnx.operators.convolution import AutoPad, Sizes, conv
+from jax_lstm._importers.onnx.operators.products import gemm
+from jax_lstm._importers.onnx.operators.registry import OPERATORS, Namespace, Tensor, operator
+
+Activation = Literal["", "Relu", "Sigmoid", "Tanh", "LeakyRelu", "HardSigmoid", "Clip"]
+
+
+def _activate(xp: Namespace, x: Tensor, name: str, constants: Sequence[float]) -> Tensor:
+    if not name:
+        return x
+    names = {"Clip": ("min", "max"), "LeakyRelu": ("alpha",), "HardSigmoid": ("alpha", "beta")}.get(name, ())
+    return OPERATORS[name][0].function(xp, x, **dict(zip(names, constants, strict=False)))
+
+
+@operator("com.microsoft.FusedConv", on_host=False)
+def _fused_conv(
+    xp: Namespace,
+    x: Tensor,
+    w: Tensor,
+    b: Tensor = None,
+    addend: Tensor = None,
+    *,
+    activation: Activation = "",
+    activation_params: Sequence[float] = (),
+    auto_pad: AutoPad = "NOTSET",
+    dilations: Sizes = None,
+    group: int = 1,
+    kernel_shape: Sizes = None,
+    pads: Sizes = None,
+    strides: Sizes = None,
+) -> Tensor:
+    y = conv(xp, x, w, b, auto_pad=auto_pad, dilations=dilations, group=group, pads=pads, strides=strides)
+    return _activate(xp, y if addend is None else y + addend, activation, activation_params)
+
+
+@operator("com.microsoft.FusedGemm", on_host=False)
+def _fused_gemm(
+    xp: Namespace,
+    a: Tensor,
+    b: Tensor,
+    c: Tensor = None,
+    *,
+    activation: Activation = "",
+    activation_alpha: float | None = None,
+    activation_beta: float | None = None,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+    transA: int = 0,
+    transB: int = 0,
+) -> Tensor:
+    constants = [constant for constant in (activation_alpha, activation_beta) if constant is not None]
+    return _activate(xp, gemm(xp, a, b, c, alpha=alpha, beta=beta, transA=transA, transB=transB), activation, constants)
+
+
+@operator("com.microsoft.FusedMatMul", on_host=False)
+def _fused_matmul(
+    xp: Namespace,
+    a: Tensor,
+    b: Tensor,
+    *,
+    alpha: float = 1.0,
+    transA: int = 0,
+    transB: int = 0,
+    transBatchA: Literal[0] = 0,
+    transBatchB: Literal[0] = 0,
+) -> Tensor:
+    return gemm(xp, a, b, alpha=alpha, transA=transA, transB=transB)
