@@ -1,9 +1,9 @@
 """What onnxruntime's optimizer leaves in a file that it saves: products with the next node folded in."""
 
 from collections.abc import Sequence
-from typing import Literal
+from typing import Any, Literal
 
-from jax_lstm._importers.onnx.operators.convolution import AutoPad, Sizes, conv
+from jax_lstm._importers.onnx.operators.convolution import conv
 from jax_lstm._importers.onnx.operators.products import gemm
 from jax_lstm._importers.onnx.operators.registry import OPERATORS, Namespace, Tensor, operator
 
@@ -17,7 +17,7 @@ def _activate(xp: Namespace, x: Tensor, name: str, constants: Sequence[float]) -
     return OPERATORS[name][0].function(xp, x, **dict(zip(names, constants, strict=False)))
 
 
-@operator("com.microsoft.FusedConv", on_host=False)
+@operator("com.microsoft.FusedConv", on_host=False, extends=conv)
 def _fused_conv(
     xp: Namespace,
     x: Tensor,
@@ -27,18 +27,13 @@ def _fused_conv(
     *,
     activation: Activation = "",
     activation_params: Sequence[float] = (),
-    auto_pad: AutoPad = "NOTSET",
-    dilations: Sizes = None,
-    group: int = 1,
-    kernel_shape: Sizes = None,
-    pads: Sizes = None,
-    strides: Sizes = None,
+    **attributes: Any,
 ) -> Tensor:
-    y = conv(xp, x, w, b, auto_pad=auto_pad, dilations=dilations, group=group, pads=pads, strides=strides)
+    y = conv(xp, x, w, b, **attributes)
     return _activate(xp, y if addend is None else y + addend, activation, activation_params)
 
 
-@operator("com.microsoft.FusedGemm", on_host=False)
+@operator("com.microsoft.FusedGemm", on_host=False, extends=gemm)
 def _fused_gemm(
     xp: Namespace,
     a: Tensor,
@@ -48,13 +43,10 @@ def _fused_gemm(
     activation: Activation = "",
     activation_alpha: float | None = None,
     activation_beta: float | None = None,
-    alpha: float = 1.0,
-    beta: float = 1.0,
-    transA: int = 0,
-    transB: int = 0,
+    **attributes: Any,
 ) -> Tensor:
     constants = [constant for constant in (activation_alpha, activation_beta) if constant is not None]
-    return _activate(xp, gemm(xp, a, b, c, alpha=alpha, beta=beta, transA=transA, transB=transB), activation, constants)
+    return _activate(xp, gemm(xp, a, b, c, **attributes), activation, constants)
 
 
 @operator("com.microsoft.FusedMatMul", on_host=False)

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import onnx_ir as ir
 
-from jax_lstm._importers.onnx.operators.convolution import AutoPad, Sizes, conv
+from jax_lstm._importers.onnx.operators.convolution import conv
 from jax_lstm._importers.onnx.operators.registry import Namespace, Setting, Tensor, along, operator, widened
 
 
@@ -84,23 +84,12 @@ def _matmul_integer(xp: Namespace, a: Tensor, b: Tensor, a_zero: Setting = None,
     return jnp.matmul(_centered(a, a_zero, -2, np.int32), _centered(b, b_zero, -1, np.int32))
 
 
-@operator("ConvInteger", on_host=False)
+@operator("ConvInteger", on_host=False, extends=conv)
 def _conv_integer(
-    xp: Namespace,
-    x: Tensor,
-    w: Tensor,
-    x_zero: Setting = None,
-    w_zero: Setting = None,
-    *,
-    auto_pad: AutoPad = "NOTSET",
-    dilations: Sizes = None,
-    group: int = 1,
-    kernel_shape: Sizes = None,
-    pads: Sizes = None,
-    strides: Sizes = None,
+    xp: Namespace, x: Tensor, w: Tensor, x_zero: Setting = None, w_zero: Setting = None, **attributes: Any
 ) -> Tensor:
     """In float32, which is exact for sums up to 2**24: a GPU has no convolution of int32."""
     x, w = _centered(x, x_zero, 1, np.float32), _centered(w, w_zero, 0, np.float32)
     with jax.default_matmul_precision("highest"):
-        y = conv(xp, x, w, auto_pad=auto_pad, dilations=dilations, group=group, pads=pads, strides=strides)
+        y = conv(xp, x, w, **attributes)
     return jnp.round(y).astype(np.int32)

@@ -41,6 +41,7 @@ class Operator:
         outputs: How many outputs it computes. None is all.
         refusal: Given the node's arguments by name, with `...` for an input that is not constant, it says what is
             unsupported about them, if anything.
+        extends: Another operator's function, whose attributes it takes too, as `**attributes`.
     """
 
     function: Callable[..., Any]
@@ -49,11 +50,16 @@ class Operator:
     grows: bool = False
     outputs: int | None = 1
     refusal: Callable[..., str | None] | None = None
+    extends: Callable[..., Any] | None = None
 
     @functools.cached_property
     def signature(self) -> inspect.Signature:
-        signature = inspect.signature(self.function)
-        return signature.replace(parameters=list(signature.parameters.values())[1:])
+        _, *parameters = inspect.signature(self.function).parameters.values()
+        if self.extends:
+            parameters[-1:] = [
+                p for p in inspect.signature(self.extends).parameters.values() if p.kind == p.KEYWORD_ONLY
+            ]
+        return inspect.Signature(parameters)
 
     def role(self, index: int) -> object:
         """The annotation of an input."""
