@@ -129,4 +129,5 @@ def _fits(geometry: Geometry, options: Options, task: Task) -> bool:
     room = min(registers // 2, registers - _STEP_REGISTERS - options.cell.registers)
     if geometry.kind == "wide" and geometry.batch_tiles > 1:
         room = min(room, registers * 3 // 8)  # a second batch tile is polled into registers too
-    return geometry.weight_registers <= room
+    # A second microbatch takes what registers are left.
+    return geometry.weight_registers <= room and not (geometry.microbatches > 1 and options.cell.registers)
