@@ -37,11 +37,14 @@ class Segmentation(nnx.Module):
     def __init__(self, path: Path, *, flax_lstm: bool = False):
         model = read_model(path, "pyannote's segmentation-3.0", inputs=1, first_kernel=(_FILTERS, 1, _TAPS))
         nodes = list(model.graph.all_nodes())
-        norm, conv = (next(node for node in nodes if node.op_type == op) for op in ("InstanceNormalization", "Conv"))
-        conv.op_type = "FilterWindows"
-        conv.resize_inputs(4)
-        for index, value in enumerate([*norm.inputs, conv.inputs[1]]):
-            conv.replace_input_with(index, value)
+        norm = next(node for node in nodes if node.op_type == "InstanceNormalization")
+        # An export may have the first convolution in both branches of an If.
+        for conv in nodes:
+            if conv.op_type == "Conv" and tuple(conv.attributes.get_ints("strides", ())) == (_STRIDE,):
+                inputs, conv.op_type = [*norm.inputs, conv.inputs[1]], "FilterWindows"
+                conv.resize_inputs(len(inputs))
+                for index, value in enumerate(inputs):
+                    conv.replace_input_with(index, value)
         operators = {"FilterWindows": partial(_filter_windows, epsilon=norm.attributes.get_float("epsilon", 1e-5))}
 
         if flax_lstm:

@@ -64,6 +64,14 @@ def test_probabilities_match_onnxruntime(cpu, path, audio, flax_lstm):
     np.testing.assert_allclose(np.exp(scores), np.exp(onnxruntime_scores(path, stretch)), atol=1e-3)
 
 
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:.*DynamicQuantizeLSTM")
+@pytest.mark.parametrize("name", ["pyannote_fp16", "pyannote_int8"])
+def test_smaller_files_give_nearly_the_same_classes(cpu, data, audio, expected_classes, name):
+    classify = example.compile_model(example.load_model(data / f"{name}.onnx"), 2)
+    assert np.mean(classify(audio[8 * HOP : 19 * HOP]) == expected_classes[8:10]) > 0.97
+
+
 def test_classes_match_onnxruntime_across_batches(cpu, path, audio, expected_classes):
     classes = example.classify_windows(example.compile_model(example.load_model(path), 8), audio, 8)
     assert classes.shape == expected_classes.shape == (21, FRAMES)
