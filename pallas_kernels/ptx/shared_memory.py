@@ -78,12 +78,18 @@ def expect_words(barriers: Ref, index: Index, words: int, when: Lanes) -> None:
 
 
 def await_phase(barriers: Ref, index: Index, parity: Index) -> None:
-    """Waits for the end of a barrier's phase."""
+    """Waits for the end of a barrier's phase, and acquires what the cluster's blocks sent.
+
+    An acquire that is not restricted to shared memory would also empty the L1 cache.
+    """
 
     def write(_: list[str], ref: str, index: str, parity: str) -> Iterator[str]:
         yield from shared_address(ref, index)
-        yield from (".reg .pred done", f"WAIT: mbarrier.try_wait.parity.shared::cta.b64 done, [s], {parity}")
-        yield "@!done bra WAIT"
+        yield from (
+            ".reg .pred done",
+            f"WAIT: mbarrier.try_wait.parity.relaxed.cluster.shared::cta.b64 done, [s], {parity}",
+        )
+        yield from ("@!done bra WAIT", "fence.acquire.sync_restrict::shared::cluster.cluster")
 
     assemble(write, barriers, index, parity)
 

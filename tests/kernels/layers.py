@@ -6,11 +6,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from interpreter import interpret
-from schedules import CELLS, DEVICE, name
+from schedules import CELLS, DEVICE, TASKS, name
 
 import pallas_kernels
 from jax_lstm._cells.kernels import kernel_cell
-from pallas_kernels.geometry import RegisterGeometry
+from pallas_kernels.geometry import BulkGeometry, RegisterGeometry
+from pallas_kernels.plan import candidates
 from reference import random_array, random_carry, random_weights, reference_gradients, reference_lstm, relative_error
 
 
@@ -81,7 +82,11 @@ class Case:
     def run(self, *members):
         """The results of the forward and the backward kernel."""
         arguments, cotangents, static = self._arguments(members)
-        out = pallas_kernels.forward(*arguments, out_dtype=self.dtype, save=True, **static)
+        # Slices need more shared memory forward, so the largest of them are planned for the backward pass alone.
+        geometry, planned = self.geometry, [candidates(self.hidden, static["options"], task) for task in TASKS[1:]]
+        if isinstance(geometry, BulkGeometry) and geometry not in planned[0] and geometry in planned[1]:
+            geometry = dataclasses.replace(geometry, slices=1)
+        out = pallas_kernels.forward(*arguments, out_dtype=self.dtype, save=True, **static | {"geometry": geometry})
         if isinstance(self.geometry, RegisterGeometry):
             static["geometry"] = dataclasses.replace(self.geometry, thread_sequences=2)
         back = pallas_kernels.backward(*arguments, out.y, out.saved, *cotangents, parts=self.parts, **static)
