@@ -27,11 +27,15 @@ def refusal(hidden: int, options: Options) -> str | None:
         return "the kernels scale h by its bound, and these activations leave it unbounded"
     if options.device.shared_bytes < _LEAST_SHARED_BYTES:
         return f"the kernels need {_LEAST_SHARED_BYTES >> 10} KB of shared memory for a block, and this GPU has less"
-    if candidates(hidden, options):
+    if _is_served(hidden, options):
         return None
     sizes = range(min(hidden, 4096) // FRAGMENT * FRAGMENT, 0, -FRAGMENT)
-    limit = next(size for size in sizes if candidates(size, options))
+    limit = next(size for size in sizes if _is_served(size, options))
     return f"the kernels hold the weights of at most {limit} hidden units on this GPU, and these have {hidden}"
+
+
+def _is_served(hidden: int, options: Options) -> bool:
+    return bool(candidates(hidden, options, "forward") and candidates(hidden, options, "backward"))
 
 
 def scan_is_faster(hidden: int, batch: int, steps: int, sets: int, options: Options) -> bool:
@@ -46,7 +50,7 @@ def scan_is_faster(hidden: int, batch: int, steps: int, sets: int, options: Opti
 
 def may_stall(hidden: int, options: Options) -> bool:
     """Whether some batch of this size gets a geometry that can stall."""
-    return any(geometry.stalls for geometry in candidates(hidden, options))
+    return any(each.stalls for task in ("forward", "backward") for each in candidates(hidden, options, task))
 
 
 @functools.cache
@@ -57,8 +61,8 @@ def plan(hidden: int, batch: int, sets: int, options: Options, task: Task = "for
 
 
 @functools.cache
-def candidates(hidden: int, options: Options, task: Task = "backward") -> tuple[Geometry, ...]:
-    """The geometries that fit. Any task has some if the backward pass has."""
+def candidates(hidden: int, options: Options, task: Task) -> tuple[Geometry, ...]:
+    """The geometries that fit."""
     on_chip = [each for each in _on_chip(hidden, options.terms) if _fits(each, options, task)]
     in_registers = on_chip or [each for each in _wide(hidden, options.terms) if _fits(each, options, task)]
     has_bulk = not options.highest and (hidden >= _BULK_FROM or not on_chip)
