@@ -1,7 +1,10 @@
 """The real kernels under JAX's transformations."""
 
 import functools
+import os
 import re
+import subprocess
+import sys
 import warnings
 
 import jax
@@ -85,6 +88,20 @@ def test_an_exported_call_runs():
     exported = jax.export.export(jax.jit(lambda x: outputs(p._replace(x=x))))(p.x)
     assert "mosaic_gpu" in exported.mlir_module()
     assert relative_error(jax.export.deserialize(exported.serialize()).call(p.x), answer(p)[0]) < TF32
+
+
+def test_an_exported_call_runs_in_a_process_without_this_package(tmp_path):
+    p = sized()
+    exported = jax.export.export(jax.jit(lambda: outputs(p)[1]))()
+    assert "mosaic_gpu" in exported.mlir_module()
+    program = (
+        "import sys, jax.experimental.mosaic.gpu, jax.numpy as jnp;"
+        "jnp.save(sys.argv[1], jax.export.deserialize(bytearray(sys.stdin.buffer.read())).call())"
+    )
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("MOSAIC_GPU")}
+    command = [sys.executable, "-c", program, tmp_path / "y.npy"]
+    subprocess.run(command, input=exported.serialize(), env=environment, check=True)
+    assert relative_error(np.load(tmp_path / "y.npy"), answer(p)[0][1]) < TF32
 
 
 @pytest.mark.parametrize("stalled", [False, True])
