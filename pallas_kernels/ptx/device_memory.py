@@ -8,7 +8,7 @@ from jax.typing import DTypeLike
 
 from pallas_kernels.ptx.assembly import Lanes, Ref, assemble
 from pallas_kernels.ptx.registers import pack
-from pallas_kernels.ptx.syntax import F32, I32, Column, Index, global_address, guard, shared_address, vector
+from pallas_kernels.ptx.syntax import F32, I32, VECTOR, Column, Index, global_address, guard, shared_address, vector
 
 
 def load(
@@ -55,8 +55,10 @@ def store(
 
 def store_floats(matrix: Ref, row: Index, column: Column, values: Sequence[Lanes], when: Lanes) -> None:
     """Stores adjacent float32 values in the matrix's own type."""
-    if matrix.dtype == F32 or len(values) > 1:
-        return store(matrix, row, column, values if matrix.dtype == F32 else pack(values, matrix.dtype), when)
+    if matrix.dtype == F32:
+        return store(matrix, row, column, values, when, range(0, len(values), VECTOR))
+    if len(values) > 1:
+        return store(matrix, row, column, pack(values, matrix.dtype), when)
 
     def write(_: list[str], ref: str, row: str, column: str, word: str, when: str) -> Iterator[str]:
         yield from global_address(matrix, ref, row, column)

@@ -27,6 +27,7 @@ type Column = Index | Offset
 
 def vector(names: Sequence[str], bits: int = 32) -> tuple[str, str]:
     """The type suffix and the operand of an access of one, two or four words."""
+    assert len(names) * bits <= 32 * VECTOR
     return (f"v{len(names)}.b{bits}", "{" + ", ".join(names) + "}") if len(names) > 1 else (f"b{bits}", names[0])
 
 

@@ -36,7 +36,7 @@ def cases():
         return
     for cell, pick, size in (("lstm", min, padded), ("lstm", max, whole), ("gru", min, padded)):
         yield from ((None, size(each, device=own, cell=cell)) for each in schedules(pick, own, cell))
-    for cell in ("gru", "onnx"):
+    for cell in ("gru", "onnx", "softsign"):
         yield from ((None, whole(each, device=own, cell=cell)) for each in of_each_kind(schedules(max, own, cell)))
     for label in OTHER_CARDS:
         if (other := device.on_card(device.KNOWN[label], own)) not in (None, own):

@@ -22,6 +22,8 @@ CELLS = {
         "clip": 8.0,
         "activations": [(Activation("hardsigmoid", alpha=0.08), Activation("tanh"), Activation("tanh"))],
     },
+    # It does not saturate, so its gates are float32 at either precision.
+    "softsign": {"activations": [(Activation("sigmoid"), Activation("softsign"), Activation("tanh"))]},
 }
 
 

@@ -21,6 +21,11 @@ def test_a_cell_on_both_schedules(cell, geometry):
     check(Case(geometry, geometry.hidden - 3, batch=6, steps=4, ensemble=2, parts=2, cell=cell))
 
 
+@pytest.mark.parametrize("geometry", [pytest.param(BLOCK, marks=pytest.mark.slow), BULK], ids=name)
+def test_a_cell_that_does_not_saturate_keeps_float32_gates(geometry):
+    check(Case(geometry, 29, batch=3, steps=3, direction="forward", cell="softsign"))
+
+
 @pytest.mark.parametrize("cell", ["gru", "onnx"])
 def test_a_cell_with_float16_gates_and_no_masks(cell):
     device = dataclasses.replace(DEVICE, l2_bytes=0)
