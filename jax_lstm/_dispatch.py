@@ -80,7 +80,8 @@ def choose(
     if reason is None:
         assert not isinstance(device, str)
         options = pallas_kernels.Options(config.reverse, time_major, highest, device, kernel_cell(config))
-        reason = pallas_kernels.refusal(config.hidden_size, options)
+        # Streamed weights have not been timed against the scan, so only a call that asks for the kernels gets them.
+        reason = pallas_kernels.refusal(config.hidden_size, options, may_stream=implementation == "mosaic")
     if reason is None:
         sizes = config.hidden_size, batch, steps, config.directions
         if implementation is None and pallas_kernels.scan_is_faster(*sizes, options):

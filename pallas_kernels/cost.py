@@ -53,6 +53,7 @@ _SCAN_LAUNCHES = 15_000
 _SCAN_FMAS = 87  # that XLA's product gets from a multiprocessor in a cycle
 _PRODUCT = 2.4  # a warp's product with weights from shared memory, when at least four warps share the block
 _BYTE = 1 / 150  # what a bulk block's operands add to its products
+_STREAMED_BYTE = 1 / 48  # not fitted: about what a multiprocessor gets from the L2 cache
 
 
 def cycles(geometry: Geometry, batch: int, sets: int, task: Task, device: Device) -> float:
@@ -78,9 +79,10 @@ def scan_cycles(hidden: int, batch: int, sets: int, device: Device) -> float:
 
 def _bulk_cycles(geometry: BulkGeometry, costs: _Cycles) -> float:
     k = geometry.hidden / geometry.slices
-    products = max(geometry.warps * geometry.slices, 4) * geometry.groups * k / 4
-    operand_bytes = 2 * geometry.sequences * geometry.hidden * costs.operands
+    products = max(geometry.warps * geometry.slices, 4) * geometry.terms * geometry.groups * k / 4
+    operand_bytes = 2 * geometry.terms * geometry.sequences * geometry.hidden * costs.operands
     waits = costs.latency["bulk"] + costs.wait * k + _BULK_COMBINE * (geometry.slices > 1)
+    waits += _STREAMED_BYTE * geometry.warps * geometry.streamed * geometry.unit_bytes
     return waits + _PRODUCT * products + _BYTE * operand_bytes + costs.group * geometry.own_groups
 
 

@@ -5,6 +5,7 @@ weights of a few groups of eight hidden units, and computes those units.
 """
 
 import dataclasses
+import math
 from typing import Literal
 
 from pallas_kernels.cells import GATES
@@ -156,16 +157,24 @@ class BulkGeometry(Geometry):
         groups: A block's groups of units.
         slices: With one, a warp computes every group. With one for each group, it multiplies a slice of the
             contraction for all groups and computes its own, which is the shorter step for few sequences.
+        terms: The float16 terms of an operand.
+        streamed: The units of the contraction whose weights do not fit, and are read from device memory at every step.
     """
 
     blocks: int
     warps: int
     groups: int
     slices: int = 1
-    terms: int = dataclasses.field(default=1, init=False)
+    terms: int = 1
+    streamed: int = 0
 
     def __post_init__(self) -> None:
-        assert self.slices in (1, self.groups) and self.hidden % (FRAGMENT * self.slices) == 0
+        assert self.slices in (1, self.groups) and self.hidden % self.granule == self.streamed % self.granule == 0
+
+    @property
+    def granule(self) -> int:
+        """The fewest units of the contraction that give every slice whole fragments and whole senders."""
+        return math.lcm(FRAGMENT * self.slices, self.units)
 
     @property
     def threads(self) -> int:
@@ -181,6 +190,11 @@ class BulkGeometry(Geometry):
         """The warps of a team that serve the same sequences."""
         return self.blocks * self.slices
 
+    @property
+    def unit_bytes(self) -> int:
+        """A block's weights for one unit of the contraction."""
+        return 2 * self.terms * GATES * self.units
+
     def partial_words(self, group_accumulators: int) -> int:
         """The shared memory in which the slices add up their sums."""
         return 0 if self.slices == 1 else self.warps * self.slices * self.groups * group_accumulators * WARP * 4
@@ -194,4 +208,5 @@ class BulkGeometry(Geometry):
         return 2 * BATCH_TILE * self.warps
 
     def __str__(self) -> str:
-        return f"a bulk team of {self.blocks} blocks of {self.threads} threads for every {self.sequences} sequences"
+        team = f"a bulk team of {self.blocks} blocks of {self.threads} threads for every {self.sequences} sequences"
+        return team + f", which streams {self.streamed / self.hidden:.0%} of the weights" * (self.streamed > 0)

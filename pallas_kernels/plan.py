@@ -15,27 +15,30 @@ from pallas_kernels.layer import Options
 
 _LEAST_SHARED_BYTES = 99 << 10  # a block's, for which every schedule and every tile has a size
 _BULK_FROM = 257  # hidden units: below that, a team on chip serves any batch as fast
+_BULK_GROUPS = 4  # the most of a block, with one term: their sums take a quarter of a thread's registers
 _BULK_OTHER_BYTES = 4 << 10  # of shared memory besides the weights
 _BULK_SPARE_REGISTERS = 24
 _STEP_REGISTERS = 64  # the fewest that a step of the standard cell needs besides its weights
 _WIDE_GRANULE = 128  # hidden units, which a wide block's threads read at once
 
 
-def refusal(hidden: int, options: Options) -> str | None:
-    """Why no geometry serves this layer, if none does."""
+def refusal(hidden: int, options: Options, may_stream: bool = False) -> str | None:
+    """Why no geometry serves this layer, if none does. Those that stream the weights count only if one `may_stream`."""
     if not math.isfinite(options.cell.h_bound):
         return "the kernels scale h by its bound, and these activations leave it unbounded"
     if options.device.shared_bytes < _LEAST_SHARED_BYTES:
         return f"the kernels need {_LEAST_SHARED_BYTES >> 10} KB of shared memory for a block, and this GPU has less"
-    if _is_served(hidden, options):
+    geometries = candidates if may_stream else _holding
+
+    def is_served(size: int) -> bool:
+        return bool(geometries(size, options, "forward") and geometries(size, options, "backward"))
+
+    if is_served(hidden):
         return None
-    sizes = range(min(hidden, 4096) // FRAGMENT * FRAGMENT, 0, -FRAGMENT)
-    limit = next(size for size in sizes if _is_served(size, options))
-    return f"the kernels hold the weights of at most {limit} hidden units on this GPU, and these have {hidden}"
-
-
-def _is_served(hidden: int, options: Options) -> bool:
-    return bool(candidates(hidden, options, "forward") and candidates(hidden, options, "backward"))
+    largest = min(hidden, options.device.multiprocessors * GROUP * _BULK_GROUPS)
+    limit = next(filter(is_served, range(largest // FRAGMENT * FRAGMENT, 0, -FRAGMENT)))
+    verb = "stream" if may_stream else "hold"
+    return f"the kernels {verb} the weights of at most {limit} hidden units on this GPU, and these have {hidden}"
 
 
 def scan_is_faster(hidden: int, batch: int, steps: int, sets: int, options: Options) -> bool:
@@ -63,10 +66,17 @@ def plan(hidden: int, batch: int, sets: int, options: Options, task: Task = "for
 @functools.cache
 def candidates(hidden: int, options: Options, task: Task) -> tuple[Geometry, ...]:
     """The geometries that fit."""
+    return _holding(hidden, options, task) or _streaming(hidden, options, task)
+
+
+@functools.cache
+def _holding(hidden: int, options: Options, task: Task) -> tuple[Geometry, ...]:
     on_chip = [each for each in _on_chip(hidden, options.terms) if _fits(each, options, task)]
     in_registers = on_chip or [each for each in _wide(hidden, options.terms) if _fits(each, options, task)]
     has_bulk = not options.highest and (hidden >= _BULK_FROM or not on_chip)
-    bulk = [each for each in _bulk(hidden, task) if has_bulk and _fits(each, options, task)]
+    # Two slices shorten the forward pass's product by less than their sum costs.
+    bulk = [each for each in _bulk(hidden, 1) if each.slices != 2 or task == "backward"]
+    bulk = [each for each in bulk if has_bulk and _fits(each, options, task)]
     # Half a batch tile shortens the cell, which is a small part of a step that crosses device memory and slices.
     halves = [
         each
@@ -74,6 +84,16 @@ def candidates(hidden: int, options: Options, task: Task) -> tuple[Geometry, ...
         if task != "backward" and each.sequences == BATCH_TILE and (each.kind != "wide" or each.slices == 1)
     ]
     return *in_registers, *bulk, *(dataclasses.replace(each, thread_sequences=1) for each in halves)
+
+
+def _streaming(hidden: int, options: Options, task: Task) -> tuple[Geometry, ...]:
+    """Bulk teams that hold as much of the weights as they can."""
+
+    def fill(geometry: BulkGeometry) -> BulkGeometry:
+        held = _weight_room(geometry, options, task) // (geometry.unit_bytes * geometry.granule) * geometry.granule
+        return dataclasses.replace(geometry, streamed=max(0, geometry.hidden - max(held, geometry.granule)))
+
+    return tuple(each for each in map(fill, _bulk(hidden, options.terms)) if _fits(each, options, task))
 
 
 def _blocks(hidden: int, units: int, multiple: int) -> int:
@@ -104,12 +124,16 @@ def _wide(hidden: int, terms: int) -> Iterator[RegisterGeometry]:
         yield RegisterGeometry("wide", blocks, 2, slices, batch_tiles, microbatches, terms)
 
 
-def _bulk(hidden: int, task: Task) -> Iterator[BulkGeometry]:
-    for groups, warps in itertools.product(range(1, 5), range(1, 9)):
-        # Two slices shorten the forward pass's product by less than their sum costs.
-        sliced = warps * groups <= 8 and (groups > 2 or task == "backward")
-        for slices in {1, groups if sliced else 1}:
-            yield BulkGeometry(_blocks(hidden, GROUP * groups, FRAGMENT * slices), warps, groups, slices)
+def _bulk(hidden: int, terms: int) -> Iterator[BulkGeometry]:
+    for groups, warps in itertools.product(range(1, _BULK_GROUPS // terms + 1), range(1, 9)):
+        for slices in {1, groups if warps * groups <= 8 else 1}:
+            yield BulkGeometry(_blocks(hidden, GROUP * groups, FRAGMENT * slices), warps, groups, slices, terms)
+
+
+def _weight_room(geometry: BulkGeometry, options: Options, task: Task) -> int:
+    """The bytes of shared memory that are left for a block's weights."""
+    partial_bytes = 4 * geometry.partial_words(1 if task == "backward" else GATES)
+    return options.device.shared_bytes - partial_bytes - _BULK_OTHER_BYTES
 
 
 def _fits(geometry: Geometry, options: Options, task: Task) -> bool:
@@ -118,13 +142,8 @@ def _fits(geometry: Geometry, options: Options, task: Task) -> bool:
     if geometry.blocks > (device.max_cluster if geometry.clustered else device.multiprocessors):
         return False
     if isinstance(geometry, BulkGeometry):
-        shared_bytes = (
-            2 * GATES * geometry.units * geometry.hidden
-            + 4 * geometry.partial_words(1 if task == "backward" else GATES)
-            + _BULK_OTHER_BYTES
-        )
         return (
-            shared_bytes <= device.shared_bytes
+            geometry.unit_bytes * (geometry.hidden - geometry.streamed) <= _weight_room(geometry, options, task)
             and geometry.own_groups * options.cell.registers <= _BULK_SPARE_REGISTERS
         )
     assert isinstance(geometry, RegisterGeometry)

@@ -108,6 +108,7 @@ JAX_PEERS: dict[str, Callable[[Case], JaxPeer]] = {
     "jax-lstm-linen": linen_module,
     "jax-lstm-nnx": nnx_module,
     "jax-lstm-drop-in": functools.partial(flax_rnn, drop_in=True),
+    "jax-lstm-mosaic": functools.partial(function, implementation="mosaic"),
     "jax-lstm-xla": functools.partial(function, implementation="xla"),
     "jax-rnn": experimental_rnn,
     "flax": flax_rnn,

@@ -28,7 +28,7 @@ REFUSED = [
     (HOPPER, {"cell": "gru", "reset_after": False}, "reset_after=False"),
     (HOPPER, {"cell": "gru", "activations": ((Activation("sigmoid"), Activation("relu")),)}, "unbounded"),
     (HOPPER, {"activations": ((Activation("relu"),) * 3,)}, "unbounded"),
-    (HOPPER, {"hidden_size": 2048}, "2048"),
+    (HOPPER, {"hidden_size": 4225}, "4225"),
     (TURING, {}, "Tesla T4 has 7.5"),
     (UNKNOWN, {}, "NVIDIA X has 13.0"),
 ]
@@ -46,6 +46,14 @@ def test_a_refusal_gives_one_reason_everywhere(machine, gpu, config, reason):
     trace(weights, implementation="xla")
     with pytest.warns(UserWarning, match=reason):
         trace(weights)
+
+
+@pytest.mark.parametrize("precision", ["default", "highest"])
+def test_weights_are_streamed_only_for_a_call_that_asks_for_the_kernels(machine, precision):
+    machine(HOPPER)
+    weights = jax.eval_shape(lambda: random_weights(hidden_size=1800))
+    assert jax_lstm.explain(weights, X, precision=precision).startswith("xla")
+    assert "which streams" in jax_lstm.explain(weights, X, precision=precision, implementation="mosaic")
 
 
 @pytest.mark.parametrize(("x_dtype", "weights_dtype"), [(np.float64, np.float32), (np.float32, np.float64)])

@@ -23,7 +23,7 @@ def run(weights, x, initial_carry=None, seq_lengths=None, resets=None, time_majo
 
 
 def skip_if_refused(hidden, highest=False):
-    if reason := pallas_kernels.refusal(hidden, options(highest, card())):
+    if reason := pallas_kernels.refusal(hidden, options(highest, card()), may_stream=True):
         pytest.skip(reason)
 
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import pytest
 import torch
 from layers import Case
-from schedules import kind, schedules
+from schedules import kind, schedules, with_fewest_blocks
 
 from devices import card
 from pallas_kernels import device
@@ -38,6 +38,7 @@ def cases():
         yield from ((None, size(each, device=own, cell=cell)) for each in schedules(pick, own, cell))
     for cell in ("gru", "onnx", "softsign"):
         yield from ((None, whole(each, device=own, cell=cell)) for each in of_each_kind(schedules(max, own, cell)))
+    yield from ((None, padded(with_fewest_blocks(each), device=own)) for each in schedules(min, own, streaming=True))
     for label in OTHER_CARDS:
         if (other := device.on_card(device.KNOWN[label], own)) not in (None, own):
             pick, size = (max, whole) if label == "A100" else (min, padded)

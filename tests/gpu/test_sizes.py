@@ -30,8 +30,8 @@ def test_edge_sizes(batch, steps, width):
 @pytest.mark.parametrize(
     ("hidden", "dtype", "precision", "tolerance"),
     [
-        *((hidden, jnp.float32, None, TF32) for hidden in (1, 50, 200, 265, 1024, 1150)),
-        *((hidden, jnp.float32, "highest", 2e-6) for hidden in (50, 1024)),
+        *((hidden, jnp.float32, None, TF32) for hidden in (1, 50, 200, 265, 1024, 1150, 2048)),
+        *((hidden, jnp.float32, "highest", 2e-6) for hidden in (50, 1024, 2048)),
         *((hidden, dtype, None, 2 * jnp.finfo(dtype).eps) for hidden, dtype in [(64, jnp.bfloat16), (51, jnp.float16)]),
     ],
 )

@@ -32,27 +32,47 @@ def options(highest=False, device=DEVICE, cell="lstm"):
 
 
 @functools.cache
-def planned(device=DEVICE, cell="lstm"):
-    """For each task, every geometry that some shape gets."""
+def planned(device=DEVICE, cell="lstm", streaming=False):
+    """For each task, every geometry that some shape gets: one whose weights the chip holds, or a larger one."""
     batches = [2**power * factor // 2 for power in range(1, 15) for factor in (2, 3)]
     geometries = {task: set() for task in TASKS}
     for each in (options(highest, device, cell) for highest in (False, True)):
-        sizes = itertools.takewhile(lambda size, each=each: not pallas_kernels.refusal(size, each), range(32, 4097, 32))
+        sizes = served(each, may_stream=False)
+        sizes = served(each, may_stream=True)[len(sizes) :] if streaming else sizes
         for hidden, batch, task in itertools.product(sizes, batches, TASKS):
             geometries[task].add(pallas_kernels.plan(hidden, batch, 1, each, task))
     return geometries
 
 
-def schedules(pick, device=DEVICE, cell="lstm", tasks=TASKS):
+def served(options, may_stream):
+    sizes = itertools.count(32, 32)
+    return list(itertools.takewhile(lambda size: not pallas_kernels.refusal(size, options, may_stream), sizes))
+
+
+def schedules(pick, device=DEVICE, cell="lstm", tasks=TASKS, streaming=False):
     """One of each family of planned geometries that differ only in size: `min` or `max` picks it."""
     families = collections.defaultdict(list)
-    for geometry in set.union(*(planned(device, cell)[task] for task in tasks)):
+    for geometry in set.union(*(planned(device, cell, streaming)[task] for task in tasks)):
         families[family(geometry)].append(geometry)
     return [pick(families[each], key=size) for each in sorted(families)]
 
 
+def with_fewest_blocks(geometry):
+    """The smallest team that is still one. A wide team's threads share out whole rows of 128 units."""
+    if getattr(geometry, "streamed", 0):
+        return dataclasses.replace(
+            geometry, blocks=3 * geometry.granule // geometry.units, streamed=2 * geometry.granule
+        )
+    granule = 32 * geometry.slices if kind(geometry) != "wide" else max(32 * geometry.slices, 128)
+    for blocks in range(2, geometry.blocks):
+        if geometry.units * blocks % granule == 0 and blocks % geometry.slices == 0:
+            return dataclasses.replace(geometry, blocks=blocks)
+    return geometry
+
+
 def family(geometry):
-    return str([value for name, value in dataclasses.asdict(geometry).items() if name not in ("blocks", "warps")])
+    fields = dataclasses.asdict(geometry) | {"streamed": bool(getattr(geometry, "streamed", 0))}
+    return str([value for name, value in fields.items() if name not in ("blocks", "warps")])
 
 
 def size(geometry):

@@ -41,11 +41,11 @@ def targets():
             yield pytest.param(list(devices.values()), cell, id="-".join([*devices, cell]))
 
 
-def largest_of_each_family(devices, cell):
+def largest_of_each_family(devices, cell, streaming):
     """Triples of a geometry, a task and a device. A forward pass that saves stands for the one that does not."""
     chosen = {}
     for task, device in itertools.product(["saving", "forward", "backward"], devices):
-        for geometry in schedules(max, device, cell, [task]):
+        for geometry in schedules(max, device, cell, [task], streaming):
             key = kind(geometry) if device.capability in SAMPLED else family(geometry), geometry.terms
             rival, *_ = chosen.setdefault((key, task == "backward"), (geometry, task, device))
             if size(geometry) > size(rival):
@@ -53,16 +53,28 @@ def largest_of_each_family(devices, cell):
     return sorted(chosen.values(), key=lambda each: name(each[0]))  # a geometry's tasks share a trace
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("terms", [1, 2], ids=["tf32", "highest"])
-@pytest.mark.parametrize(("devices", "cell"), list(targets()))
-def test_every_family(devices, cell, terms):
+def check_families(jobs, cell):
     """With every mask, padded units, several teams, and the float16 gates of a large batch."""
-    jobs, lines = [job for job in largest_of_each_family(devices, cell) if job[0].terms == terms], []
+    lines = []
     for geometry, task, device in jobs:
         sizes, device = (geometry.hidden - 2, geometry.sequences + 1, 3), dataclasses.replace(device, l2_bytes=0)
         lines += spills(Case(geometry, *sizes, device=device, cell=cell), task)
     assert jobs and not lines, "\n".join(lines)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("terms", [1, 2], ids=["tf32", "highest"])
+@pytest.mark.parametrize(("devices", "cell"), list(targets()))
+def test_every_family(devices, cell, terms):
+    check_families([job for job in largest_of_each_family(devices, cell, False) if job[0].terms == terms], cell)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("label", "cell"), [("H100", "lstm"), ("GB10", "lstm"), *(("RTX3060", cell) for cell in ("lstm", "gru", "onnx"))]
+)
+def test_every_family_that_streams(label, cell):
+    check_families(largest_of_each_family([KNOWN[label]], cell, True), cell)
 
 
 @pytest.mark.slow

@@ -26,6 +26,12 @@ def test_a_cell_that_does_not_saturate_keeps_float32_gates(geometry):
     check(Case(geometry, 29, batch=3, steps=3, direction="forward", cell="softsign"))
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("cell", ["gru", "onnx"])
+def test_a_cell_with_streamed_weights(cell):
+    check(Case(BulkGeometry(4, 1, 2, terms=2, streamed=32), 61, batch=6, steps=3, ensemble=2, cell=cell))
+
+
 @pytest.mark.parametrize("cell", ["gru", "onnx"])
 def test_a_cell_with_float16_gates_and_no_masks(cell):
     device = dataclasses.replace(DEVICE, l2_bytes=0)

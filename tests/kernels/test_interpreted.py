@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import pytest
 from interpreter import interpret
 from layers import Case, check
-from schedules import DEVICE, family, kind, name, schedules
+from schedules import DEVICE, family, name, schedules, with_fewest_blocks
 
 from pallas_kernels.device import KNOWN
 from pallas_kernels.geometry import BulkGeometry, RegisterGeometry
@@ -43,6 +43,15 @@ def test_blocks_exchange_their_results(geometry):
 
 def test_a_bulk_team_with_more_operands_than_it_loads_ahead():
     check(Case(BulkGeometry(9, 1, 4), hidden=288, batch=3, steps=2, direction="forward"))
+
+
+@pytest.mark.parametrize(
+    "geometry",
+    [BulkGeometry(8, 1, 2, streamed=96), BulkGeometry(8, 2, 2, slices=2, terms=2, streamed=64)],
+    ids=name,
+)
+def test_a_bulk_team_that_streams_its_weights(geometry):
+    check(Case(geometry, geometry.hidden - 3, batch=geometry.sequences - 1, steps=3, direction="reverse"))
 
 
 @pytest.fixture
@@ -103,20 +112,13 @@ def test_a_forward_pass_that_saves_nothing(geometry):
     check(Case(geometry, geometry.hidden - 1, batch=5, steps=11, dtype=jnp.float16), backward=False)
 
 
-def with_fewest_blocks(geometry):
-    """The smallest team that is still one. A wide team's threads share out whole rows of 128 units."""
-    granule = 32 * geometry.slices if kind(geometry) != "wide" else max(32 * geometry.slices, 128)
-    for blocks in range(2, geometry.blocks):
-        if geometry.units * blocks % granule == 0 and blocks % geometry.slices == 0:
-            return dataclasses.replace(geometry, blocks=blocks)
-    return geometry
-
-
 @pytest.mark.slow
+@pytest.mark.parametrize("streaming", [False, True], ids=["holding", "streaming"])
 @pytest.mark.parametrize("terms", [1, 2], ids=["tf32", "highest"])
-def test_every_planned_family(terms):
+def test_every_planned_family(terms, streaming):
     """With half batch tiles, the backward pass is that of another family."""
-    planned = {family(each): each for card in ("H100", "L4", "A100") for each in schedules(min, KNOWN[card])}
+    cards = [KNOWN[card] for card in ("H100", "L4", "A100")]
+    planned = {family(each): each for card in cards for each in schedules(min, card, streaming=streaming)}
     geometries = [with_fewest_blocks(each) for each in planned.values() if each.terms == terms]
     assert geometries
     for each in geometries:

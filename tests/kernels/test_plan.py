@@ -15,26 +15,30 @@ from pallas_kernels.geometry import BulkGeometry
 every_device = pytest.mark.parametrize("device", KNOWN.values(), ids=KNOWN)
 
 
-def limit(options):
+def limit(options, may_stream):
     """The largest hidden size, as the refusal states it."""
-    return int(re.search(r"at most (\d+) hidden units", refusal(5000, options))[1])
+    return int(re.search(r"at most (\d+) hidden units", refusal(9000, options, may_stream))[1])
 
 
 @every_device
 @pytest.mark.parametrize("highest", [False, True])
-def test_every_size_up_to_the_stated_limit_gets_a_team_that_fits_the_device(device, highest):
+@pytest.mark.parametrize("may_stream", [False, True])
+def test_every_size_up_to_the_stated_limit_gets_a_team_that_fits_the_device(device, highest, may_stream):
     rng, chosen = np.random.default_rng(0), options(highest, device)
-    largest = limit(chosen)
-    assert refusal(largest + 1, chosen) and not any(refusal(hidden, chosen) for hidden in range(largest, 0, -7))
+    largest = limit(chosen, may_stream)
+    assert refusal(largest + 1, chosen, may_stream)
+    assert not any(refusal(hidden, chosen, may_stream) for hidden in range(largest, 0, -29 if may_stream else -7))
     for _ in range(150):
         hidden, batch, sets = (round(size) for size in np.exp(rng.uniform(0, np.log([largest, 100_000, 8]))))
         geometry = plan(hidden, batch, sets, chosen, str(rng.choice(TASKS)))
         assert hidden <= geometry.hidden < 2 * hidden + 64 and geometry.terms == 1 + highest
+        assert may_stream or not getattr(geometry, "streamed", 0)
         assert geometry.blocks <= (device.max_cluster if geometry.clustered else device.multiprocessors)
 
 
 def test_the_limits_of_an_h100():
-    assert [limit(options(highest)) for highest in (False, True)] == [1760, 1024]
+    limits = [limit(options(highest), may_stream) for may_stream in (False, True) for highest in (False, True)]
+    assert limits == [1760, 1024, 4224, 2112]
 
 
 def test_few_sequences_get_short_steps_and_many_get_full_blocks():
