@@ -210,3 +210,25 @@ class BulkGeometry(Geometry):
     def __str__(self) -> str:
         team = f"a bulk team of {self.blocks} blocks of {self.threads} threads for every {self.sequences} sequences"
         return team + f", which streams {self.streamed / self.hidden:.0%} of the weights" * (self.streamed > 0)
+
+
+@dataclasses.dataclass(frozen=True)
+class StepwiseGeometry(Geometry):
+    """The weights are in device memory, for a layer of any size. A warp has a block's units of one sequence.
+
+    A step is one launch for its product and one for the cell, so no block waits for another.
+    """
+
+    blocks: int
+    terms: int = 1
+
+    threads = WARPGROUP
+    units = 4 * WARP
+    sequences = WARPGROUP // WARP
+
+    @property
+    def stalls(self) -> bool:
+        return False
+
+    def __str__(self) -> str:
+        return "two launches for each step, which streams all of the weights"

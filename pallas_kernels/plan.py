@@ -10,7 +10,15 @@ from typing import Literal
 from pallas_kernels import cost
 from pallas_kernels.cells import GATES
 from pallas_kernels.cost import Task
-from pallas_kernels.geometry import BATCH_TILE, FRAGMENT, GROUP, BulkGeometry, Geometry, RegisterGeometry
+from pallas_kernels.geometry import (
+    BATCH_TILE,
+    FRAGMENT,
+    GROUP,
+    BulkGeometry,
+    Geometry,
+    RegisterGeometry,
+    StepwiseGeometry,
+)
 from pallas_kernels.layer import Options
 
 _LEAST_SHARED_BYTES = 99 << 10  # a block's, for which every schedule and every tile has a size
@@ -23,22 +31,20 @@ _WIDE_GRANULE = 128  # hidden units, which a wide block's threads read at once
 
 
 def refusal(hidden: int, options: Options, may_stream: bool = False) -> str | None:
-    """Why no geometry serves this layer, if none does. Those that stream the weights count only if one `may_stream`."""
+    """Why no geometry serves this layer, if none does. One that `may_stream` its weights can have any size."""
     if not math.isfinite(options.cell.h_bound):
         return "the kernels scale h by its bound, and these activations leave it unbounded"
     if options.device.shared_bytes < _LEAST_SHARED_BYTES:
         return f"the kernels need {_LEAST_SHARED_BYTES >> 10} KB of shared memory for a block, and this GPU has less"
-    geometries = candidates if may_stream else _holding
 
     def is_served(size: int) -> bool:
-        return bool(geometries(size, options, "forward") and geometries(size, options, "backward"))
+        return bool(_holding(size, options, "forward") and _holding(size, options, "backward"))
 
-    if is_served(hidden):
+    if may_stream or is_served(hidden):
         return None
     largest = min(hidden, options.device.multiprocessors * GROUP * _BULK_GROUPS)
     limit = next(filter(is_served, range(largest // FRAGMENT * FRAGMENT, 0, -FRAGMENT)))
-    verb = "stream" if may_stream else "hold"
-    return f"the kernels {verb} the weights of at most {limit} hidden units on this GPU, and these have {hidden}"
+    return f"the kernels hold the weights of at most {limit} hidden units on this GPU, and these have {hidden}"
 
 
 def scan_is_faster(hidden: int, batch: int, steps: int, sets: int, options: Options) -> bool:
@@ -60,12 +66,14 @@ def may_stall(hidden: int, options: Options) -> bool:
 def plan(hidden: int, batch: int, sets: int, options: Options, task: Task = "forward") -> Geometry:
     """The fastest geometry for a batch that runs through each of `sets` sets of weights."""
     geometries = candidates(hidden, options, task)
+    if not geometries:
+        return StepwiseGeometry(-(-hidden // StepwiseGeometry.units), options.terms)
     return min(geometries, key=lambda each: cost.cycles(each, batch, sets, task, options.device))
 
 
 @functools.cache
 def candidates(hidden: int, options: Options, task: Task) -> tuple[Geometry, ...]:
-    """The geometries that fit."""
+    """The geometries that fit, of those that run all steps in one launch."""
     return _holding(hidden, options, task) or _streaming(hidden, options, task)
 
 

@@ -26,7 +26,7 @@ type Terms = Sequence[Sequence[Lanes]]
 
 
 class Scaled(NamedTuple):
-    """A row of an operand, shared by four threads, and the inverse of its scale."""
+    """A row of an operand, shared by some threads, and the inverse of its scale."""
 
     terms: Terms
     inv_scale: Lanes
@@ -74,7 +74,8 @@ def to_terms(values: Sequence[Lanes], scale: Sequence[Lanes], terms: int) -> lis
     return [high, ptx.pack_remainder(values, scale, high)]
 
 
-def scale_row(values: Sequence[Lanes], terms: int) -> Scaled:
-    """Scales and packs a row, of which a thread gives two adjacent values in every eight."""
-    scale, inv_scale = scales(largest_among(ptx.largest(values), (1, 2)))
+def scale_row(values: Sequence[Lanes], terms: int, threads: int = 4) -> Scaled:
+    """Scales and packs a row, of which some adjacent `threads` give two values at a time."""
+    distances = [1 << bit for bit in range(threads.bit_length() - 1)]
+    scale, inv_scale = scales(largest_among(ptx.largest(values), distances))
     return Scaled(to_terms(values, [scale], terms), inv_scale)

@@ -3,8 +3,9 @@
 A warp has 16 of every 64 rows and all columns, as under `wgmma`, so a row's largest needs no other warp.
 """
 
+import contextlib
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import batched
 from typing import Any
 
@@ -14,7 +15,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import ptx
 from pallas_kernels.indexing import divide
-from pallas_kernels.matmul.tiles import TILE_N, Finish, Number, Sums, Tiles, Window, Windows
+from pallas_kernels.matmul.tiles import TILE_N, Multiply, Number, Sums, Tiles, Window, Windows
 from pallas_kernels.ptx import VECTOR, WARP, WARPGROUP, Lanes, Ref, splat
 
 _STAGE_K = 32
@@ -89,7 +90,8 @@ class MmaTiles(Tiles):
     def scratch(self) -> Any:
         return plgpu.SMEM((min(self.stages(_STAGE_K, 0), _MOST_STAGES) * self._stage_words,), jnp.int32)
 
-    def run(self, ring: Ref, count: Number, windows: Windows, finish: Finish) -> None:
+    @contextlib.contextmanager
+    def ring(self, ring: Ref, count: Number, windows: Windows) -> Iterator[Multiply]:
         stages, loads = ring.shape[0] // self._stage_words, self.k // _STAGE_K  # `loads` for each tile
         left = _Operand(self.rows, self.k_first[0], 0)
         right = _Operand(TILE_N, self.k_first[1], self.terms * left.words)
@@ -119,6 +121,8 @@ class MmaTiles(Tiles):
                 sums.append(self._multiply(lefts, rights, before))
                 if n == 0:  # once the tensor cores have work
                     fetch(load + stages - 1)
+                if self.running_total and self.terms > 1 and n == len(totals) // 2 - 1:
+                    ptx.scheduling_barrier(load)  # no registers are left to load a whole stage ahead
             return sums
 
         def multiply(first: Number) -> Sums:
@@ -126,7 +130,7 @@ class MmaTiles(Tiles):
             return self._as_tile(lax.fori_loop(first, first + loads, add, zeros))
 
         lax.fori_loop(jnp.int32(0), jnp.int32(stages - 1), lambda load, _: fetch(load), None)
-        lax.fori_loop(jnp.int32(0), count, lambda tile, _: finish(tile, lambda: multiply(tile * loads)), None)
+        yield lambda tile: multiply(tile * loads)
         ptx.await_copies(0)
 
     def _multiply(self, lefts: Any, rights: Any, before: Sequence[Sequence[Lanes]]) -> list[Sequence[Lanes]]:

@@ -3,6 +3,7 @@
 import abc
 import dataclasses
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 import jax
@@ -35,6 +36,8 @@ class Window(NamedTuple):
 
 type Windows = Callable[[Number], tuple[Window, Window]]
 """The left and the right operand of a block's n-th tile."""
+type Multiply = Callable[[Number], Sums]
+"""The sums of the n-th tile. It must be called once for each, in order."""
 type Finish = Callable[[Number, Callable[[], Sums]], None]
 """Given n and a function that it must call once for the tile's sums, stores them."""
 
@@ -46,6 +49,7 @@ class Tiles(abc.ABC):
     Attributes:
         k_first: For each operand, whether it is stored as `[k, rows or columns]` and not the other way round.
         store_bound: Whether the results' stores, of `dtype`, may take longer than their products.
+        running_total: Whether the caller keeps a tile of its own in registers while the next is multiplied.
     """
 
     device: Device
@@ -55,6 +59,7 @@ class Tiles(abc.ABC):
     k_first: tuple[bool, bool] = False, False
     dtype: DTypeLike = jnp.float32
     store_bound: bool = False
+    running_total: bool = False
 
     @property
     @abc.abstractmethod
@@ -68,11 +73,15 @@ class Tiles(abc.ABC):
 
     @abc.abstractmethod
     def scratch(self) -> Any:
-        """The shared memory that `run` and `store` need."""
+        """The shared memory that `ring` and `store` need."""
 
     @abc.abstractmethod
+    def ring(self, scratch: Any, count: Number, windows: Windows) -> AbstractContextManager[Multiply]:
+        """Starts on `count` tiles. The ring runs on across tiles, so the next one arrives while this one is stored."""
+
     def run(self, scratch: Any, count: Number, windows: Windows, finish: Finish) -> None:
-        """Runs `count` tiles. The ring runs on across tiles, so the next one arrives while this one is stored."""
+        with self.ring(scratch, count, windows) as multiply:
+            lax.fori_loop(jnp.int32(0), count, lambda tile, _: finish(tile, lambda: multiply(tile)), None)
 
     def store(self, scratch: Any, window: Ref, sums: Sums) -> None:
         window[...] = sums.astype(self.dtype)

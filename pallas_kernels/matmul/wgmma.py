@@ -1,6 +1,7 @@
 """Hopper's tiles: TMA fills the stages, and `wgmma` reads them."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -10,7 +11,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float
 
 from pallas_kernels.indexing import divide
-from pallas_kernels.matmul.tiles import TILE_K, TILE_N, Finish, Number, Sums, Tiles, Windows
+from pallas_kernels.matmul.tiles import TILE_K, TILE_N, Multiply, Number, Sums, Tiles, Windows
 from pallas_kernels.ptx import Ref
 
 _OTHER_BYTES = 2 << 10  # the barriers, and the stages' alignment
@@ -45,7 +46,8 @@ class WgmmaTiles(Tiles):
         barriers = plgpu.Barrier(num_arrivals=2 * self.terms, num_barriers=self._stages)
         return _Scratch(left, right, barriers, _swizzled((self.rows, TILE_N), self.dtype) if self.store_bound else None)
 
-    def run(self, scratch: _Scratch, count: Number, windows: Windows, finish: Finish) -> None:
+    @contextlib.contextmanager
+    def ring(self, scratch: _Scratch, count: Number, windows: Windows) -> Iterator[Multiply]:
         stages, loads = self._stages, self.k // TILE_K  # `loads` for each tile
 
         def fetch(load: Number) -> None:
@@ -85,7 +87,7 @@ class WgmmaTiles(Tiles):
             return lax.fori_loop(first, first + loads, lambda load, total: total + chain(load, 1), zeros)
 
         lax.fori_loop(jnp.int32(0), jnp.int32(stages), lambda load, _: fetch(load), None)
-        lax.fori_loop(jnp.int32(0), count, lambda tile, _: finish(tile, lambda: multiply(tile * loads)), None)
+        yield lambda tile: multiply(tile * loads)
         if self.store_bound:
             plgpu.wait_smem_to_gmem(0)
 

@@ -1,4 +1,4 @@
-"""Launches a recurrence."""
+"""Launches a recurrence whose teams run from the first step to the last."""
 
 import functools
 import math
@@ -10,13 +10,14 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
-from jaxtyping import Array, Bool, Int, Shaped
+from jaxtyping import Array, Bool, Int, PyTree
 
 from pallas_kernels import ptx
 from pallas_kernels.layer import Layer
 from pallas_kernels.ptx import WARPGROUP, Ref
 from pallas_kernels.recurrence import spin
 from pallas_kernels.recurrence.coordinates import Coordinates
+from pallas_kernels.timeline import Step
 
 
 class Needs[Shared](NamedTuple):
@@ -28,7 +29,7 @@ class Needs[Shared](NamedTuple):
         shared: For each of its arrays in shared memory, the words.
     """
 
-    weights: Shaped[Array, "rows columns"]
+    weights: PyTree[Array]
     workspace: tuple[int, int] | None
     shared: Shared
 
@@ -41,15 +42,22 @@ class Memory[Shared](NamedTuple):
     shared: Shared
 
 
+class Loop[State](NamedTuple):
+    """A thread's part of a recurrence. Its state is a pytree of `Lanes`, and `steps` are those of its team."""
+
+    begin: Callable[[], State]
+    steps: Callable[[], Step]
+    step: Callable[[Step, State], State]
+    end: Callable[[Step, State], None]
+
+
+type Body[Inputs, Outputs] = Callable[[Coordinates, Memory, Inputs, Outputs], Loop]
+
+
 def launch[Inputs, Outputs](
-    body: Callable[[Coordinates, Memory, Inputs, Outputs], None],
-    layer: Layer,
-    name: str,
-    needs: Needs,
-    inputs: Inputs,
-    outputs: Outputs,
+    body: Body[Inputs, Outputs], layer: Layer, name: str, needs: Needs, inputs: Inputs, outputs: Outputs
 ) -> tuple[Outputs, Bool[Array, "ensemble batch"] | None]:
-    """Runs `body` in every block, on references to pytrees of matrices. Also says if a team that can stall did."""
+    """Runs a loop in every block, on references to pytrees of matrices. Also says if a team that can stall did."""
     run = functools.partial(_launch, body, layer, name, needs, inputs)
     teams = _teams_per_launch(layer, needs)
     if teams == layer.teams:
@@ -76,7 +84,7 @@ def _teams_per_launch(layer: Layer, needs: Needs) -> int:
 
 
 def _launch(
-    body: Callable[..., None],
+    body: Body,
     layer: Layer,
     name: str,
     needs: Needs,
@@ -86,24 +94,38 @@ def _launch(
     first_team: Int[Array, "1"] | None,
 ) -> tuple[Any, Any]:
     """Runs some teams. From a `first_team` on, they write into the `outputs` that earlier ones left."""
-    geometry, clustered = layer.geometry, layer.geometry.clustered
     workspace = needs.workspace and spin.workspace(teams, *needs.workspace)
-    results = outputs, workspace
-    in_place = workspace if first_team is None else results
-    operands = needs.weights, inputs, first_team, in_place
 
-    def kernel(*matrices: Ref) -> None:
-        refs = jax.tree.unflatten(jax.tree.structure((operands, results)), matrices)
-        (weights, inputs, first_team, _), (outputs, workspace) = refs
+    def kernel(operands: Any, results: Any) -> None:
+        (weights, inputs, first_team), (outputs, workspace) = operands, results
 
         def run(shared: Any) -> None:
             coords = Coordinates(layer, None if first_team is None else first_team[0])
             if first_team is not None:
                 ptx.exit_warps(coords.team >= layer.teams)
-            body(coords, Memory(weights, workspace, shared), inputs, outputs)
+            loop = body(coords, Memory(weights, workspace, shared), inputs, outputs)
+            state, steps = loop.begin(), loop.steps()
+            loop.end(steps, lax.fori_loop(jnp.int32(0), steps, loop.step, state))
 
         shared = jax.tree.map(lambda words: plgpu.SMEM((words,), jnp.int32), needs.shared)
         pl.run_scoped(run, shared, collective_axes="warpgroup")
+
+    operands = needs.weights, inputs, first_team
+    outputs, workspace = run_teams(kernel, layer, name, teams, operands, (outputs, workspace))
+    return outputs, None if workspace is None else spin.stalled(workspace)
+
+
+def run_teams[Operands, Results](
+    body: Callable[[Operands, Results], None], layer: Layer, name: str, teams: int, operands: Operands, results: Results
+) -> Results:
+    """One launch. Results that are given as arrays, and not as shapes, are updated in place."""
+    geometry, clustered, leaves = layer.geometry, layer.geometry.clustered, jax.tree.leaves(results)
+    in_place = [n for n, leaf in enumerate(leaves) if not isinstance(leaf, jax.ShapeDtypeStruct)]
+    arrays = jax.tree.leaves(operands)
+
+    def kernel(*refs: Ref) -> None:
+        used = refs[: len(arrays)] + refs[-len(leaves) :]
+        body(*jax.tree.unflatten(jax.tree.structure((operands, results)), used))
 
     mesh = plgpu.Mesh(
         grid=(teams * (1 if clustered else geometry.blocks),),
@@ -118,9 +140,7 @@ def _launch(
         unsafe_no_auto_barriers=True,
         lowering_semantics=plgpu.LoweringSemantics.Lane,
     )
-    types: list[Any] = [jax.ShapeDtypeStruct(like.shape, like.dtype) for like in jax.tree.leaves(results)]
-    arrays = jax.tree.leaves(operands)
-    aliases = {len(arrays) - n: len(types) - n for n in range(1, len(jax.tree.leaves(in_place)) + 1)}
-    flat = ptx.kernel_in_place(kernel, mesh, types, aliases, params, name)(*arrays)
-    outputs, workspace = jax.tree.unflatten(jax.tree.structure(results), flat)
-    return outputs, None if workspace is None else spin.stalled(workspace)
+    types: list[Any] = [jax.ShapeDtypeStruct(like.shape, like.dtype) for like in leaves]
+    aliases = dict(enumerate(in_place, len(arrays)))
+    flat = ptx.kernel_in_place(kernel, mesh, types, aliases, params, name)(*arrays, *(leaves[n] for n in in_place))
+    return jax.tree.unflatten(jax.tree.structure(results), flat)

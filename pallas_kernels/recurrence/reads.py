@@ -56,6 +56,19 @@ class StepInput:
         return Read(self.matrix, locate, [column, *further], min(words, VECTOR))
 
 
+def fetch(reads: Any, step: Step) -> Any:
+    """The words of a pytree of `Read`s. Tracks of one sequence share what they read of its first column."""
+    done: dict[Any, list[Lanes]] = {}
+
+    def load(read: Read) -> list[Lanes]:
+        (row, exists), width = read.locate(step), 4 * read.words // read.matrix.dtype.itemsize
+        if (key := (id(read.matrix), read.locate, *map(id, read.columns))) not in done:
+            done[key] = [word for at in read.columns for word in ptx.load(read.matrix, row, at, [0], width, exists)]
+        return done[key]
+
+    return jax.tree.map(load, reads)
+
+
 def step_words(inputs: Sequence[StepInput | None]) -> int:
     """All that a thread reads at a step for two units."""
     return sum(each.words for each in inputs if each is not None)
@@ -85,6 +98,15 @@ class ForwardInputs(NamedTuple):
 
         first_scale = padding + divide(column.base + column.offset, TILE_N)[0] * rows
         return column, functools.partial(from_row, padding), functools.partial(from_row, first_scale)
+
+    def reads(self, track: Track) -> "ForwardInputs":
+        """The `Read`s of a track of two units."""
+        column, locate_gates, locate_scales = self.locate(track)
+        return ForwardInputs(
+            self.gates.read(locate_gates, column),
+            self.resets and self.resets.read(track.timeline.locate_reset),
+            self.inv_scales and self.inv_scales.read(locate_scales),
+        )
 
 
 def decode_gates(words: Sequence[Lanes], inv_scales: Sequence[Lanes] | None) -> list[Sequence[Lanes]]:

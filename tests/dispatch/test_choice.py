@@ -28,7 +28,6 @@ REFUSED = [
     (HOPPER, {"cell": "gru", "reset_after": False}, "reset_after=False"),
     (HOPPER, {"cell": "gru", "activations": ((Activation("sigmoid"), Activation("relu")),)}, "unbounded"),
     (HOPPER, {"activations": ((Activation("relu"),) * 3,)}, "unbounded"),
-    (HOPPER, {"hidden_size": 4225}, "4225"),
     (TURING, {}, "Tesla T4 has 7.5"),
     (UNKNOWN, {}, "NVIDIA X has 13.0"),
 ]
@@ -49,10 +48,13 @@ def test_a_refusal_gives_one_reason_everywhere(machine, gpu, config, reason):
 
 
 @pytest.mark.parametrize("precision", ["default", "highest"])
-def test_weights_are_streamed_only_for_a_call_that_asks_for_the_kernels(machine, precision):
+@pytest.mark.parametrize("hidden", [1800, 4225])
+def test_weights_are_streamed_only_for_a_call_that_asks_for_the_kernels(machine, hidden, precision):
     machine(HOPPER)
-    weights = jax.eval_shape(lambda: random_weights(hidden_size=1800))
+    weights = jax.eval_shape(lambda: random_weights(hidden_size=hidden))
     assert jax_lstm.explain(weights, X, precision=precision).startswith("xla")
+    with pytest.warns(UserWarning, match=f"these have {hidden}"):
+        trace(weights, precision=precision)
     assert "which streams" in jax_lstm.explain(weights, X, precision=precision, implementation="mosaic")
 
 

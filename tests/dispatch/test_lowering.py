@@ -25,6 +25,11 @@ def test_inference_holds_no_xla_product_and_no_loop_and_equal_layers_are_lowered
     assert not re.search("dot_general|stablehlo.while", four)
 
 
+def test_a_layer_too_large_for_any_team_has_its_gradient_on_the_kernels():
+    text = lower(solve, problem(hidden=4300, direction="forward"))
+    assert "lstm_step_product" in text and "dot_general" not in text
+
+
 def test_vmap_of_grad_launches_no_more_kernels_than_grad():
     problems, stacked, _ = share([problem(seed, hidden=64) for seed in range(3)])
     alone, mapped = lower(solve, problems[0]), lower(jax.vmap(solve), stacked)

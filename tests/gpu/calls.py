@@ -22,11 +22,6 @@ def run(weights, x, initial_carry=None, seq_lengths=None, resets=None, time_majo
     return function(weights, x, initial_carry, seq_lengths, resets, time_major, precision, "mosaic")
 
 
-def skip_if_refused(hidden, highest=False):
-    if reason := pallas_kernels.refusal(hidden, options(highest, card()), may_stream=True):
-        pytest.skip(reason)
-
-
 def shape_of(wanted, sizes, batches, sets=1):
     """The first hidden size and batch for which this card plans a kind of geometry in every pass."""
     limits = options(device=card())

@@ -13,6 +13,7 @@ from schedules import kind, schedules, with_fewest_blocks
 
 from devices import card
 from pallas_kernels import device
+from pallas_kernels.geometry import StepwiseGeometry
 
 pytestmark = pytest.mark.gpu
 OTHER_CARDS = "A100", "L4", "RTX5090"
@@ -44,6 +45,8 @@ def cases():
             pick, size = (max, whole) if label == "A100" else (min, padded)
             yield from ((label, size(each, device=other)) for each in schedules(pick, other))
     if (other := device.on_card(device.KNOWN["L4"], own)) not in (None, own):
+        for terms, cell in ((1, "onnx"), (2, "gru")):
+            yield "L4", padded(StepwiseGeometry(3, terms), device=other, cell=cell)
         for cell in ("gru", "onnx"):
             yield from (
                 ("L4", whole(each, device=other, cell=cell)) for each in of_each_kind(schedules(max, other, cell))

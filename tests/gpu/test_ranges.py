@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from calls import TF32, gradients, run, shape_of, skip_if_refused
+from calls import TF32, gradients, run, shape_of
 
 import jax_lstm
 from devices import card
@@ -156,7 +156,6 @@ def test_an_initial_h_that_nothing_reads_has_no_effect(problem, size):
 @pytest.mark.parametrize(("precision", "tolerance"), [(None, TF32), ("highest", 1e-5)])
 def test_a_gru_from_an_initial_h_of_any_size(shape, precision, tolerance):
     """r shrinks as h grows: otherwise any rounding of R h flips gates, and no two programs agree."""
-    skip_if_refused(shape[0], highest=precision is not None)
     weights, x, h, cotangents = problem_of(shape, cell="gru")
     for size in (1e-6, 10.0, 1e5):
         scaled = with_layer(weights, r=weights.layers[0].r / max(size, 1))

@@ -5,8 +5,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
-from calls import TF32, gradients, run, skip_if_refused, torch_lstm
+from calls import TF32, gradients, run, torch_lstm
 
+import jax_lstm
+from devices import card
 from reference import random_array, random_carry, random_weights, reference_gradients, reference_lstm, relative_error
 
 pytestmark = pytest.mark.gpu
@@ -36,7 +38,6 @@ def test_edge_sizes(batch, steps, width):
     ],
 )
 def test_a_stack_and_its_gradients(hidden, dtype, precision, tolerance):
-    skip_if_refused(hidden, highest=precision is not None)
     weights = random_weights(20, hidden, direction="bidirectional", num_layers=2)
     x, dy = (random_array(5, 11, width, seed=width).astype(dtype) for width in (20, 2 * hidden))
     carry, cotangents = random_carry(weights.config, 5), (random_carry(weights.config, 5, seed=5), dy)
@@ -44,6 +45,18 @@ def test_a_stack_and_its_gradients(hidden, dtype, precision, tolerance):
     assert actual[0][1].dtype == actual[1][1].dtype == dtype
     expected = reference_lstm(weights, x, carry), reference_gradients(weights, x, cotangents, carry)
     assert relative_error(actual, expected) < tolerance
+
+
+@pytest.mark.parametrize(("precision", "units", "tolerance"), [(None, 32, TF32), ("highest", 16, 2e-6)])
+def test_a_layer_too_large_for_any_team(precision, units, tolerance):
+    """A bulk team has at most these `units` on each multiprocessor."""
+    hidden = units * card().multiprocessors + 1
+    weights, x = random_weights(8, hidden), random_array(5, 4, 8)
+    assert "launches for each step" in jax_lstm.explain(weights, x, precision=precision, implementation="mosaic")
+    carry = random_carry(weights.config, 5)
+    cotangents = random_carry(weights.config, 5, seed=5), random_array(5, 4, hidden, seed=3)
+    expected = reference_lstm(weights, x, carry), reference_gradients(weights, x, cotangents, carry)
+    assert relative_error(gradients(weights, x, cotangents, carry, precision=precision), expected) < tolerance
 
 
 @pytest.mark.parametrize(
@@ -87,7 +100,6 @@ def test_a_gradient_takes_no_more_memory_than_cudnn_and_is_linear_in_the_steps()
 
 
 def test_many_waves_of_wide_teams_share_one_workspace():
-    skip_if_refused(512, highest=True)
     weights, batch = random_weights(8, 512, direction="bidirectional"), 301
     x, carry = random_array(batch, 3, 8), random_carry(weights.config, batch)
     cotangents = random_carry(weights.config, batch, seed=5), random_array(batch, 3, 1024, seed=3)

@@ -8,6 +8,7 @@ import itertools
 import pallas_kernels
 from jax_lstm import Activation
 from jax_lstm._cells.kernels import kernel_cell
+from pallas_kernels.geometry import BulkGeometry, StepwiseGeometry
 from reference import random_weights
 
 DEVICE = pallas_kernels.Device()
@@ -37,16 +38,17 @@ def planned(device=DEVICE, cell="lstm", streaming=False):
     batches = [2**power * factor // 2 for power in range(1, 15) for factor in (2, 3)]
     geometries = {task: set() for task in TASKS}
     for each in (options(highest, device, cell) for highest in (False, True)):
-        sizes = served(each, may_stream=False)
-        sizes = served(each, may_stream=True)[len(sizes) :] if streaming else sizes
+        sizes = held(each)
+        if streaming:  # past the largest bulk team, which has 32 units on each multiprocessor
+            sizes = range(sizes[-1] + 32, 32 * (device.multiprocessors + 2), 32)
         for hidden, batch, task in itertools.product(sizes, batches, TASKS):
             geometries[task].add(pallas_kernels.plan(hidden, batch, 1, each, task))
     return geometries
 
 
-def served(options, may_stream):
+def held(options):
     sizes = itertools.count(32, 32)
-    return list(itertools.takewhile(lambda size: not pallas_kernels.refusal(size, options, may_stream), sizes))
+    return list(itertools.takewhile(lambda size: not pallas_kernels.refusal(size, options), sizes))
 
 
 def schedules(pick, device=DEVICE, cell="lstm", tasks=TASKS, streaming=False):
@@ -59,6 +61,8 @@ def schedules(pick, device=DEVICE, cell="lstm", tasks=TASKS, streaming=False):
 
 def with_fewest_blocks(geometry):
     """The smallest team that is still one. A wide team's threads share out whole rows of 128 units."""
+    if isinstance(geometry, StepwiseGeometry):
+        return dataclasses.replace(geometry, blocks=3)
     if getattr(geometry, "streamed", 0):
         return dataclasses.replace(
             geometry, blocks=3 * geometry.granule // geometry.units, streamed=2 * geometry.granule
@@ -80,7 +84,7 @@ def size(geometry):
 
 
 def kind(geometry):
-    return getattr(geometry, "kind", "bulk")
+    return {BulkGeometry: "bulk", StepwiseGeometry: "stepwise"}.get(type(geometry)) or geometry.kind
 
 
 def name(geometry):

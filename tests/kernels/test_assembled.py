@@ -13,7 +13,7 @@ from schedules import CELLS, DEVICE, family, kind, name, options, schedules, siz
 
 from pallas_kernels import plan
 from pallas_kernels.device import KNOWN
-from pallas_kernels.geometry import BulkGeometry, RegisterGeometry
+from pallas_kernels.geometry import BulkGeometry, RegisterGeometry, StepwiseGeometry
 
 pytestmark = pytest.mark.skipif(not (PLUGIN and PTXAS), reason="needs JAX's CUDA plugin and ptxas: run `make test`")
 # Each chip of these gets the code of one that is assembled in full, so it is tried on a geometry of each kind.
@@ -25,6 +25,8 @@ WITH_EVERY_CELL = (9, 0), (8, 9)
 def spills(case, task, named=None):
     """A line for each kernel that spills. Unless others are `named`, only the task's recurrence is assembled."""
     names = named or ["backward" if task == "backward" else "forward"]
+    if kind(case.geometry) == "stepwise":
+        names = {*names, "forward", "step_product"}
     function = case.run if task == "backward" else functools.partial(case.infer, save=task == "saving")
     kernels = assemble(case.device, function, *case.problem(), named="|".join(names))
     assert all(any(name in kernel.name for kernel in kernels) for name in names)
@@ -75,6 +77,12 @@ def test_every_family(devices, cell, terms):
 )
 def test_every_family_that_streams(label, cell):
     check_families(largest_of_each_family([KNOWN[label]], cell, True), cell)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("devices", "cell"), list(targets()))
+def test_a_launch_for_each_step(devices, cell):
+    check_families([(StepwiseGeometry(5, terms), "backward", devices[0]) for terms in (1, 2)], cell)
 
 
 @pytest.mark.slow

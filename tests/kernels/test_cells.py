@@ -8,16 +8,16 @@ from layers import Case, check
 from schedules import DEVICE, name
 
 from jax_lstm import Activation
-from pallas_kernels.geometry import BulkGeometry, RegisterGeometry
+from pallas_kernels.geometry import BulkGeometry, RegisterGeometry, StepwiseGeometry
 
 BLOCK, EXACT = RegisterGeometry("block", 1, 1), RegisterGeometry("block", 1, 1, terms=2)
-BULK = BulkGeometry(2, 1, 2)
+BULK, STEPWISE = BulkGeometry(2, 1, 2), StepwiseGeometry(1)
 SIGMOID, TANH = Activation("sigmoid"), Activation("tanh")
 
 
 @pytest.mark.parametrize("cell", ["gru", "onnx"])
-@pytest.mark.parametrize("geometry", [RegisterGeometry("cluster", 2, 1, terms=2), BULK], ids=name)
-def test_a_cell_on_both_schedules(cell, geometry):
+@pytest.mark.parametrize("geometry", [RegisterGeometry("cluster", 2, 1, terms=2), BULK, STEPWISE], ids=name)
+def test_a_cell_on_every_schedule(cell, geometry):
     check(Case(geometry, geometry.hidden - 3, batch=6, steps=4, ensemble=2, parts=2, cell=cell))
 
 
@@ -38,7 +38,9 @@ def test_a_cell_with_float16_gates_and_no_masks(cell):
     check(Case(BLOCK, 32, batch=3, steps=4, masked=False, time_major=True, device=device, cell=cell))
 
 
-@pytest.mark.parametrize("geometry", [EXACT, pytest.param(BULK, marks=pytest.mark.slow)], ids=name)
+@pytest.mark.parametrize(
+    "geometry", [EXACT, *(pytest.param(each, marks=pytest.mark.slow) for each in (BULK, STEPWISE))], ids=name
+)
 @pytest.mark.parametrize("size", [pytest.param(1e-6, marks=pytest.mark.slow), 10, 1e5])
 def test_a_gru_keeps_an_initial_h_of_any_size(geometry, size):
     """R is so small that the gates do not saturate, where their errors would not show."""

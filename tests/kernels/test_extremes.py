@@ -9,23 +9,24 @@ from interpreter import interpret
 from layers import Case, check
 from schedules import DEVICE
 
-from pallas_kernels.geometry import BulkGeometry, RegisterGeometry
+from pallas_kernels.geometry import BulkGeometry, RegisterGeometry, StepwiseGeometry
 from reference import reference_gradients, relative_error
 
 BLOCK = Case(RegisterGeometry("block", 1, 1), hidden=21, batch=6, steps=4)
 EXACT = dataclasses.replace(BLOCK, geometry=RegisterGeometry("block", 1, 1, terms=2))
 BULK = dataclasses.replace(BLOCK, geometry=BulkGeometry(2, 1, 2), device=dataclasses.replace(DEVICE, l2_bytes=0))
+STEPWISE = dataclasses.replace(BULK, geometry=StepwiseGeometry(1))
 GRU = dataclasses.replace(BLOCK, cell="gru")
 
 
-@pytest.mark.parametrize("case", [BLOCK, EXACT, BULK, GRU], ids=str)
+@pytest.mark.parametrize("case", [BLOCK, EXACT, BULK, STEPWISE, GRU], ids=str)
 def test_an_infinite_feature_saturates_the_gates(case):
     ((_, x, _, _),) = problem = case.problem()
     x[0, 1, 3] = -np.inf
     check(case, problem, backward=False)
 
 
-@pytest.mark.parametrize("case", [BLOCK, BULK, GRU], ids=str)
+@pytest.mark.parametrize("case", [BLOCK, BULK, STEPWISE, GRU], ids=str)
 def test_an_initial_h_that_nothing_reads_has_no_effect(case):
     """The second sequence is empty, and two others start with a reset."""
     case = dataclasses.replace(case, direction="forward")
@@ -36,7 +37,7 @@ def test_an_initial_h_that_nothing_reads_has_no_effect(case):
     check(case, problem)
 
 
-@pytest.mark.parametrize("case", [EXACT, BULK], ids=str)
+@pytest.mark.parametrize("case", [EXACT, BULK, STEPWISE], ids=str)
 def test_weights_and_inputs_far_outside_the_range_of_float16(case):
     ((weights, x, masks, cotangents),) = case.problem()
     (layer,), (c, h) = weights.layers, masks["initial_carry"]
@@ -44,7 +45,7 @@ def test_weights_and_inputs_far_outside_the_range_of_float16(case):
     check(case, [(weights, x * np.float32(1e12), masks | {"initial_carry": (c, h * np.float32(1e7))}, cotangents)])
 
 
-@pytest.mark.parametrize("case", [BLOCK, BULK], ids=str)
+@pytest.mark.parametrize("case", [BLOCK, BULK, STEPWISE], ids=str)
 def test_a_sequence_with_tiny_cotangents_keeps_its_precision_beside_large_ones(case):
     ((weights, x, masks, (dcarry, dy)),) = case.problem()
     sizes = np.logspace(-20, 15, case.batch, dtype=np.float32)[:, None]

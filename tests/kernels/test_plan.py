@@ -6,39 +6,52 @@ import jax
 import numpy as np
 import pytest
 from layers import Case
-from schedules import TASKS, options
+from schedules import TASKS, name, options
 
 from pallas_kernels import may_stall, plan, refusal
 from pallas_kernels.device import KNOWN
-from pallas_kernels.geometry import BulkGeometry
+from pallas_kernels.geometry import BulkGeometry, StepwiseGeometry
 
 every_device = pytest.mark.parametrize("device", KNOWN.values(), ids=KNOWN)
 
 
-def limit(options, may_stream):
-    """The largest hidden size, as the refusal states it."""
-    return int(re.search(r"at most (\d+) hidden units", refusal(9000, options, may_stream))[1])
+def limit(options):
+    """The largest hidden size whose weights the chip holds, as the refusal states it."""
+    return int(re.search(r"at most (\d+) hidden units", refusal(9000, options))[1])
 
 
 @every_device
 @pytest.mark.parametrize("highest", [False, True])
-@pytest.mark.parametrize("may_stream", [False, True])
-def test_every_size_up_to_the_stated_limit_gets_a_team_that_fits_the_device(device, highest, may_stream):
+def test_every_size_up_to_the_stated_limit_gets_a_team_that_fits_the_device(device, highest):
     rng, chosen = np.random.default_rng(0), options(highest, device)
-    largest = limit(chosen, may_stream)
-    assert refusal(largest + 1, chosen, may_stream)
-    assert not any(refusal(hidden, chosen, may_stream) for hidden in range(largest, 0, -29 if may_stream else -7))
+    largest = limit(chosen)
+    assert refusal(largest + 1, chosen)
+    assert not any(refusal(hidden, chosen) for hidden in range(largest, 0, -7))
     for _ in range(150):
         hidden, batch, sets = (round(size) for size in np.exp(rng.uniform(0, np.log([largest, 100_000, 8]))))
         geometry = plan(hidden, batch, sets, chosen, str(rng.choice(TASKS)))
         assert hidden <= geometry.hidden < 2 * hidden + 64 and geometry.terms == 1 + highest
-        assert may_stream or not getattr(geometry, "streamed", 0)
+        assert not getattr(geometry, "streamed", 0) and not isinstance(geometry, StepwiseGeometry)
         assert geometry.blocks <= (device.max_cluster if geometry.clustered else device.multiprocessors)
 
 
-def test_the_limits_of_an_h100():
-    limits = [limit(options(highest), may_stream) for may_stream in (False, True) for highest in (False, True)]
-    assert limits == [1760, 1024, 4224, 2112]
+@every_device
+@pytest.mark.parametrize("highest", [False, True])
+def test_every_larger_size_is_streamed_on_request(device, highest):
+    rng, chosen = np.random.default_rng(0), options(highest, device)
+    for _ in range(150):
+        hidden, batch = (round(size) for size in np.exp(rng.uniform(np.log([limit(chosen), 1]), np.log(20_000))))
+        assert not refusal(hidden, chosen, may_stream=True)
+        geometry = plan(hidden, batch, 1, chosen, str(rng.choice(TASKS)))
+        assert hidden <= geometry.hidden < hidden + 128 and geometry.terms == 1 + highest
+        assert not geometry.stalls or geometry.blocks <= device.multiprocessors
+
+
+@pytest.mark.parametrize(("highest", "held", "in_one_launch"), [(False, 1760, 4224), (True, 1024, 2112)])
+def test_the_limits_of_an_h100(highest, held, in_one_launch):
+    assert limit(options(highest)) == held
+    geometries = [plan(hidden, 1, 1, options(highest)) for hidden in (in_one_launch, in_one_launch + 1)]
+    assert list(map(type, geometries)) == [BulkGeometry, StepwiseGeometry]
 
 
 def test_few_sequences_get_short_steps_and_many_get_full_blocks():
@@ -56,6 +69,7 @@ def test_few_sequences_get_short_steps_and_many_get_full_blocks():
         (256, 8, True, False),
         (257, 8, True, True),
         (768, 512, False, True),
+        (2113, 8, True, False),
     ],
 )
 def test_the_plan_knows_which_kernels_can_give_up(hidden, batch, highest, stalls):
@@ -66,7 +80,8 @@ def test_the_plan_knows_which_kernels_can_give_up(hidden, batch, highest, stalls
     assert geometry.stalls == may_stall(hidden, options(highest)) == stalls
 
 
-def test_the_kernels_leave_no_product_to_xla():
-    case = Case(plan(32, 3, 1, options()), 32, batch=3, steps=2)
+@pytest.mark.parametrize("geometry", [plan(32, 3, 1, options()), StepwiseGeometry(1)], ids=name)
+def test_the_kernels_leave_no_product_to_xla(geometry):
+    case = Case(geometry, 32, batch=3, steps=2)
     text = jax.jit(case.run).trace(*case.problem()).lower(lowering_platforms=("cuda",)).as_text()
     assert "_forward" in text and "_backward" in text and "dot_general" not in text

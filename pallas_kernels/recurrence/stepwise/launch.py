@@ -1,0 +1,80 @@
+"""Launches a recurrence a step at a time, with a product between any two launches."""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jaxtyping import Array, Int
+
+from pallas_kernels import ptx
+from pallas_kernels.layer import Layer
+from pallas_kernels.ptx import WARPGROUP, Lanes, Ref
+from pallas_kernels.recurrence.coordinates import Coordinates
+from pallas_kernels.recurrence.launch import Body, Memory, Needs, run_teams
+from pallas_kernels.recurrence.stepwise.product import Left, StepProduct
+from pallas_kernels.recurrence.stepwise.team import TRACK_OFFSETS, Workspace
+
+
+class Between(NamedTuple):
+    """A stepwise schedule's `Needs.weights`. The first launch runs `first_step`, or only begins if that is -1."""
+
+    product: StepProduct
+    left: Left
+    first_step: int
+
+
+def launch_steps[Inputs, Outputs](
+    body: Body[Inputs, Outputs], layer: Layer, name: str, needs: Needs, inputs: Inputs, outputs: Outputs
+) -> tuple[Outputs, None]:
+    """`launch`, as one launch more than the layer has steps. No team can stall."""
+    product, left, first_step = needs.weights
+    kernel = functools.partial(_kernel, body, layer, first_step)
+
+    @jax.jit  # lowered once
+    def run(number: Int[Array, ""], inputs: Inputs, sums: Array, results: Any) -> Any:
+        return run_teams(kernel, layer, name, layer.teams, (number[None], inputs, sums), results)
+
+    # For each track, a flag or a scale, and two units' state, h and sums for the peepholes.
+    words = len(TRACK_OFFSETS) * (1 + 2 * (2 + layer.options.cell.peepholes))
+    states = jax.ShapeDtypeStruct((layer.teams * layer.geometry.blocks, words * WARPGROUP), jnp.float32)
+    sums, outputs, states = jax.tree.map(
+        lambda like: lax.empty(like.shape, like.dtype), (product.out_type, outputs, states)
+    )
+    first = run(jnp.int32(0), inputs, sums, (left, outputs, states))
+    _, outputs, _ = lax.fori_loop(
+        jnp.int32(1), jnp.int32(layer.steps + 1), lambda n, results: run(n, inputs, product(results[0]), results), first
+    )
+    return outputs, None
+
+
+def _kernel(body: Body, layer: Layer, first_step: int, operands: Any, results: Any) -> None:
+    (numbers, inputs, sums), (left, outputs, states) = operands, results
+    coords, number = Coordinates(layer), numbers[0]
+    loop = body(coords, Memory(None, Workspace(sums, left), None), inputs, outputs)
+    kept = _KeptState(coords, states, jax.eval_shape(loop.begin))
+    pl.when(number == 0)(lambda: kept.store(loop.begin()))
+    step, steps = number + first_step, loop.steps()
+    state = lax.fori_loop(jnp.maximum(step, 0), jnp.minimum(step + 1, steps), loop.step, kept.load())
+    lax.cond(number == layer.steps, lambda: loop.end(steps, state), lambda: kept.store(state))
+
+
+class _KeptState:
+    """A thread's state between launches. A block has a row of the matrix, and a flag is kept as a float."""
+
+    def __init__(self, coords: Coordinates, matrix: Ref, like: Any) -> None:
+        self._leaves, self._tree = jax.tree.flatten(like)
+        self._place = matrix, coords.team * coords.layer.geometry.blocks + coords.block, coords.thread
+        self._offsets = range(0, len(self._leaves) * WARPGROUP, WARPGROUP)
+        assert self._offsets.stop <= matrix.shape[1]
+
+    def store(self, state: Any) -> None:
+        words = [jnp.where(leaf, 1.0, 0.0) if leaf.dtype == jnp.bool else leaf for leaf in jax.tree.leaves(state)]
+        ptx.store(*self._place, words, None, self._offsets)
+
+    def load(self) -> Any:
+        words: list[Lanes] = ptx.load(*self._place, self._offsets, read_only=False)
+        leaves = (word != 0 if like.dtype == jnp.bool else word for word, like in zip(words, self._leaves, strict=True))
+        return jax.tree.unflatten(self._tree, leaves)

@@ -1,0 +1,123 @@
+"""A step's product: what the team shared, times the recurrent weights."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxtyping import Array, Float
+
+from pallas_kernels import scaling
+from pallas_kernels.indexing import divide
+from pallas_kernels.layer import Layer
+from pallas_kernels.matmul.chips import tiles_for
+from pallas_kernels.matmul.tiles import TILE_N, Number, Sums, Tiles, Window, share, span
+from pallas_kernels.ptx import Ref
+
+_TILE_ROWS = 64  # their total and one segment's sums fill a thread's registers
+
+
+class Left(NamedTuple):
+    """A row for each sequence of each set. If its values have no bound, each segment of a row has its own scale."""
+
+    terms: Sequence[Float[Array, "rows k"]]
+    inv_scales: Float[Array, "segments rows"] | None
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class StepProduct:
+    """The contraction has a *segment* for each block of a team, with what that block shared.
+
+    Where the tiles would leave multiprocessors idle, the segments are dealt out to several cuts. The result then has
+    each cut's sums below the last one's.
+
+    Attributes:
+        terms: Each set's weights below the last one's: `[k, columns]` if `k_first`, and else `[columns, k]`.
+    """
+
+    terms: Sequence[Float[Array, "_ _"]]
+    inv_scale: Float[Array, " columns"]
+    k_first: bool = dataclasses.field(metadata={"static": True})
+    layer: Layer = dataclasses.field(metadata={"static": True})
+
+    @classmethod
+    def of(cls, layer: Layer, weights: Float[Array, "sets _ _"], k_first: bool, gains: Any = 1.0) -> "StepProduct":
+        scale, inv_scale = scaling.scales(jnp.abs(weights).max(axis=1 if k_first else 2, keepdims=True))
+        terms = scaling.split((weights * scale).reshape(-1, weights.shape[2]), layer.geometry.terms)
+        return cls(terms, (inv_scale * gains).ravel(), k_first, layer)
+
+    def zero_left(self, scaled: bool) -> Left:
+        rows = self._sets * set_rows(self.layer)
+        terms = [jnp.zeros((rows, self._k), jnp.float16) for _ in self.terms]
+        return Left(terms, jnp.zeros((self.layer.geometry.blocks, rows), jnp.float32) if scaled else None)
+
+    @property
+    def out_type(self) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct((self._cuts * self._sets * set_rows(self.layer), self._columns), jnp.float32)
+
+    def __call__(self, left: Left) -> Float[Array, "rows columns"]:
+        launch = self._tiles.launch(self._kernel, "lstm_step_product", self._cuts * self._count, self.out_type)
+        return launch(left, self.terms, self.inv_scale)
+
+    def _kernel(self, left: Any, right: Sequence[Ref], inv_scale: Ref, out: Ref, scratch: Any) -> None:
+        """A block makes one cut of a tile. Neighbours share their weights."""
+        tiles, cuts, row_tiles = self._tiles, self._cuts, set_rows(self.layer) // _TILE_ROWS
+        rest, row = divide(lax.axis_index("block"), row_tiles)
+        columns, cut = divide(rest, cuts)  # counted across the sets
+        weight_set, column = divide(columns, self._columns // TILE_N)
+        row += weight_set * row_tiles
+
+        def windows(n: Number) -> tuple[Window, Window]:
+            k = (n * cuts + cut) * tiles.k
+            start = (column * TILE_N, weight_set * self._k + k) if self.k_first else (columns * TILE_N, k)
+            return Window(left.terms, row * _TILE_ROWS, k), Window(right, *start)
+
+        def add(n: Number, total: Sums) -> Sums:
+            if left.inv_scales is None:
+                return total + multiply(n)
+            by_row = tiles.load_vector(left.inv_scales.at[n * cuts + cut, span(row, _TILE_ROWS)], 0)
+            return total + multiply(n) * tiles.stretch(by_row, 0)
+
+        segments = share(self.layer.geometry.blocks, cut, cuts)
+        with tiles.ring(scratch, segments, windows) as multiply:
+            zeros = plgpu.layout_cast(jnp.zeros((_TILE_ROWS, TILE_N), jnp.float32), tiles.layout)
+            total = lax.fori_loop(jnp.int32(0), segments, add, zeros)
+            total *= tiles.stretch(tiles.load_vector(inv_scale.at[span(columns, TILE_N)], 1), 1)
+            rows = span(cut * (self._sets * row_tiles) + row, _TILE_ROWS)
+            tiles.store(scratch, out.at[rows, span(column, TILE_N)], total)
+
+    @property
+    def _sets(self) -> int:
+        return self.layer.ensemble * self.layer.directions
+
+    @property
+    def _columns(self) -> int:
+        return self.inv_scale.size // self._sets
+
+    @property
+    def _k(self) -> int:
+        return self.terms[0].size // self.inv_scale.size
+
+    @property
+    def _tiles(self) -> Tiles:
+        device, segment = self.layer.options.device, self._k // self.layer.geometry.blocks
+        return tiles_for(device, _TILE_ROWS, segment, len(self.terms), (False, self.k_first), running_total=True)
+
+    @property
+    def _count(self) -> int:
+        """The tiles of a cut."""
+        return set_rows(self.layer) // _TILE_ROWS * (self.inv_scale.size // TILE_N)
+
+    @property
+    def _cuts(self) -> int:
+        return min(self.layer.geometry.blocks, max(1, self._tiles.workers // self._count))
+
+
+def set_rows(layer: Layer) -> int:
+    """The rows of a set's sequences, in whole tiles."""
+    return pl.cdiv(layer.batch, _TILE_ROWS) * _TILE_ROWS
