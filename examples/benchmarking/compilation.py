@@ -18,13 +18,14 @@ from benchmarking.cases import Case
 from benchmarking.jax_peers import JAX_PEERS
 from benchmarking.report import OURS
 
+_ON_XLA = "jax-lstm-xla", "jax-lstm-steps"
 # A reference is not timed, so it need not wait for XLA's tuning.
 _UNTUNED = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
 
 
 def compile_all(cases: list[Case], processes: int) -> dict[Case, Future[jax.stages.Compiled]]:
     """Each case's executable, or the exception that stopped it. Every future is done."""
-    ours = [case for case in cases if case.peer.startswith(OURS) and (case.is_reference or case.peer != "jax-lstm-xla")]
+    ours = [case for case in cases if case.peer.startswith(OURS) and (case.is_reference or case.peer not in _ON_XLA)]
     serialized: dict[Case, Future[Any]] = {}
     if (processes := min(processes, len(ours))) > 1:
         with ProcessPoolExecutor(processes, multiprocessing.get_context("spawn")) as workers:

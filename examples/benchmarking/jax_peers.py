@@ -40,6 +40,21 @@ def function(case: Case, implementation: Any = None) -> JaxPeer:
     return JaxPeer(lambda weights, x, **masks: run(weights, x, **masks)[1], lambda weights: weights)
 
 
+def step_by_step(case: Case) -> JaxPeer:
+    """A call for each step inside `lax.scan`, with the carry passed on, as an acting agent makes them."""
+    run = functools.partial(getattr(jax_lstm, case.shape.cell), precision=case.precision)
+
+    def apply(weights: Weights, x: jax.Array) -> jax.Array:
+        def step(carry: Any, x: jax.Array) -> tuple[Any, jax.Array]:
+            carry, y = run(weights, x[:, None], carry)
+            return carry, y[:, 0]
+
+        zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(step, None, x[:, 0])[0])
+        return jax.lax.scan(step, zeros, x.swapaxes(0, 1))[1].swapaxes(0, 1)
+
+    return JaxPeer(apply, lambda weights: weights)
+
+
 def _module_parameters(weights: Weights) -> dict[str, Any]:
     return {
         f"layer_{index}": {name: array for name, array in vars(layer).items() if array is not None}
@@ -109,6 +124,7 @@ JAX_PEERS: dict[str, Callable[[Case], JaxPeer]] = {
     "jax-lstm-nnx": nnx_module,
     "jax-lstm-drop-in": functools.partial(flax_rnn, drop_in=True),
     "jax-lstm-mosaic": functools.partial(function, implementation="mosaic"),
+    "jax-lstm-steps": step_by_step,
     "jax-lstm-xla": functools.partial(function, implementation="xla"),
     "jax-rnn": experimental_rnn,
     "flax": flax_rnn,
@@ -116,7 +132,9 @@ JAX_PEERS: dict[str, Callable[[Case], JaxPeer]] = {
 
 
 def has_the_cell(case: Case) -> bool:
-    """Flax's cells have no projection, and `jax.experimental.rnn` has the plain LSTM alone."""
+    """Flax's cells have no projection, `jax.experimental.rnn` has the plain LSTM alone, and steps go one way."""
+    if case.peer == "jax-lstm-steps":
+        return case.shape.directions == 1
     if case.shape.projection:
         return case.peer not in ("jax-rnn", "flax", "jax-lstm-drop-in")
     return case.shape.cell == "lstm" or case.peer != "jax-rnn"

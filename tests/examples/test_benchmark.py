@@ -36,6 +36,13 @@ def test_the_peers_that_have_the_cell_agree_and_are_timed(tmp_path, capsys, shap
     assert ("cudnn" in written.lower()) == (jax.default_backend() == "gpu")
 
 
+@pytest.mark.parametrize(("shape", "timed"), [("2,3,8,5,2", True), ("gru:1,3,8,5,2", True), ("1bi,3,8,5,2", False)])
+def test_a_call_for_each_step_agrees_where_there_is_one_direction(tmp_path, shape, timed):
+    status, results = run(tmp_path, f"{shape} --passes train --peers jax-lstm-steps")
+    assert status == 0
+    assert [result["ms"] > 0 for result in results.values()] == [True] * timed
+
+
 def test_variants_and_a_narrow_dtype(tmp_path):
     options = "--passes forward --peers jax-lstm-nnx --dtype bfloat16 --lengths --resets 0.3 --mask --onnx-cell"
     status, results = run(tmp_path, f"1,3,8,5,2 {options}")
