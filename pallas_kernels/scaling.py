@@ -50,16 +50,18 @@ def fixed_scale(bound: float) -> float:
     return 2.0 ** (TOP + 1 - math.frexp(bound)[1])
 
 
-def split(scaled: Float[Array, "*shape"], terms: int) -> list[Float[Array, "*shape"]]:
-    """`to_terms` for a whole array, outside a kernel."""
+def split(weights: Float[Array, "*shape"], axis: int, terms: int) -> tuple[list[Float[Array, "*shape"]], Array]:
+    """Outside a kernel, the terms of weights that are contracted along `axis`, and inverse scales without that axis."""
+    scale, inv_scale = scales(jnp.abs(weights).max(axis=axis))
+    scaled = weights * jnp.expand_dims(scale, axis)
     high = lax.reduce_precision(scaled, exponent_bits=8, mantissa_bits=10)  # XLA may skip a cast there and back
-    return [term.astype(jnp.float16) for term in ([scaled] if terms == 1 else [high, scaled - high])]
+    return [term.astype(jnp.float16) for term in ([scaled] if terms == 1 else [high, scaled - high])], inv_scale
 
 
-def largest_among(value: Lanes, distances: Sequence[int]) -> Lanes:
-    """The maximum over the warp's threads whose indices differ only in the bits `distances`."""
-    for distance in distances:
-        value = ptx.largest([value, ptx.shuffle_xor(value, distance)])
+def largest_among(value: Lanes, threads: int) -> Lanes:
+    """The maximum over a power of two of a warp's adjacent threads."""
+    for bit in range(threads.bit_length() - 1):
+        value = ptx.largest([value, ptx.shuffle_xor(value, 1 << bit)])
     return value
 
 
@@ -76,6 +78,5 @@ def to_terms(values: Sequence[Lanes], scale: Sequence[Lanes], terms: int) -> lis
 
 def scale_row(values: Sequence[Lanes], terms: int, threads: int = 4) -> Scaled:
     """Scales and packs a row, of which some adjacent `threads` give two values at a time."""
-    distances = [1 << bit for bit in range(threads.bit_length() - 1)]
-    scale, inv_scale = scales(largest_among(ptx.largest(values), distances))
+    scale, inv_scale = scales(largest_among(ptx.largest(values), threads))
     return Scaled(to_terms(values, [scale], terms), inv_scale)

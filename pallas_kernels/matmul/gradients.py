@@ -92,8 +92,8 @@ def _by_input(
     padding = (0, 0), (0, 0), (0, widths.gates // GATES - hidden), (0, -width % TILE_N)
     w = jnp.pad(w.reshape(ensemble * directions, GATES, -1, width), padding)
     w = w.reshape(ensemble * directions, GATES, -1, 2, w.shape[-1]).swapaxes(1, 2).reshape(ensemble, k, -1)
-    w_scale, w_inv_scale = scaling.scales(jnp.abs(w).max(axis=1))
-    w_terms = scaling.split((w * w_scale[:, None]).reshape(ensemble * k, -1), len(dz))
+    w_terms, w_inv_scale = scaling.split(w, 1, len(dz))
+    w_terms = [term.reshape(ensemble * k, -1) for term in w_terms]
     product = tiles_for(device, tile_rows, k, len(dz), (False, True))
 
     def member(row: Number) -> Number:

@@ -122,9 +122,7 @@ def _convert(
         largest = ptx.largest([value for values in held for value in values])
     else:
         largest = loop(lambda piece, largest: ptx.largest([largest, *read(piece)]), splat(0, jnp.float32))
-    scale, inv_scale = scaling.scales(
-        scaling.largest_among(largest, [1 << bit for bit in range(lanes.bit_length() - 1)])
-    )
+    scale, inv_scale = scaling.scales(scaling.largest_among(largest, lanes))
     for piece, values in enumerate(held):
         write(piece, values)
     if not held:

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
-from jaxtyping import Array, Bool, Int, PyTree
+from jaxtyping import Array, Bool, Int
 
 from pallas_kernels import ptx
 from pallas_kernels.layer import Layer
@@ -24,12 +24,12 @@ class Needs[Shared](NamedTuple):
     """What a schedule asks for.
 
     Attributes:
-        weights: The recurrent weights, as the schedule reads them.
+        weights: The recurrent weights, as the schedule or its launcher reads them.
         workspace: The rows and words of zeroed device memory in which a team meets, if it does.
         shared: For each of its arrays in shared memory, the words.
     """
 
-    weights: PyTree[Array]
+    weights: Any
     workspace: tuple[int, int] | None
     shared: Shared
 

@@ -39,12 +39,16 @@ def test_every_size_up_to_the_stated_limit_gets_a_team_that_fits_the_device(devi
 @pytest.mark.parametrize("highest", [False, True])
 def test_every_larger_size_is_streamed_on_request(device, highest):
     rng, chosen = np.random.default_rng(0), options(highest, device)
+    in_one_launch = 32 * (device.multiprocessors // (1 + highest))
+    sizes = range(in_one_launch, limit(chosen), -29)
+    assert all(isinstance(plan(size, 1, 1, chosen, task), BulkGeometry) for size in sizes for task in TASKS)
     for _ in range(150):
         hidden, batch = (round(size) for size in np.exp(rng.uniform(np.log([limit(chosen), 1]), np.log(20_000))))
         assert not refusal(hidden, chosen, may_stream=True)
         geometry = plan(hidden, batch, 1, chosen, str(rng.choice(TASKS)))
         assert hidden <= geometry.hidden < hidden + 128 and geometry.terms == 1 + highest
-        assert not geometry.stalls or geometry.blocks <= device.multiprocessors
+        assert isinstance(geometry, StepwiseGeometry) == (hidden > in_one_launch)
+        assert isinstance(geometry, StepwiseGeometry) or geometry.blocks <= device.multiprocessors
 
 
 @pytest.mark.parametrize(("highest", "held", "in_one_launch"), [(False, 1760, 4224), (True, 1024, 2112)])

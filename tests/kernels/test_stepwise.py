@@ -13,7 +13,7 @@ from pallas_kernels.geometry import StepwiseGeometry
 
 @pytest.mark.parametrize(("card", "terms", "cell"), [("H100", 1, "lstm"), ("L4", 2, "gru")])
 @pytest.mark.parametrize(("multiprocessors", "backward"), [(12, False), (3, True)], ids=["forward", "backward"])
-def test_three_segments_in_two_cuts_and_one_block_at_a_time(card, terms, cell, multiprocessors, backward):
+def test_three_panels_in_two_cuts_and_one_block_at_a_time(card, terms, cell, multiprocessors, backward):
     """These devices have room for two blocks, but not three, for each tile of the pass's product."""
     device = dataclasses.replace(KNOWN[card], multiprocessors=multiprocessors)
     case = Case(StepwiseGeometry(3, terms), 261, batch=5, steps=2, direction="reverse", device=device, cell=cell)

@@ -32,9 +32,8 @@ def lay_out(
 ) -> tuple[Int[Array, "blocks words"], int]:
     """Each block's row, and how many of its words the block holds."""
     blocks, fragments = len(columns) * geometry.blocks, columns.shape[2] // FRAGMENT
-    scale, inv_scale = scaling.scales(jnp.abs(columns).max(axis=2, keepdims=True))
-    terms = jnp.stack(scaling.split(columns * scale, geometry.terms))
-    halves = terms.reshape(geometry.terms, blocks, -1, GROUP, fragments, VECTOR, 4, 2)
+    terms, inv_scale = scaling.split(columns, 2, geometry.terms)
+    halves = jnp.stack(terms).reshape(geometry.terms, blocks, -1, GROUP, fragments, VECTOR, 4, 2)
     pieces = lax.bitcast_convert_type(halves, jnp.int32).transpose(1, 4, 0, 2, 3, 6, 5)
     gained = inv_scale.reshape(-1, len(gains), GROUP) * jnp.float32(gains)[None, :, None]
     held = fragments * (geometry.hidden - geometry.streamed) // geometry.hidden

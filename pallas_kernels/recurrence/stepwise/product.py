@@ -18,22 +18,21 @@ from pallas_kernels.matmul.chips import tiles_for
 from pallas_kernels.matmul.tiles import TILE_N, Number, Sums, Tiles, Window, share, span
 from pallas_kernels.ptx import Ref
 
-_TILE_ROWS = 64  # their total and one segment's sums fill a thread's registers
+_TILE_ROWS = 64  # their total and one panel's sums fill a thread's registers
 
 
 class Left(NamedTuple):
-    """A row for each sequence of each set. If its values have no bound, each segment of a row has its own scale."""
+    """A row for each sequence of each set. If its values have no bound, each panel of a row has its own scale."""
 
     terms: Sequence[Float[Array, "rows k"]]
-    inv_scales: Float[Array, "segments rows"] | None
+    inv_scales: Float[Array, "panels rows"] | None
 
 
-@jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class StepProduct:
-    """The contraction has a *segment* for each block of a team, with what that block shared.
+    """The contraction has a *panel* for each block of a team, with what that block shared.
 
-    Where the tiles would leave multiprocessors idle, the segments are dealt out to several cuts. The result then has
+    Where the tiles would leave multiprocessors idle, the panels are dealt out to several cuts. The result then has
     each cut's sums below the last one's.
 
     Attributes:
@@ -42,14 +41,13 @@ class StepProduct:
 
     terms: Sequence[Float[Array, "_ _"]]
     inv_scale: Float[Array, " columns"]
-    k_first: bool = dataclasses.field(metadata={"static": True})
-    layer: Layer = dataclasses.field(metadata={"static": True})
+    k_first: bool
+    layer: Layer
 
     @classmethod
     def of(cls, layer: Layer, weights: Float[Array, "sets _ _"], k_first: bool, gains: Any = 1.0) -> "StepProduct":
-        scale, inv_scale = scaling.scales(jnp.abs(weights).max(axis=1 if k_first else 2, keepdims=True))
-        terms = scaling.split((weights * scale).reshape(-1, weights.shape[2]), layer.geometry.terms)
-        return cls(terms, (inv_scale * gains).ravel(), k_first, layer)
+        terms, inv_scale = scaling.split(weights, 1 if k_first else 2, layer.geometry.terms)
+        return cls([term.reshape(-1, weights.shape[2]) for term in terms], (inv_scale * gains).ravel(), k_first, layer)
 
     def zero_left(self, scaled: bool) -> Left:
         rows = self._sets * set_rows(self.layer)
@@ -83,10 +81,10 @@ class StepProduct:
             by_row = tiles.load_vector(left.inv_scales.at[n * cuts + cut, span(row, _TILE_ROWS)], 0)
             return total + multiply(n) * tiles.stretch(by_row, 0)
 
-        segments = share(self.layer.geometry.blocks, cut, cuts)
-        with tiles.ring(scratch, segments, windows) as multiply:
+        panels = share(self.layer.geometry.blocks, cut, cuts)
+        with tiles.ring(scratch, panels, windows) as multiply:
             zeros = plgpu.layout_cast(jnp.zeros((_TILE_ROWS, TILE_N), jnp.float32), tiles.layout)
-            total = lax.fori_loop(jnp.int32(0), segments, add, zeros)
+            total = lax.fori_loop(jnp.int32(0), panels, add, zeros)
             total *= tiles.stretch(tiles.load_vector(inv_scale.at[span(columns, TILE_N)], 1), 1)
             rows = span(cut * (self._sets * row_tiles) + row, _TILE_ROWS)
             tiles.store(scratch, out.at[rows, span(column, TILE_N)], total)
@@ -105,8 +103,8 @@ class StepProduct:
 
     @property
     def _tiles(self) -> Tiles:
-        device, segment = self.layer.options.device, self._k // self.layer.geometry.blocks
-        return tiles_for(device, _TILE_ROWS, segment, len(self.terms), (False, self.k_first), running_total=True)
+        device, panel = self.layer.options.device, self._k // self.layer.geometry.blocks
+        return tiles_for(device, _TILE_ROWS, panel, len(self.terms), (False, self.k_first), running_total=True)
 
     @property
     def _count(self) -> int:
