@@ -6,6 +6,7 @@ import threading
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 import torch
 from layers import Case
@@ -86,25 +87,22 @@ def another_kernel_running(folder):
 def test_results_match_float64_and_repeat_bit_for_bit(label, case, pytestconfig, tmp_path_factory):
     problem, run = case.problem(), jax.jit(case.run)
 
-    def repeat(arguments):
-        """The last results, and how often they differed from those before. The kernels are compiled once."""
+    def again(arguments, before, count):
+        """The results, and how often they have differed from those before."""
+        results = run(*arguments)
+        differ = jax.tree.leaves(jax.tree.map(lambda a, b: (a != b).any(), results, before))
+        return results, count + jnp.stack(differ).any()
 
-        def again(number, state):
-            before, count, arguments = jax.lax.optimization_barrier(state)
-            results = run(*arguments)
-            differ = jnp.stack(jax.tree.leaves(jax.tree.map(lambda a, b: (a != b).any(), results, before))).any()
-            return results, count + (differ & (number > 0)), arguments
-
-        return jax.lax.fori_loop(
-            0, repeats, again, (jax.tree.map(jnp.zeros_like, run.eval_shape(*arguments)), 0, arguments)
-        )[:2]
-
-    repeats = pytestconfig.getoption("repeats")
+    repeats, zero = pytestconfig.getoption("repeats"), jnp.int32(0)
     with device.emulate(label) if label else contextlib.nullcontext():
-        compiled = jax.jit(repeat).lower(problem).compile()
-    arguments = jax.device_put(problem)
+        shapes = run.eval_shape(*problem)
+        compiled = jax.jit(again).lower(problem, shapes, zero).compile()
+    arguments, blank = jax.device_put((problem, jax.tree.map(lambda like: np.zeros(like.shape, like.dtype), shapes)))
+    state = compiled(arguments, blank, zero)[0], zero
     with another_kernel_running(tmp_path_factory.getbasetemp().parent) if repeats > 1 else contextlib.nullcontext():
-        results, differences = jax.device_get(compiled(arguments))
+        for _ in range(repeats - 1):
+            state = compiled(arguments, *state)
+        results, differences = jax.device_get(state)
     errors = case.errors(problem, results)
     assert all(error < (2e-6 if case.highest else 2e-3) for error in errors.values()), errors
     assert differences == 0
