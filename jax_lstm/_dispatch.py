@@ -80,12 +80,8 @@ def choose(
     if reason is None:
         assert not isinstance(device, str)
         options = pallas_kernels.Options(config.reverse, time_major, highest, device, kernel_cell(config))
-        # Streamed weights have not been timed against the scan, so only a call that asks for the kernels gets them.
-        reason = pallas_kernels.refusal(config.hidden_size, options, may_stream=implementation == "mosaic")
+        reason = pallas_kernels.refusal(options)
     if reason is None:
-        sizes = config.hidden_size, batch, steps, config.directions
-        if implementation is None and pallas_kernels.scan_is_faster(*sizes, options):
-            return scan('it is the faster for so large a batch of this layer at "highest"')
         geometry = pallas_kernels.plan(config.hidden_size, batch, config.directions, options)
         return Kernels(options, geometry, portable=implementation is None)
     if implementation is None:

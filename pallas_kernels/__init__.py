@@ -4,7 +4,7 @@ from pallas_kernels import cells, device
 from pallas_kernels.device import Device
 from pallas_kernels.geometry import Geometry
 from pallas_kernels.layer import Options, Weights
-from pallas_kernels.plan import may_stall, plan, refusal, scan_is_faster
+from pallas_kernels.plan import may_stall, plan, refusal
 from pallas_kernels.recurrence.backward import Backward, backward
 from pallas_kernels.recurrence.forward import Forward, Saved, forward
 
@@ -23,5 +23,4 @@ __all__ = [
     "may_stall",
     "plan",
     "refusal",
-    "scan_is_faster",
 ]

@@ -4,7 +4,7 @@ from typing import Literal, NamedTuple
 
 from pallas_kernels.cells import GATES
 from pallas_kernels.device import Device
-from pallas_kernels.geometry import BulkGeometry, Geometry, RegisterGeometry
+from pallas_kernels.geometry import BulkGeometry, Geometry, RegisterGeometry, StepwiseGeometry
 
 type Task = Literal["forward", "saving", "backward"]
 """A recurrence. The second is the forward one when it stores what the backward one needs."""
@@ -48,12 +48,20 @@ _COSTS = {"forward": _FORWARD, "saving": _FORWARD._replace(cell=200), "backward"
 _COMBINE = 30  # the slices' barrier, and again each of their batch tiles
 _EIGHT_SLICES = 220  # their longer sum, and a wait for twice the blocks
 _BULK_COMBINE = 400
-_LOAD_WEIGHTS = 14_000
-_SCAN_LAUNCHES = 15_000
-_SCAN_FMAS = 87  # that XLA's product gets from a multiprocessor in a cycle
+_WGMMA_OPERAND = 2.8  # a unit of the contraction, read for all of a block's sequences
+_WGMMA_PRODUCT = 0.55  # what each group adds to that
+_WGMMA_GROUP = 1400  # its cell, loads and stores
+_CUT_EXCHANGE = 1700
+_CUT_GROUP = 190  # the sums that a warp posts and polls for a group
+_LAUNCHES = 13_000  # a stepwise team's two, on the device
+_HOST_LAUNCHES = 48_000  # and on the host, which bounds a short step
+_STEPWISE_UNIT = 4  # the cell, with its loads and stores, for a unit of a sequence
+_TILE_ROWS = 64
+_TILE_FMA = 1 / 770
+_DEVICE_BYTE = 1 / 10.4  # a multiprocessor's share of device memory's bandwidth
 _PRODUCT = 2.4  # a warp's product with weights from shared memory, when at least four warps share the block
 _BYTE = 1 / 150  # what a bulk block's operands add to its products
-_STREAMED_BYTE = 1 / 48  # not fitted: about what a multiprocessor gets from the L2 cache
+_STREAMED_BYTE = 1 / 48  # what a multiprocessor gets from the L2 cache
 
 
 def cycles(geometry: Geometry, batch: int, sets: int, task: Task, device: Device) -> float:
@@ -61,23 +69,31 @@ def cycles(geometry: Geometry, batch: int, sets: int, task: Task, device: Device
     teams, costs = sets * geometry.teams(batch), _COSTS[task]
     if isinstance(geometry, BulkGeometry):
         return -(-teams // (device.multiprocessors // geometry.blocks)) * _bulk_cycles(geometry, costs)
+    if isinstance(geometry, StepwiseGeometry):
+        return _stepwise_cycles(geometry, batch, sets, device)
     assert isinstance(geometry, RegisterGeometry)
     return _register_cycles(geometry, teams, costs, device)
 
 
-def layer_cycles(geometry: Geometry, batch: int, steps: int, sets: int, device: Device) -> float:
-    """A forward pass of wide teams, which load their weights again in every wave. It errs on the slow side."""
-    waves = -(-sets * geometry.teams(batch) // (device.multiprocessors // geometry.blocks))
-    return 1.25 * steps * cycles(geometry, batch, sets, "forward", device) + waves * _LOAD_WEIGHTS
-
-
-def scan_cycles(hidden: int, batch: int, sets: int, device: Device) -> float:
-    """A forward step of `lax.scan` in float32: its launches, a pass over the weights, the product and the cell."""
-    products, multiprocessors = sets * GATES * hidden * hidden, device.multiprocessors
-    return _SCAN_LAUNCHES + (1.6 * products + batch * (products / _SCAN_FMAS + 17 * sets * hidden)) / multiprocessors
+def _stepwise_cycles(geometry: Geometry, batch: int, sets: int, device: Device) -> float:
+    weights, rows = GATES * geometry.hidden**2, max(batch, _TILE_ROWS)
+    product = weights * max(2 * geometry.terms * _DEVICE_BYTE, (2 * geometry.terms - 1) * rows * _TILE_FMA)
+    work = sets * (product + _STEPWISE_UNIT * batch * geometry.hidden) / device.multiprocessors
+    return max(_HOST_LAUNCHES, _LAUNCHES + work)
 
 
 def _bulk_cycles(geometry: BulkGeometry, costs: _Cycles) -> float:
+    if geometry.cuts == 1:
+        return _product_cycles(geometry, costs)
+    exchange = _CUT_EXCHANGE + _CUT_GROUP * geometry.warps * geometry.groups
+    return _product_cycles(geometry, _FORWARD._replace(group=costs.group)) + exchange
+
+
+def _product_cycles(geometry: BulkGeometry, costs: _Cycles) -> float:
+    """A bulk team's wait, product and cell."""
+    if geometry.wgmma:
+        product = geometry.hidden * (_WGMMA_OPERAND + _WGMMA_PRODUCT * geometry.groups)
+        return costs.latency["bulk"] + product + _WGMMA_GROUP * geometry.groups
     k = geometry.hidden / geometry.slices
     products = max(geometry.warps * geometry.slices, 4) * geometry.terms * geometry.groups * k / 4
     operand_bytes = 2 * geometry.terms * geometry.sequences * geometry.hidden * costs.operands

@@ -159,6 +159,7 @@ class BulkGeometry(Geometry):
             contraction for all groups and computes its own, which is the shorter step for few sequences.
         terms: The float16 terms of an operand.
         streamed: The units of the contraction whose weights do not fit, and are read from device memory at every step.
+        wgmma: Whether two warpgroups take turns at Hopper's product, which reads the weights once for four warps.
     """
 
     blocks: int
@@ -167,14 +168,18 @@ class BulkGeometry(Geometry):
     slices: int = 1
     terms: int = 1
     streamed: int = 0
+    wgmma: bool = False
+
+    cuts = 1
 
     def __post_init__(self) -> None:
         assert self.slices in (1, self.groups) and self.hidden % self.granule == self.streamed % self.granule == 0
+        assert not self.wgmma or (self.warps, self.slices, self.terms, self.streamed) == (8, 1, 1, 0)
 
     @property
     def granule(self) -> int:
         """The fewest units of the contraction that give every slice whole fragments and whole senders."""
-        return math.lcm(FRAGMENT * self.slices, self.units)
+        return math.lcm(FRAGMENT * self.slices, self.units * (GATES if self.wgmma else self.cuts))
 
     @property
     def threads(self) -> int:
@@ -209,7 +214,18 @@ class BulkGeometry(Geometry):
 
     def __str__(self) -> str:
         team = f"a bulk team of {self.blocks} blocks of {self.threads} threads for every {self.sequences} sequences"
+        team += ", with wgmma" * self.wgmma
         return team + f", which streams {self.streamed / self.hidden:.0%} of the weights" * (self.streamed > 0)
+
+
+@dataclasses.dataclass(frozen=True)
+class CutGeometry(BulkGeometry):
+    """A bulk team whose backward pass reads no more than its forward pass, for a second exchange in each step.
+
+    Four blocks pool their units, and each multiplies one cut of the contraction for all of them.
+    """
+
+    cuts = GATES
 
 
 @dataclasses.dataclass(frozen=True)

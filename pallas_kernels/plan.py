@@ -15,6 +15,7 @@ from pallas_kernels.geometry import (
     FRAGMENT,
     GROUP,
     BulkGeometry,
+    CutGeometry,
     Geometry,
     RegisterGeometry,
     StepwiseGeometry,
@@ -26,35 +27,23 @@ _BULK_FROM = 257  # hidden units: below that, a team on chip serves any batch as
 _BULK_GROUPS = 4  # the most of a block, with one term: their sums take a quarter of a thread's registers
 _BULK_OTHER_BYTES = 4 << 10  # of shared memory besides the weights
 _BULK_SPARE_REGISTERS = 24
+_CUTS_FROM = 641  # hidden units: below that, a second exchange costs `mma` teams more than their operands do
 _STEP_REGISTERS = 64  # the fewest that a step of the standard cell needs besides its weights
 _WIDE_GRANULE = 128  # hidden units, which a wide block's threads read at once
 
 
-def refusal(hidden: int, options: Options, may_stream: bool = False) -> str | None:
-    """Why no geometry serves this layer, if none does. One that `may_stream` its weights can have any size."""
+def refusal(options: Options) -> str | None:
+    """Why no geometry serves a layer, if none does. Its size is never the reason."""
     if not math.isfinite(options.cell.h_bound):
         return "the kernels scale h by its bound, and these activations leave it unbounded"
     if options.device.shared_bytes < _LEAST_SHARED_BYTES:
         return f"the kernels need {_LEAST_SHARED_BYTES >> 10} KB of shared memory for a block, and this GPU has less"
-
-    def is_served(size: int) -> bool:
-        return bool(_holding(size, options, "forward") and _holding(size, options, "backward"))
-
-    if may_stream or is_served(hidden):
-        return None
-    largest = min(hidden, options.device.multiprocessors * GROUP * _BULK_GROUPS)
-    limit = next(filter(is_served, range(largest // FRAGMENT * FRAGMENT, 0, -FRAGMENT)))
-    return f"the kernels hold the weights of at most {limit} hidden units on this GPU, and these have {hidden}"
+    return None
 
 
-def scan_is_faster(hidden: int, batch: int, steps: int, sets: int, options: Options) -> bool:
-    """Whether XLA's float32 products beat wide teams that take a large batch a few sequences at a time."""
-    geometry, device = plan(hidden, batch, sets, options), options.device
-    if not (options.highest and geometry.stalls):
-        return False
-    return (
-        cost.scan_cycles(hidden, batch, sets, device) < cost.layer_cycles(geometry, batch, steps, sets, device) / steps
-    )
+def holds(hidden: int, options: Options) -> bool:
+    """Whether the chip has room for all the recurrent weights, in both passes."""
+    return bool(_holding(hidden, options, "forward") and _holding(hidden, options, "backward"))
 
 
 def may_stall(hidden: int, options: Options) -> bool:
@@ -66,15 +55,17 @@ def may_stall(hidden: int, options: Options) -> bool:
 def plan(hidden: int, batch: int, sets: int, options: Options, task: Task = "forward") -> Geometry:
     """The fastest geometry for a batch that runs through each of `sets` sets of weights."""
     geometries = candidates(hidden, options, task)
-    if not geometries:
-        return StepwiseGeometry(-(-hidden // StepwiseGeometry.units), options.terms)
     return min(geometries, key=lambda each: cost.cycles(each, batch, sets, task, options.device))
 
 
 @functools.cache
 def candidates(hidden: int, options: Options, task: Task) -> tuple[Geometry, ...]:
-    """The geometries that fit, of those that run all steps in one launch."""
-    return _holding(hidden, options, task) or _streaming(hidden, options, task)
+    """The geometries that fit. Stepwise teams compete with those that stream, and with wide teams of two terms."""
+    holding = _holding(hidden, options, task)
+    stepwise = StepwiseGeometry(_blocks(hidden, StepwiseGeometry.units, 1), options.terms)
+    if not holding:
+        return *_streaming(hidden, options, task), stepwise
+    return (*holding, stepwise) if options.highest and holding[0].stalls else holding
 
 
 @functools.cache
@@ -83,7 +74,11 @@ def _holding(hidden: int, options: Options, task: Task) -> tuple[Geometry, ...]:
     in_registers = on_chip or [each for each in _wide(hidden, options.terms) if _fits(each, options, task)]
     has_bulk = not options.highest and (hidden >= _BULK_FROM or not on_chip)
     # Two slices shorten the forward pass's product by less than their sum costs.
-    bulk = [each for each in _bulk(hidden, 1) if each.slices != 2 or task == "backward"]
+    bulk = [each for each in _bulk(hidden, 1, BulkGeometry) if each.slices != 2 or task == "backward"]
+    if task == "backward" and hidden >= _CUTS_FROM:
+        bulk += _bulk(hidden, 1, CutGeometry)
+    if options.device.has_wgmma:
+        bulk += _wgmma(hidden, _bulk_class(task))
     bulk = [each for each in bulk if has_bulk and _fits(each, options, task)]
     # Half a batch tile shortens the cell, which is a small part of a step that crosses device memory and slices.
     halves = [
@@ -101,7 +96,13 @@ def _streaming(hidden: int, options: Options, task: Task) -> tuple[Geometry, ...
         held = _weight_room(geometry, options, task) // (geometry.unit_bytes * geometry.granule) * geometry.granule
         return dataclasses.replace(geometry, streamed=max(0, geometry.hidden - max(held, geometry.granule)))
 
-    return tuple(each for each in map(fill, _bulk(hidden, options.terms)) if _fits(each, options, task))
+    filled = map(fill, _bulk(hidden, options.terms, _bulk_class(task)))
+    return tuple(each for each in filled if _fits(each, options, task))
+
+
+def _bulk_class(task: Task) -> type[BulkGeometry]:
+    """Where operands or weights are so large that cuts always pay."""
+    return CutGeometry if task == "backward" else BulkGeometry
 
 
 def _blocks(hidden: int, units: int, multiple: int) -> int:
@@ -132,15 +133,21 @@ def _wide(hidden: int, terms: int) -> Iterator[RegisterGeometry]:
         yield RegisterGeometry("wide", blocks, 2, slices, batch_tiles, microbatches, terms)
 
 
-def _bulk(hidden: int, terms: int) -> Iterator[BulkGeometry]:
+def _bulk(hidden: int, terms: int, make: type[BulkGeometry]) -> Iterator[BulkGeometry]:
     for groups, warps in itertools.product(range(1, _BULK_GROUPS // terms + 1), range(1, 9)):
         for slices in {1, groups if warps * groups <= 8 else 1}:
-            yield BulkGeometry(_blocks(hidden, GROUP * groups, FRAGMENT * slices), warps, groups, slices, terms)
+            multiple = math.lcm(FRAGMENT * slices, GROUP * groups * make.cuts)
+            yield make(_blocks(hidden, GROUP * groups, multiple), warps, groups, slices, terms)
+
+
+def _wgmma(hidden: int, make: type[BulkGeometry]) -> Iterator[BulkGeometry]:
+    for groups in range(1, _BULK_GROUPS + 1):
+        yield make(_blocks(hidden, GROUP * groups, FRAGMENT * groups), 8, groups, wgmma=True)
 
 
 def _weight_room(geometry: BulkGeometry, options: Options, task: Task) -> int:
     """The bytes of shared memory that are left for a block's weights."""
-    partial_bytes = 4 * geometry.partial_words(1 if task == "backward" else GATES)
+    partial_bytes = 4 * geometry.partial_words(geometry.cuts if task == "backward" else GATES)
     return options.device.shared_bytes - partial_bytes - _BULK_OTHER_BYTES
 
 

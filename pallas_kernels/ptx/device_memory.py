@@ -39,6 +39,16 @@ def load(
     return assemble(write, matrix, row, column, when, results=[dtype] * (words * len(offsets)))
 
 
+def prefetch(matrix: Ref, row: Index, column: Column, when: Lanes) -> None:
+    """Starts to bring an element into the L2 cache."""
+
+    def write(_: list[str], ref: str, row: str, column: str, when: str) -> Iterator[str]:
+        yield from global_address(matrix, ref, row, column)
+        yield f"@{when} prefetch.global.L2 [a]"
+
+    assemble(write, matrix, row, column, when)
+
+
 def store(
     matrix: Ref, row: Index, column: Column, words: Sequence[Lanes], when: Lanes | None, offsets: Sequence[int] = (0,)
 ) -> None:

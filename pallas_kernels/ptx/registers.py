@@ -42,6 +42,11 @@ def scheduling_barrier(number: Index = 0) -> None:
     assemble(write, number + 2)
 
 
+def sync_warp() -> None:
+    """The assembler moves no access to memory across this, and does not wait for any."""
+    assemble(lambda _: ["bar.warp.sync -1"])
+
+
 def exit_warps(when: Lanes) -> None:
     """Ends whole warps early."""
     assemble(lambda _, when: [f"@{when} exit"], when)
@@ -106,6 +111,17 @@ def unpack(words: Sequence[Lanes], dtype: DTypeLike = jnp.float16) -> list[Lanes
             yield f"cvt.f32.{kind} {second}, high"
 
     return assemble(write, list(words), results=[F32] * (2 * len(words)), pure=True)
+
+
+def scale_packed(words: Sequence[Lanes], scales: Sequence[Lanes]) -> list[Lanes]:
+    """Words of two float16, times each of the float32 `scales` in turn, which are rounded to float16 first."""
+
+    def write(out: list[str], names: list[str], factors: list[str]) -> Iterator[str]:
+        yield f".reg .b32 twice<{len(factors)}>"
+        yield from (f"cvt.rn.f16x2.f32 twice{n}, {factor}, {factor}" for n, factor in enumerate(factors))
+        yield from (f"mul.f16x2 {out[n]}, {name}, twice{n % len(factors)}" for n, name in enumerate(names))
+
+    return assemble(write, list(words), list(scales), results=[I32] * len(words), pure=True)
 
 
 def mma(chains: Sequence[Chain], starts: Sequence[Sequence[Lanes]] = ()) -> list[Sequence[Lanes]]:

@@ -49,13 +49,11 @@ def test_a_refusal_gives_one_reason_everywhere(machine, gpu, config, reason):
 
 @pytest.mark.parametrize("precision", ["default", "highest"])
 @pytest.mark.parametrize("hidden", [1800, 4225])
-def test_weights_are_streamed_only_for_a_call_that_asks_for_the_kernels(machine, hidden, precision):
+def test_weights_that_the_chip_cannot_hold_are_streamed(machine, hidden, precision):
     machine(HOPPER)
     weights = jax.eval_shape(lambda: random_weights(hidden_size=hidden))
-    assert jax_lstm.explain(weights, X, precision=precision).startswith("xla")
-    with pytest.warns(UserWarning, match=f"these have {hidden}"):
-        trace(weights, precision=precision)
-    assert "which streams" in jax_lstm.explain(weights, X, precision=precision, implementation="mosaic")
+    explanation = jax_lstm.explain(weights, X, precision=precision)
+    assert explanation.startswith("mosaic") and "which streams" in explanation
 
 
 @pytest.mark.parametrize(("x_dtype", "weights_dtype"), [(np.float64, np.float32), (np.float32, np.float64)])

@@ -12,6 +12,7 @@ from schedules import kind, options
 import jax_lstm
 import pallas_kernels
 from devices import card
+from pallas_kernels.plan import holds
 
 TF32 = 2e-3  # the relative error that TF32-grade products leave, with room to spare
 
@@ -23,14 +24,17 @@ def run(weights, x, initial_carry=None, seq_lengths=None, resets=None, time_majo
 
 
 def shape_of(wanted, sizes, batches, sets=1):
-    """The first hidden size and batch for which this card plans a kind of geometry in every pass."""
+    """The first hidden size and batch for which this card plans a kind of geometry in every pass.
+
+    Only a backward pass has cuts.
+    """
     limits = options(device=card())
     for hidden, batch in itertools.product(sizes, batches):
-        if not pallas_kernels.refusal(hidden, limits):
+        if holds(hidden, limits):
             plans = [
                 pallas_kernels.plan(hidden, batch, sets, limits, task) for task in ("forward", "saving", "backward")
             ]
-            if {kind(each) for each in plans} == {wanted}:
+            if list(map(kind, plans)) == [*["bulk" if wanted == "cut" else wanted] * 2, wanted]:
                 return hidden, batch, plans[0]
     pytest.skip(f"this GPU plans no {wanted} for these shapes")
 

@@ -29,7 +29,7 @@ def whole(geometry, **options):
 
 
 def of_each_kind(geometries):
-    return {(kind(each), each.terms): each for each in geometries}.values()
+    return {(kind(each), each.terms, getattr(each, "wgmma", False)): each for each in geometries}.values()
 
 
 def cases():
@@ -40,7 +40,8 @@ def cases():
         yield from ((None, size(each, device=own, cell=cell)) for each in schedules(pick, own, cell))
     for cell in ("gru", "onnx", "softsign"):
         yield from ((None, whole(each, device=own, cell=cell)) for each in of_each_kind(schedules(max, own, cell)))
-    yield from ((None, padded(with_fewest_blocks(each), device=own)) for each in schedules(min, own, streaming=True))
+    streaming = schedules(min, own, tasks=["backward"], streaming=True)  # which have every forward pass too
+    yield from ((None, padded(with_fewest_blocks(each), device=own)) for each in streaming)
     for label in OTHER_CARDS:
         if (other := device.on_card(device.KNOWN[label], own)) not in (None, own):
             pick, size = (max, whole) if label == "A100" else (min, padded)

@@ -18,7 +18,7 @@ pytestmark = pytest.mark.gpu
 STEPS = 16
 
 
-@pytest.fixture(params=["wide", "bulk"])
+@pytest.fixture(params=["wide", "bulk", "cut"])
 def shape(request):
     """The largest hidden size that gets a kind of team, a batch, and the team."""
     return shape_of(request.param, range(1024, 128, -64), [3, 70, 200], sets=2)

@@ -8,7 +8,8 @@ import itertools
 import pallas_kernels
 from jax_lstm import Activation
 from jax_lstm._cells.kernels import kernel_cell
-from pallas_kernels.geometry import BulkGeometry, StepwiseGeometry
+from pallas_kernels.geometry import BulkGeometry, CutGeometry, StepwiseGeometry
+from pallas_kernels.plan import holds
 from reference import random_weights
 
 DEVICE = pallas_kernels.Device()
@@ -46,15 +47,18 @@ def planned(device=DEVICE, cell="lstm", streaming=False):
     return geometries
 
 
+@functools.cache
 def held(options):
     sizes = itertools.count(32, 32)
-    return list(itertools.takewhile(lambda size: not pallas_kernels.refusal(size, options), sizes))
+    return list(itertools.takewhile(lambda size: holds(size, options), sizes))
 
 
 def schedules(pick, device=DEVICE, cell="lstm", tasks=TASKS, streaming=False):
     """One of each family of planned geometries that differ only in size: `min` or `max` picks it."""
     families = collections.defaultdict(list)
     for geometry in set.union(*(planned(device, cell, streaming)[task] for task in tasks)):
+        if getattr(geometry, "wgmma", False):  # its backward pass always has cuts, which the forward pass ignores
+            geometry = CutGeometry(**dataclasses.asdict(geometry))
         families[family(geometry)].append(geometry)
     return [pick(families[each], key=size) for each in sorted(families)]
 
@@ -67,7 +71,7 @@ def with_fewest_blocks(geometry):
         return dataclasses.replace(
             geometry, blocks=3 * geometry.granule // geometry.units, streamed=2 * geometry.granule
         )
-    granule = 32 * geometry.slices if kind(geometry) != "wide" else max(32 * geometry.slices, 128)
+    granule = getattr(geometry, "granule", max(32 * geometry.slices, 128 * (kind(geometry) == "wide")))
     for blocks in range(2, geometry.blocks):
         if geometry.units * blocks % granule == 0 and blocks % geometry.slices == 0:
             return dataclasses.replace(geometry, blocks=blocks)
@@ -76,7 +80,7 @@ def with_fewest_blocks(geometry):
 
 def family(geometry):
     fields = dataclasses.asdict(geometry) | {"streamed": bool(getattr(geometry, "streamed", 0))}
-    return str([value for name, value in fields.items() if name not in ("blocks", "warps")])
+    return str([kind(geometry)] + [value for name, value in fields.items() if name not in ("blocks", "warps")])
 
 
 def size(geometry):
@@ -84,7 +88,7 @@ def size(geometry):
 
 
 def kind(geometry):
-    return {BulkGeometry: "bulk", StepwiseGeometry: "stepwise"}.get(type(geometry)) or geometry.kind
+    return {BulkGeometry: "bulk", CutGeometry: "cut", StepwiseGeometry: "stepwise"}.get(type(geometry)) or geometry.kind
 
 
 def name(geometry):

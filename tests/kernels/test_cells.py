@@ -8,7 +8,7 @@ from layers import Case, check
 from schedules import DEVICE, name
 
 from jax_lstm import Activation
-from pallas_kernels.geometry import BulkGeometry, RegisterGeometry, StepwiseGeometry
+from pallas_kernels.geometry import BulkGeometry, CutGeometry, RegisterGeometry, StepwiseGeometry
 
 BLOCK, EXACT = RegisterGeometry("block", 1, 1), RegisterGeometry("block", 1, 1, terms=2)
 BULK, STEPWISE = BulkGeometry(2, 1, 2), StepwiseGeometry(1)
@@ -19,6 +19,12 @@ SIGMOID, TANH = Activation("sigmoid"), Activation("tanh")
 @pytest.mark.parametrize("geometry", [RegisterGeometry("cluster", 2, 1, terms=2), BULK, STEPWISE], ids=name)
 def test_a_cell_on_every_schedule(cell, geometry):
     check(Case(geometry, geometry.hidden - 3, batch=6, steps=4, ensemble=2, parts=2, cell=cell))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("cell", ["gru", "onnx"])
+def test_a_cell_with_wgmma_and_cuts(cell):
+    check(Case(CutGeometry(4, 8, 2, wgmma=True), 61, batch=6, steps=3, ensemble=2, cell=cell))
 
 
 @pytest.mark.parametrize("geometry", [pytest.param(BLOCK, marks=pytest.mark.slow), BULK], ids=name)

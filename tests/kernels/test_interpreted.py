@@ -2,14 +2,16 @@
 
 import dataclasses
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 from interpreter import interpret
 from layers import Case, check
-from schedules import DEVICE, family, name, schedules, with_fewest_blocks
+from schedules import DEVICE, TASKS, family, name, schedules, with_fewest_blocks
 
 from pallas_kernels.device import KNOWN
-from pallas_kernels.geometry import BulkGeometry, RegisterGeometry
+from pallas_kernels.geometry import BulkGeometry, CutGeometry, RegisterGeometry
 from pallas_kernels.recurrence import spin
 
 CASES = [
@@ -26,6 +28,7 @@ TEAMS = [
     RegisterGeometry("wide", 2, 2),
     BulkGeometry(2, 1, 2),
     BulkGeometry(4, 3, 2, slices=2),
+    CutGeometry(4, 1, 2),
 ]
 
 
@@ -45,9 +48,21 @@ def test_a_bulk_team_with_more_operands_than_it_loads_ahead():
     check(Case(BulkGeometry(9, 1, 4), hidden=288, batch=3, steps=2, direction="forward"))
 
 
+def test_warpgroups_take_turns_at_wgmma():
+    """Both have sequences, and a cut has two senders."""
+    check(Case(CutGeometry(8, 8, 2, wgmma=True), hidden=125, batch=70, steps=3, direction="reverse"))
+
+
+def test_a_cut_whose_senders_differ_greatly_in_size():
+    case = Case(CutGeometry(8, 1, 1, terms=2), hidden=64, batch=3, steps=3, direction="forward", masked=False)
+    ((weights, x, masks, (dcarry, dy)),) = case.problem()
+    sizes = np.float32(100) ** (np.arange(64) // 8 % 3) * np.float32([1e-20, 1, 1e20])[:, None, None]
+    check(case, [(weights, x, masks, (jax.tree.map(np.zeros_like, dcarry), (dy * sizes).astype(np.float32)))])
+
+
 @pytest.mark.parametrize(
     "geometry",
-    [BulkGeometry(8, 1, 2, streamed=96), BulkGeometry(8, 2, 2, slices=2, terms=2, streamed=64)],
+    [BulkGeometry(8, 1, 2, streamed=96), CutGeometry(8, 2, 2, slices=2, terms=2, streamed=64)],
     ids=name,
 )
 def test_a_bulk_team_that_streams_its_weights(geometry):
@@ -62,7 +77,9 @@ def eighty_tries(monkeypatch):
 
 
 @pytest.mark.usefixtures("eighty_tries")
-@pytest.mark.parametrize("geometry", [RegisterGeometry("wide", 4, 1, slices=2), BulkGeometry(2, 1, 2)], ids=name)
+@pytest.mark.parametrize(
+    "geometry", [RegisterGeometry("wide", 4, 1, slices=2), BulkGeometry(2, 1, 2), CutGeometry(4, 1, 2)], ids=name
+)
 def test_a_team_that_cannot_run_together_ends_and_says_so(geometry):
     """Its blocks run in two waves, each of which may use up its tries once, and not at every step."""
     case = Case(geometry, geometry.hidden, batch=2, steps=7, direction="forward", masked=False)
@@ -118,7 +135,8 @@ def test_a_forward_pass_that_saves_nothing(geometry):
 def test_every_planned_family(terms, streaming):
     """With half batch tiles, the backward pass is that of another family."""
     cards = [KNOWN[card] for card in ("H100", "L4", "A100")]
-    planned = {family(each): each for card in cards for each in schedules(min, card, streaming=streaming)}
+    tasks = ["backward"] if streaming else TASKS  # whose families have the same forward passes
+    planned = {family(each): each for card in cards for each in schedules(min, card, tasks=tasks, streaming=streaming)}
     geometries = [with_fewest_blocks(each) for each in planned.values() if each.terms == terms]
     assert geometries
     for each in geometries:

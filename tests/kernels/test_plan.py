@@ -1,61 +1,57 @@
 """Which geometry a shape gets."""
 
-import re
-
 import jax
 import numpy as np
 import pytest
 from layers import Case
-from schedules import TASKS, name, options
+from schedules import TASKS, held, name, options
 
-from pallas_kernels import may_stall, plan, refusal
+from pallas_kernels import may_stall, plan
 from pallas_kernels.device import KNOWN
 from pallas_kernels.geometry import BulkGeometry, StepwiseGeometry
+from pallas_kernels.plan import holds
 
 every_device = pytest.mark.parametrize("device", KNOWN.values(), ids=KNOWN)
 
 
-def limit(options):
-    """The largest hidden size whose weights the chip holds, as the refusal states it."""
-    return int(re.search(r"at most (\d+) hidden units", refusal(9000, options))[1])
-
-
 @every_device
 @pytest.mark.parametrize("highest", [False, True])
-def test_every_size_up_to_the_stated_limit_gets_a_team_that_fits_the_device(device, highest):
+def test_every_size_that_the_chip_holds_gets_a_team_that_fits_the_device(device, highest):
     rng, chosen = np.random.default_rng(0), options(highest, device)
-    largest = limit(chosen)
-    assert refusal(largest + 1, chosen)
-    assert not any(refusal(hidden, chosen) for hidden in range(largest, 0, -7))
+    largest = held(chosen)[-1]
+    assert not holds(largest + 1, chosen) and all(holds(hidden, chosen) for hidden in range(largest, 0, -7))
     for _ in range(150):
         hidden, batch, sets = (round(size) for size in np.exp(rng.uniform(0, np.log([largest, 100_000, 8]))))
         geometry = plan(hidden, batch, sets, chosen, str(rng.choice(TASKS)))
         assert hidden <= geometry.hidden < 2 * hidden + 64 and geometry.terms == 1 + highest
-        assert not getattr(geometry, "streamed", 0) and not isinstance(geometry, StepwiseGeometry)
+        assert not getattr(geometry, "streamed", 0) and (highest or not isinstance(geometry, StepwiseGeometry))
         assert geometry.blocks <= (device.max_cluster if geometry.clustered else device.multiprocessors)
+        assert device.has_wgmma or not getattr(geometry, "wgmma", False)
 
 
 @every_device
 @pytest.mark.parametrize("highest", [False, True])
-def test_every_larger_size_is_streamed_on_request(device, highest):
+def test_every_larger_size_gets_a_team_too(device, highest):
     rng, chosen = np.random.default_rng(0), options(highest, device)
-    in_one_launch = 32 * (device.multiprocessors // (1 + highest))
-    sizes = range(in_one_launch, limit(chosen), -29)
-    assert all(isinstance(plan(size, 1, 1, chosen, task), BulkGeometry) for size in sizes for task in TASKS)
     for _ in range(150):
-        hidden, batch = (round(size) for size in np.exp(rng.uniform(np.log([limit(chosen), 1]), np.log(20_000))))
-        assert not refusal(hidden, chosen, may_stream=True)
+        hidden, batch = (round(size) for size in np.exp(rng.uniform(np.log([held(chosen)[-1], 1]), np.log(20_000))))
         geometry = plan(hidden, batch, 1, chosen, str(rng.choice(TASKS)))
-        assert hidden <= geometry.hidden < hidden + 128 and geometry.terms == 1 + highest
-        assert isinstance(geometry, StepwiseGeometry) == (hidden > in_one_launch)
+        assert hidden <= geometry.hidden < hidden + 384 and geometry.terms == 1 + highest
         assert isinstance(geometry, StepwiseGeometry) or geometry.blocks <= device.multiprocessors
 
 
-@pytest.mark.parametrize(("highest", "held", "in_one_launch"), [(False, 1760, 4224), (True, 1024, 2112)])
-def test_the_limits_of_an_h100(highest, held, in_one_launch):
-    assert limit(options(highest)) == held
+@pytest.mark.parametrize(("highest", "largest", "in_one_launch"), [(False, 1760, 4224), (True, 1024, 2112)])
+def test_the_limits_of_an_h100(highest, largest, in_one_launch):
+    assert held(options(highest))[-1] == largest
     geometries = [plan(hidden, 1, 1, options(highest)) for hidden in (in_one_launch, in_one_launch + 1)]
     assert list(map(type, geometries)) == [BulkGeometry, StepwiseGeometry]
+
+
+@pytest.mark.parametrize("task", TASKS)
+def test_many_sequences_of_a_large_layer_get_the_fastest_product_that_the_chip_has(task):
+    hopper, ampere = (plan(1000, 512, 1, options(device=KNOWN[card]), task) for card in ("H100", "A100"))
+    assert hopper.wgmma and not ampere.wgmma and hopper.cuts == ampere.cuts == (4 if task == "backward" else 1)
+    assert isinstance(plan(1000, 512, 1, options(highest=True), task), StepwiseGeometry)
 
 
 def test_few_sequences_get_short_steps_and_many_get_full_blocks():

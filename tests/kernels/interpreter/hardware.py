@@ -121,7 +121,7 @@ class Cluster:
 class Block:
     def __init__(self, cluster, rank):
         self.cluster, self.rank, self.warpgroups, self._allocations = cluster, rank, [], {}
-        self.races = Races(SHARED_OFFSET_BITS)
+        self.races, self.named_barriers = Races(SHARED_OFFSET_BITS), {}
 
     def allocate(self, variable):
         """The shared memory of a variable, which is the same for all the block's warpgroups."""
@@ -156,6 +156,15 @@ class Warpgroup:
         count = self.arrivals[barrier]
         yield from until(lambda: all(other.arrivals[barrier] >= count or other.ended for other in others), barrier)
         self.block.races.acquire(self.warps(np.arange(0, THREADS, WARP)), (barrier, count))
+
+    def meet(self, name, threads, waits):
+        """Comes to a named barrier, which orders no memory here."""
+        barrier = self.block.named_barriers.setdefault(name, Barrier(threads // THREADS))
+        phase = barrier.phase
+        assert self.arrivals[name] <= phase, "a warpgroup comes to a named barrier twice at once"
+        self.arrivals[name] += 1
+        barrier.count(1)
+        yield from until(lambda: not waits or barrier.phase > phase, f"the named barrier {name}")
 
     def touch(self, threads, addresses, size, writes):
         """Reports some threads' access to their block's shared memory."""

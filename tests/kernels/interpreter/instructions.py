@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import itertools
 import operator
 import re
 
@@ -92,6 +93,7 @@ class _Threads:
     def __init__(self, warpgroup, operands):
         self.warpgroup, self.cluster, self.modifiers = warpgroup, warpgroup.cluster, []
         self.registers = {f"${number}": self._register(operand) for number, operand in operands.items()}
+        self.references = set(filter(None, map(self.cluster.shared_memory.address, operands.values())))
         self.active = self.live = None if warpgroup.running.all() else warpgroup.running  # None stands for all
 
     def _register(self, operand):
@@ -138,6 +140,8 @@ class _Threads:
     # Arithmetic
 
     def compute(self, function, target, *sources):
+        if self.modifiers[-1] == "f16x2":
+            return self.set(target, function(*[self.get(each, U32).view(np.float16) for each in sources]).view(U32))
         self.set(target, function(*[self.get(source, self.type) for source in sources]))
 
     def do_mad(self, target, a, b, c):
@@ -177,11 +181,33 @@ class _Threads:
 
     def do_mma(self, targets, left, right, start):
         assert self.modifiers[2:] == [f"m16n8k{8 * len(right)}", "row", "col", "f32", "f16", "f16", "f32"]
-        a, b = (np.array([self.get(name, U32) for name in names]).view(np.float16) for names in (left, right))
-        # Axes: the halves of k and of m, the warp, the row or column that four threads share, and k in its half.
-        a = a.astype(np.float64).reshape(-1, 2, 4, 8, 8).transpose(2, 1, 3, 0, 4).reshape(4, 16, -1)
-        b = b.astype(np.float64).reshape(-1, 4, 8, 8).transpose(1, 0, 3, 2).reshape(4, -1, 8)
-        sums = (a @ b).reshape(4, 2, 32, 2).transpose(0, 2, 1, 3).reshape(THREADS, 4)
+        self.multiply(targets, left, self.halves(right).reshape(-1, 4, 8, 8).transpose(1, 0, 3, 2), start)
+
+    def do_wgmma(self, *arguments):
+        """It ends at once, since the one piece of assembly that starts it also waits for it."""
+        if "mma_async" not in self.modifiers:
+            return
+        targets, left, descriptor, *options = arguments
+        assert self.modifiers[3:] == [f"m64n{2 * len(targets)}k16", "f32", "f16", "f16"] and self.active is None
+        assert options == ["1", "1", "1", "0"]
+        assert all(each.arrivals["fence.proxy"] for each in self.warpgroup.block.warpgroups), "a missing proxy fence"
+        (descriptor,) = set(self.get(descriptor, S64).tolist())
+        start, along_k, along_n = ((descriptor >> bit & 0x3FFF) << 4 for bit in (0, 16, 32))
+        k, n, column = np.indices((2, len(targets) // 4, 8)).reshape(3, -1)
+        (allocation,) = self.references
+        addresses = allocation + start + k * along_k + n * along_n + 16 * column  # the descriptor has only low bits
+        b = self.cluster.shared_memory.read(addresses, 16).view(np.float16).reshape(2, -1, 8).swapaxes(1, 2)
+        for names, columns in zip(itertools.batched(targets, 4), np.split(b, len(targets) // 4, axis=2), strict=True):
+            self.multiply(list(names), left, np.stack([columns] * 4), list(names))
+
+    def halves(self, names):
+        return np.array([self.get(name, U32) for name in names]).view(np.float16).astype(np.float64)
+
+    def multiply(self, targets, left, right, start):
+        """Each warp's 16 rows times its eight columns."""
+        # Axes: the halves of k and of m, the warp, the row that four threads share, and k in its half.
+        a = self.halves(left).reshape(-1, 2, 4, 8, 8).transpose(2, 1, 3, 0, 4).reshape(4, 16, -1)
+        sums = (a @ right.reshape(4, -1, 8)).reshape(4, 2, 32, 2).transpose(0, 2, 1, 3).reshape(THREADS, 4)
         self.scatter(targets, (sums + self.gather(start, F32)).astype(F32))
 
     # Memory
@@ -222,6 +248,9 @@ class _Threads:
             assert not any(content.flags.writeable for content, *_ in contents), "a read-only load of an output"
         data = self.read(self.memory, address, self.type.itemsize * len(_listed(targets)))
         self.scatter(targets, data.view(self.type).reshape(THREADS, -1))
+
+    def do_prefetch(self, address):
+        self.read(self.memory, address, 1)
 
     def do_ldmatrix(self, targets, address):
         matrices = self.read(self.memory, address, 16).view(U16).reshape(4, 4, 8, 8)[:, : len(_listed(targets))]
@@ -277,10 +306,12 @@ class _Threads:
         return until(lambda: not self.warpgroup.ended, "exit")
 
     def do_fence(self):
-        pass
+        self.warpgroup.arrivals[f"fence.{self.modifiers[0]}"] += 1
 
-    def do_bar(self, _):
-        if "warp" not in self.modifiers:
+    def do_bar(self, name, threads=None):
+        if threads:
+            yield from self.warpgroup.meet(int(self.get(name, S32)[0]), int(threads), waits="sync" in self.modifiers)
+        elif "warp" not in self.modifiers:
             self.warpgroup.arrive("bar.sync")
             yield from self.warpgroup.await_others(self.warpgroup.block.warpgroups, "bar.sync")
 
