@@ -41,11 +41,6 @@ def refusal(options: Options) -> str | None:
     return None
 
 
-def holds(hidden: int, options: Options) -> bool:
-    """Whether the chip has room for all the recurrent weights, in both passes."""
-    return bool(_holding(hidden, options, "forward") and _holding(hidden, options, "backward"))
-
-
 def may_stall(hidden: int, options: Options) -> bool:
     """Whether some batch of this size gets a geometry that can stall."""
     return any(each.stalls for task in ("forward", "backward") for each in candidates(hidden, options, task))
@@ -97,7 +92,9 @@ def _streaming(hidden: int, options: Options, task: Task) -> tuple[Geometry, ...
         return dataclasses.replace(geometry, streamed=max(0, geometry.hidden - max(held, geometry.granule)))
 
     filled = map(fill, _bulk(hidden, options.terms, _bulk_class(task)))
-    return tuple(each for each in filled if _fits(each, options, task))
+    # With cuts, a warp streams the weights for all of a sender's groups at once.
+    loadable = (each for each in filled if each.cuts == 1 or each.own_groups * each.terms <= 2)
+    return tuple(each for each in loadable if _fits(each, options, task))
 
 
 def _bulk_class(task: Task) -> type[BulkGeometry]:

@@ -7,12 +7,11 @@ import jax
 import numpy as np
 import pytest
 import torch
-from schedules import kind, options
+from schedules import holds, kind, options
 
 import jax_lstm
 import pallas_kernels
 from devices import card
-from pallas_kernels.plan import holds
 
 TF32 = 2e-3  # the relative error that TF32-grade products leave, with room to spare
 

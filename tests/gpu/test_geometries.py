@@ -40,8 +40,7 @@ def cases():
         yield from ((None, size(each, device=own, cell=cell)) for each in schedules(pick, own, cell))
     for cell in ("gru", "onnx", "softsign"):
         yield from ((None, whole(each, device=own, cell=cell)) for each in of_each_kind(schedules(max, own, cell)))
-    streaming = schedules(min, own, tasks=["backward"], streaming=True)  # which have every forward pass too
-    yield from ((None, padded(with_fewest_blocks(each), device=own)) for each in streaming)
+    yield from ((None, padded(with_fewest_blocks(each), device=own)) for each in schedules(min, own, streaming=True))
     for label in OTHER_CARDS:
         if (other := device.on_card(device.KNOWN[label], own)) not in (None, own):
             pick, size = (max, whole) if label == "A100" else (min, padded)

@@ -9,7 +9,7 @@ import pallas_kernels
 from jax_lstm import Activation
 from jax_lstm._cells.kernels import kernel_cell
 from pallas_kernels.geometry import BulkGeometry, CutGeometry, StepwiseGeometry
-from pallas_kernels.plan import holds
+from pallas_kernels.plan import _holding
 from reference import random_weights
 
 DEVICE = pallas_kernels.Device()
@@ -45,6 +45,11 @@ def planned(device=DEVICE, cell="lstm", streaming=False):
         for hidden, batch, task in itertools.product(sizes, batches, TASKS):
             geometries[task].add(pallas_kernels.plan(hidden, batch, 1, each, task))
     return geometries
+
+
+def holds(hidden, options):
+    """Whether the chip has room for all the recurrent weights."""
+    return all(_holding(hidden, options, task) for task in TASKS)
 
 
 @functools.cache

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from interpreter import interpret
 from layers import Case, check
-from schedules import DEVICE, TASKS, family, name, schedules, with_fewest_blocks
+from schedules import DEVICE, family, name, schedules, with_fewest_blocks
 
 from pallas_kernels.device import KNOWN
 from pallas_kernels.geometry import BulkGeometry, CutGeometry, RegisterGeometry
@@ -135,8 +135,7 @@ def test_a_forward_pass_that_saves_nothing(geometry):
 def test_every_planned_family(terms, streaming):
     """With half batch tiles, the backward pass is that of another family."""
     cards = [KNOWN[card] for card in ("H100", "L4", "A100")]
-    tasks = ["backward"] if streaming else TASKS  # whose families have the same forward passes
-    planned = {family(each): each for card in cards for each in schedules(min, card, tasks=tasks, streaming=streaming)}
+    planned = {family(each): each for card in cards for each in schedules(min, card, streaming=streaming)}
     geometries = [with_fewest_blocks(each) for each in planned.values() if each.terms == terms]
     assert geometries
     for each in geometries:

@@ -4,12 +4,11 @@ import jax
 import numpy as np
 import pytest
 from layers import Case
-from schedules import TASKS, held, name, options
+from schedules import TASKS, held, holds, name, options
 
 from pallas_kernels import may_stall, plan
 from pallas_kernels.device import KNOWN
 from pallas_kernels.geometry import BulkGeometry, StepwiseGeometry
-from pallas_kernels.plan import holds
 
 every_device = pytest.mark.parametrize("device", KNOWN.values(), ids=KNOWN)
 
