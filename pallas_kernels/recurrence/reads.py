@@ -86,6 +86,10 @@ class ForwardInputs(NamedTuple):
         inv_scales = None if projected.inv_scales is None else StepInput(projected.inv_scales, 1)
         return cls(StepInput(projected.gates, 2 * GATES), StepInput.flags(resets), inv_scales)
 
+    @property
+    def step_words(self) -> int:
+        return step_words(self)
+
     def locate(self, track: Track) -> tuple[ptx.Offset, Locate, Locate]:
         """The column of a track's first gate, and the rows of its gates and of their inverse scales."""
         layer, rows = track.layer, self.gates.matrix.shape[0]
