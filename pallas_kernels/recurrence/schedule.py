@@ -12,7 +12,7 @@ from jaxtyping import Array, Float
 from pallas_kernels.layer import Layer
 from pallas_kernels.ptx import Lanes
 from pallas_kernels.recurrence.coordinates import Coordinates
-from pallas_kernels.recurrence.launch import Memory, Needs
+from pallas_kernels.recurrence.launch import Loop, Memory, Needs
 from pallas_kernels.recurrence.masking import Lengths, Track
 from pallas_kernels.recurrence.reads import ForwardInputs
 from pallas_kernels.scaling import Scaled
@@ -57,6 +57,9 @@ class ForwardSchedule(Schedule, Protocol):
 
     def close(self, steps: Step) -> None:
         """Waits for whatever is still on its way to the block."""
+
+    def carry_through(self, loop: Loop) -> Loop:
+        """The loop, with any registers that the schedule keeps from one step to the next."""
 
 
 class BackwardSchedule(Schedule, Protocol):

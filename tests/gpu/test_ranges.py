@@ -27,25 +27,34 @@ SHAPES = {
 }
 
 
-@pytest.fixture(params=[pytest.param(each, marks=pytest.mark.xdist_group(each)) for each in [*SHAPES, "halved"]])
+@pytest.fixture(
+    params=[pytest.param(each, marks=pytest.mark.xdist_group(each)) for each in [*SHAPES, "halved", "fused"]]
+)
 def shape(request):
-    """A hidden size and a batch that get a kind of geometry, or projected gates of float16."""
+    """A hidden size, batch and width that get a kind of geometry, projected gates of float16, or no stored gates."""
     if request.param == "halved":
-        hidden, batch = 128, card().l2_bytes // (2 * 16 * 128 * STEPS) + 9
-        x, weights = np.zeros((batch, STEPS, WIDTH), np.float32), random_weights(WIDTH, hidden)
-        assert re.search(rf"f16\[\d+,{4 * hidden}\]", str(jax.make_jaxpr(run)(weights, x)))
-        return hidden, batch
+        hidden, batch, width = 128, card().l2_bytes // (2 * 16 * 128 * STEPS) + 9, 70
+        assert re.search(rf"f16\[\d+,{4 * hidden}\]", traced(hidden, batch, width))
+        return hidden, batch, width
+    if request.param == "fused":
+        hidden, batch, width = 64, 8 * card().multiprocessors - 1, 30
+        assert "lstm_projection" not in traced(hidden, batch, width)
+        return hidden, batch, width
     hidden, batch, geometry = shape_of(request.param, *SHAPES[request.param])
     x = jax.ShapeDtypeStruct((batch, STEPS, WIDTH), np.float32)
     assert jax_lstm.explain(random_weights(WIDTH, hidden), x, implementation="mosaic") == f"mosaic: {geometry}"
-    return hidden, batch
+    return hidden, batch, WIDTH
+
+
+def traced(hidden, batch, width):
+    return str(jax.make_jaxpr(run)(random_weights(width, hidden), np.zeros((batch, STEPS, width), np.float32)))
 
 
 def problem_of(shape, **config):
-    hidden, batch = shape
-    weights = random_weights(WIDTH, hidden, **config)
+    hidden, batch, width = shape
+    weights = random_weights(width, hidden, **config)
     cotangents = random_carry(weights.config, batch, seed=5), random_array(batch, STEPS, hidden, seed=3)
-    return weights, random_array(batch, STEPS, WIDTH), random_carry(weights.config, batch), cotangents
+    return weights, random_array(batch, STEPS, width), random_carry(weights.config, batch), cotangents
 
 
 @pytest.fixture

@@ -60,15 +60,15 @@ def test_a_layer_too_large_for_any_team(precision, units, tolerance):
 
 
 @pytest.mark.parametrize(
-    ("batch", "steps", "hidden"),
-    [(2, 100_000, 32), (600_000, 3, 32), (8400, 1000, 64)],
-    ids=["steps", "batch", "gates-past-2**31"],
+    ("batch", "steps", "hidden", "width"),
+    [(2, 100_000, 32, 4), (600_000, 3, 32, 4), (8400, 1000, 64, 4), (8400, 1000, 64, 65)],
+    ids=["steps", "batch", "saved-gates-past-2**31", "projected-gates-past-2**31"],
 )
-def test_very_large_calls(batch, steps, hidden):
+def test_very_large_calls(batch, steps, hidden, width):
     if 64 * batch * steps * hidden > torch.cuda.get_device_properties(0).total_memory:
         pytest.skip("needs more memory than this GPU has")
-    weights, rows = random_weights(4, hidden), np.array([0, batch - 1])
-    x = jax.random.normal(jax.random.key(0), (batch, steps, 4))
+    weights, rows = random_weights(width, hidden), np.array([0, batch - 1])
+    x = jax.random.normal(jax.random.key(0), (batch, steps, width))
     zeros = jnp.zeros((1, batch, hidden))
     dy = jnp.zeros((batch, steps, hidden)).at[rows, -50:].set(1.0)
     (_, y), (dweights, dx, _) = gradients(weights, x, ((zeros, zeros), dy))
