@@ -16,13 +16,15 @@ from pallas_kernels.cells.cell import GATES, Blocks, to_blocks, to_gates
 from pallas_kernels.device import Device
 from pallas_kernels.indexing import divide
 from pallas_kernels.layer import Layer, Weights
-from pallas_kernels.matmul.chips import tiles_for
+from pallas_kernels.matmul.chips import rows_for, tiles_for
+from pallas_kernels.matmul.order import Number
 from pallas_kernels.matmul.rescale import Sources, Widths, rescale
 from pallas_kernels.matmul.row_table import ONE_SCALE, History, Sets, row_table
-from pallas_kernels.matmul.tiles import TILE_K, TILE_N, Number, Sums, Window, span
+from pallas_kernels.matmul.tiles import TILE_K, TILE_N, Sums, Window, span
 
 _LONGEST_CHAIN = 512  # stages that the tensor cores add up, rounding towards zero
 _TILE_STAGES = 8  # what a tile's store costs, in stages
+_SHORT_CUT = 2048  # rows: a longer sum counts as several tiles, since it can be cut
 
 
 @functools.partial(jax.jit, static_argnames=("parts", "layer"))
@@ -37,11 +39,15 @@ def gradients(
     """From the terms and scales that the backward recurrence wrote. The weights get a sum for each part."""
     (ensemble, directions, _, width), hidden = w.shape, layer.hidden
     cell, device = layer.options.cell, layer.options.device
-    widths, tile_rows = Widths.of(width, hidden), TILE_N // len(dz)
-    weight_tiles = ensemble * parts * (directions * widths.gates // tile_rows) * ((widths.x + widths.h) // TILE_N)
-    rows = len(dz_inv_scale) // (ensemble * parts)
-    cuts = _cuts(pl.cdiv(rows, TILE_K), weight_tiles, tiles_for(device, tile_rows, TILE_K, len(dz)).workers)
-    granule = math.lcm(cuts * TILE_K, tile_rows)
+    terms, count = len(dz), ensemble * parts
+    rows, gates = len(dz_inv_scale) // count, GATES * hidden
+    dx_rows = rows_for(device, terms, (count, rows, width), directions * gates, TILE_N // terms)
+    dw_shape = count * directions * pl.cdiv(rows, _SHORT_CUT), gates, width + hidden
+    dw_rows = rows_for(device, terms, dw_shape, rows, TILE_N // terms)
+    widths = Widths.of(width, hidden, dw_rows)
+    weight_tiles = count * (directions * widths.gates // dw_rows) * ((widths.x + widths.h) // TILE_N)
+    cuts = _cuts(pl.cdiv(rows, TILE_K), weight_tiles, tiles_for(device, dw_rows, TILE_K, terms).workers)
+    granule = math.lcm(cuts * TILE_K, dx_rows)
     sets = Sets(layer, parts, pl.cdiv(rows, granule) * granule, cuts)
 
     table, inv_scales = row_table(sets, history, dz_inv_scale)
@@ -49,8 +55,8 @@ def gradients(
     dz, read = rescale(table, Sources(dz, dz_inv_scale, x, y, h0), widths)
 
     w = to_gates(w.reshape(ensemble, directions, -1, hidden, width), cell.input_rows, axis=2)
-    dx = _by_input(dz, inv_scales.rows.ravel(), w, widths, tile_rows, device).reshape(ensemble * parts, sets.rows, -1)
-    sums = _by_weights(dz, read, sets, widths, tile_rows, device)
+    dx = _by_input(dz, inv_scales.rows.ravel(), w, widths, dx_rows, device).reshape(count, sets.rows, -1)
+    sums = _by_weights(dz, read, sets, widths, dw_rows, device)
     sums = sums.reshape(ensemble * parts, cuts, directions, -1, GATES, 2, widths.x + widths.h).sum(axis=1)
     sums = sums.swapaxes(2, 3).reshape(ensemble * parts, directions, GATES, -1, widths.x + widths.h)[:, :, :, :hidden]
 

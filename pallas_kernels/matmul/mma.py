@@ -15,7 +15,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import ptx
 from pallas_kernels.indexing import divide
-from pallas_kernels.matmul.tiles import TILE_N, Multiply, Number, Sums, Tiles, Window, Windows
+from pallas_kernels.matmul.order import Number
+from pallas_kernels.matmul.tiles import TILE_N, Multiply, Sums, Tiles, Window, Windows
 from pallas_kernels.ptx import VECTOR, WARP, WARPGROUP, Lanes, Ref, splat
 
 _STAGE_K = 32

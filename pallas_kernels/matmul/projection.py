@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jax.experimental import pallas as pl
 from jaxtyping import Array, Float
 
@@ -16,7 +15,8 @@ from pallas_kernels.geometry import whole_groups
 from pallas_kernels.indexing import divide
 from pallas_kernels.layer import Options
 from pallas_kernels.matmul import operands, tiles
-from pallas_kernels.matmul.chips import tiles_for
+from pallas_kernels.matmul.chips import rows_for, tiles_for
+from pallas_kernels.matmul.order import Number, Order
 from pallas_kernels.matmul.tiles import TILE_K, TILE_N, Tiles, Window, span
 from pallas_kernels.ptx import Ref
 
@@ -51,17 +51,18 @@ def project(
     columns = column_tiles * TILE_N
     halve = options.stores_float16 and 4 * ensemble * rows * columns >= _L2_SHARE * device.l2_bytes
     dtype, tile_rows = (jnp.dtype(jnp.float16), 128) if halve else (jnp.dtype(jnp.float32), 64)
+    tile_rows = rows_for(device, terms, (ensemble, rows, columns), width, tile_rows)
     product = tiles_for(device, tile_rows, pl.cdiv(width, TILE_K) * TILE_K, terms, dtype=dtype, store_bound=True)
     row_tiles = pl.cdiv(rows, tile_rows)
-    workers = min(row_tiles, max(1, product.workers // (ensemble * column_tiles)))
+    order = product.order(row_tiles, ensemble * column_tiles)
     left, right, bias = operands.prepare(
         w, b, x, (row_tiles * tile_rows, columns, product.k), hidden, options.cell, terms
     )
 
     values = jax.ShapeDtypeStruct((left.inv_scale.size, columns), dtype)
     scales = [jax.ShapeDtypeStruct((column_tiles, left.inv_scale.size), jnp.float32)] * halve
-    kernel = functools.partial(_kernel, product, row_tiles, workers)
-    values, scales = product.launch(kernel, "lstm_projection", ensemble * workers * column_tiles, (values, scales))(
+    kernel = functools.partial(_kernel, product, order)
+    values, scales = product.launch(kernel, "lstm_projection", order.blocks, (values, scales))(
         left.terms, right.terms, left.inv_scale.ravel(), right.inv_scale.ravel(), bias.ravel()
     )
     return Projected(
@@ -71,8 +72,7 @@ def project(
 
 def _kernel(
     product: Tiles,
-    row_tiles: int,
-    workers: int,
+    order: Order,
     x: Sequence[Ref],
     w: Sequence[Ref],
     x_inv_scales: Ref,
@@ -82,27 +82,32 @@ def _kernel(
     out_scales: Sequence[Ref],
     scratch: Any,
 ) -> None:
-    """A block keeps one tile of a member's columns, and alternates at its rows with the other `workers`."""
-    column_tiles = out.shape[1] // TILE_N
-    worker, column_tile = divide(lax.axis_index("block"), column_tiles)  # neighbours share their rows of x
-    member, worker = divide(worker, workers)
-    w_rows = span(member * column_tiles + column_tile, TILE_N)
-    w_inv_scale, bias = (product.hold_vector(vector.at[w_rows], 1) for vector in (w_inv_scales, biases))
+    """The order has each member's columns beside the last one's."""
 
-    def x_rows(tile: tiles.Number) -> Any:
-        return span(member * row_tiles + tile * workers + worker, product.rows)
+    def locate(tile: Number) -> tuple[Any, Number]:
+        """Its rows of x, and which of its member's columns it has."""
+        row, column = order.locate(tile)
+        member, column = divide(column, out.shape[1] // TILE_N)
+        return span(member * order.rows + row, product.rows), column
 
-    def windows(tile: tiles.Number) -> tuple[Window, Window]:
-        return Window(x, x_rows(tile).start), Window(w, w_rows.start)
+    def w_rows(tile: Number | int) -> Any:
+        return span(order.locate(tile)[1], TILE_N)
 
-    def finish(tile: tiles.Number, multiply: Callable[[], tiles.Sums]) -> None:
-        x_inv_scale = product.load_vector(x_inv_scales.at[x_rows(tile)], 0)
+    w_inv_scale = product.hold_vector(lambda tile: w_inv_scales.at[w_rows(tile)])
+    bias = product.hold_vector(lambda tile: biases.at[w_rows(tile)])
+
+    def windows(tile: Number) -> tuple[Window, Window]:
+        return Window(x, locate(tile)[0].start), Window(w, w_rows(tile).start)
+
+    def finish(tile: Number, multiply: Callable[[], tiles.Sums]) -> None:
+        x_rows, column = locate(tile)
+        x_inv_scale = product.load_vector(x_inv_scales.at[x_rows], 0)
         gates = multiply() * product.stretch(x_inv_scale, 0)
-        gates = gates * product.stretch(w_inv_scale(), 1) + product.stretch(bias(), 1)
+        gates = gates * product.stretch(w_inv_scale(tile), 1) + product.stretch(bias(tile), 1)
         for inv_scales in out_scales:
             largest = jnp.minimum(jnp.abs(gates).max(axis=1), _SATURATED)
-            scale, inv_scales[column_tile, x_rows(tile)] = scaling.scales(largest)
+            scale, product.own(inv_scales.at[column, x_rows])[...] = scaling.scales(largest)
             gates = gates * product.stretch(scale, 0)
-        product.store(scratch, out.at[x_rows(tile), span(column_tile, TILE_N)], gates)
+        product.store(scratch, out.at[x_rows, span(column, TILE_N)], gates)
 
-    product.run(scratch, tiles.share(row_tiles, worker, workers), windows, finish)
+    product.run(scratch, order.count(), windows, finish)

@@ -46,8 +46,10 @@ class Widths(NamedTuple):
     h: int
 
     @classmethod
-    def of(cls, width: int, hidden: int) -> "Widths":
-        return cls(*(pl.cdiv(size, tiles.TILE_N) * tiles.TILE_N for size in (GATES * hidden, width + 1, hidden)))
+    def of(cls, width: int, hidden: int, tile_rows: int) -> "Widths":
+        """The gates are the rows of the weights' tiles, and the others their columns."""
+        sizes = (GATES * hidden, max(tile_rows, tiles.TILE_N)), (width + 1, tiles.TILE_N), (hidden, tiles.TILE_N)
+        return cls(*(pl.cdiv(size, tile) * tile for size, tile in sizes))
 
 
 def rescale(rows: RowTable, sources: Sources, widths: Widths) -> tuple[Sequence[Array], Sequence[Array]]:

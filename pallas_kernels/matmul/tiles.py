@@ -4,7 +4,7 @@ import abc
 import dataclasses
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,17 +12,16 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float
 
 from pallas_kernels.device import Device
-from pallas_kernels.indexing import divide
+from pallas_kernels.matmul.order import Number, Order
 from pallas_kernels.ptx import Ref
 
 TILE_N = 128  # the columns of a tile
 TILE_K = 64  # what the contraction is padded to: one 128-byte row of float16
 PARAMS = plgpu.CompilerParams(lowering_semantics=plgpu.LoweringSemantics.Lane)
 
-type Number = Int[Array, ""]
 type Sums = Float[Array, "rows columns"]
 
 
@@ -40,6 +39,8 @@ type Multiply = Callable[[Number], Sums]
 """The sums of the n-th tile. It must be called once for each, in order."""
 type Finish = Callable[[Number, Callable[[], Sums]], None]
 """Given n and a function that it must call once for the tile's sums, stores them."""
+type Vectors = Callable[[Number | int], Ref]
+"""Values for the columns of a block's n-th tile, in device memory."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,6 +61,7 @@ class Tiles(abc.ABC):
     dtype: DTypeLike = jnp.float32
     store_bound: bool = False
     running_total: bool = False
+    warpgroups: ClassVar[int] = 1
 
     @property
     @abc.abstractmethod
@@ -86,17 +88,32 @@ class Tiles(abc.ABC):
     def store(self, scratch: Any, window: Ref, sums: Sums) -> None:
         window[...] = sums.astype(self.dtype)
 
-    def hold_vector(self, vector: Ref, axis: int) -> Callable[[], Float[Array, " size"]]:
-        """`load_vector` for values that all of a block's tiles share: once, if there are registers to keep them."""
-        return lambda: self.load_vector(vector, axis)
+    def order(self, rows: int, columns: int) -> Order:
+        """That of a matrix of so many tiles. If they are `store_bound`, a block keeps its column."""
+        if self.store_bound:
+            return Order(rows, columns, columns * min(rows, max(1, self.workers // columns)), columns)
+        return Order(rows, columns, min(self.workers, rows * columns), columns)
+
+    @property
+    def own_rows(self) -> int:
+        """Those of a warpgroup's sums."""
+        return self.rows
+
+    def own(self, rows: Ref) -> Ref:
+        """This warpgroup's part of a reference to a tile's rows."""
+        return rows
+
+    def hold_vector(self, vectors: Vectors) -> Callable[[Number], Float[Array, " columns"]]:
+        """`load_vector` for each tile: only once, if the block keeps its column and has the registers."""
+        return lambda tile: self.load_vector(vectors(tile), 1)
 
     def load_vector(self, vector: Ref, axis: int) -> Float[Array, " size"]:
         """Values for a tile's rows or columns, from device memory."""
-        return plgpu.load(vector, layout=self.layout.reduce(1 - axis), optimized=False)
+        return plgpu.load(vector if axis else self.own(vector), layout=self.layout.reduce(1 - axis), optimized=False)
 
     def stretch(self, vector: Float[Array, " size"], axis: int) -> Sums:
         """A tile that varies only along `axis`."""
-        return plgpu.layout_cast(lax.broadcast_in_dim(vector, (self.rows, TILE_N), (axis,)), self.layout)
+        return plgpu.layout_cast(lax.broadcast_in_dim(vector, (self.own_rows, TILE_N), (axis,)), self.layout)
 
     @property
     def workers(self) -> int:
@@ -118,6 +135,8 @@ class Tiles(abc.ABC):
             scratch_types=[self.scratch()],
             grid=(blocks,),
             grid_names=("block",),
+            num_threads=self.warpgroups,
+            thread_name="warpgroup",
             kernel_name=name,
             compiler_params=dataclasses.replace(PARAMS, reduction_scratch_bytes=0),
         )
@@ -130,34 +149,20 @@ class Tiles(abc.ABC):
         windows: Callable[[Any, Number, Number], tuple[Window, Window]],
         unscale: Callable[[Any, Number, Number, Sums], Sums],
     ) -> Float[Array, "rows columns"]:
-        """A whole matrix. Both functions take references to the `operands`, and a tile's row and column.
-
-        Blocks alternate at the tiles, row by row, so that those that share operands run together.
-        """
-        jobs = shape[0] * shape[1] // (self.rows * TILE_N)
-        workers = min(self.workers, jobs)
+        """A whole matrix. Both functions take references to the `operands`, and a tile's row and column."""
+        order = self.order(shape[0] // self.rows, shape[1] // TILE_N)
 
         def kernel(refs: Any, out: Ref, scratch: Any) -> None:
-            worker = lax.axis_index("block")
-
-            def locate(n: Number) -> tuple[Number, Number]:
-                return divide(n * workers + worker, shape[1] // TILE_N)
-
             def finish(n: Number, multiply: Callable[[], Sums]) -> None:
-                row, column = locate(n)
+                row, column = order.locate(n)
                 sums = unscale(refs, row, column, multiply())
                 self.store(scratch, out.at[span(row, self.rows), span(column, TILE_N)], sums)
 
-            self.run(scratch, share(jobs, worker, workers), lambda n: windows(refs, *locate(n)), finish)
+            self.run(scratch, order.count(), lambda n: windows(refs, *order.locate(n)), finish)
 
-        return self.launch(kernel, name, workers, jax.ShapeDtypeStruct(shape, self.dtype))(operands)
+        return self.launch(kernel, name, order.blocks, jax.ShapeDtypeStruct(shape, self.dtype))(operands)
 
 
 def span(number: Number | int, size: int) -> Any:
     """The `number`-th slice of `size` elements."""
     return pl.ds(number * size, size)
-
-
-def share(total: int, worker: Number, workers: int) -> Number:
-    """How many of `total` tiles a worker gets, when they alternate."""
-    return divide(total - worker + workers - 1, workers)[0]

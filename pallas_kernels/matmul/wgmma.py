@@ -11,10 +11,11 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float
 
 from pallas_kernels.indexing import divide
-from pallas_kernels.matmul.tiles import TILE_K, TILE_N, Multiply, Number, Sums, Tiles, Windows
+from pallas_kernels.matmul.order import Number
+from pallas_kernels.matmul.tiles import TILE_K, TILE_N, Multiply, Sums, Tiles, Vectors, Window, Windows
 from pallas_kernels.ptx import Ref
 
-_OTHER_BYTES = 2 << 10  # the barriers, and the stages' alignment
+OTHER_BYTES = 2 << 10  # the barriers, and the stages' alignment
 
 
 class _Scratch(NamedTuple):
@@ -35,16 +36,12 @@ class WgmmaTiles(Tiles):
 
     @property
     def _stages(self) -> int:
-        return self.stages(
-            TILE_K, _OTHER_BYTES + self.store_bound * self.rows * TILE_N * jnp.dtype(self.dtype).itemsize
-        )
+        return self.stages(TILE_K, OTHER_BYTES + self.store_bound * self.rows * TILE_N * jnp.dtype(self.dtype).itemsize)
 
     def scratch(self) -> _Scratch:
-        sizes = zip((self.rows, TILE_N), self.k_first, strict=True)
-        shapes = ((TILE_K, size) if k_first else (size, TILE_K) for size, k_first in sizes)
-        left, right = ([_swizzled((self._stages, *shape), jnp.float16)] * self.terms for shape in shapes)
+        left, right = ([ring] * self.terms for ring in rings(self, self._stages))
         barriers = plgpu.Barrier(num_arrivals=2 * self.terms, num_barriers=self._stages)
-        return _Scratch(left, right, barriers, _swizzled((self.rows, TILE_N), self.dtype) if self.store_bound else None)
+        return _Scratch(left, right, barriers, swizzled((self.rows, TILE_N), self.dtype) if self.store_bound else None)
 
     @contextlib.contextmanager
     def ring(self, scratch: _Scratch, count: Number, windows: Windows) -> Iterator[Multiply]:
@@ -52,23 +49,13 @@ class WgmmaTiles(Tiles):
 
         def fetch(load: Number) -> None:
             (tile, part), stage = divide(load, loads), divide(load, stages)[1]
-
-            @pl.when(tile < count)
-            def _() -> None:
-                operands = zip(windows(tile), scratch[:2], (self.rows, TILE_N), self.k_first, strict=True)
-                for window, rings, size, k_first in operands:
-                    index = pl.ds(window.start, size), pl.ds(window.k + part * TILE_K, TILE_K)
-                    for term, ring in zip(window.terms, rings, strict=True):
-                        source = term.at[index[::-1] if k_first else index]
-                        plgpu.copy_gmem_to_smem(source, ring.at[stage], scratch.barriers.at[stage])
+            pl.when(tile < count)(lambda: fill(self, windows(tile), part, scratch[:2], scratch.barriers, stage))
 
         def add(sums: Ref, load: Number) -> None:
             stage = divide(load, stages)[1]
             plgpu.barrier_wait(scratch.barriers.at[stage])
             for m, n in [(0, 0)] if self.terms == 1 else [(1, 0), (0, 1), (0, 0)]:
-                left, right = scratch.left[m].at[stage], scratch.right[n].at[stage]
-                left = left.transpose((1, 0)) if self.k_first[0] else left
-                plgpu.wgmma(sums, left, right if self.k_first[1] else right.transpose((1, 0)))
+                accumulate(self, sums, scratch.left[m].at[stage], scratch.right[n].at[stage])
             plgpu.wgmma_wait(0)
             fetch(load + stages)
 
@@ -94,17 +81,54 @@ class WgmmaTiles(Tiles):
     def store(self, scratch: _Scratch, window: Ref, sums: Sums) -> None:
         if not self.store_bound:
             return super().store(scratch, window, sums)
-        plgpu.wait_smem_to_gmem(0, wait_read_only=True)
-        scratch.out[...] = sums.astype(self.dtype)
-        plgpu.commit_smem()
-        plgpu.copy_smem_to_gmem(scratch.out, window)
+        send(sums.astype(self.dtype), scratch.out, window)
 
-    def hold_vector(self, vector: Ref, axis: int) -> Callable[[], Float[Array, " size"]]:
-        values = self.load_vector(vector, axis)
-        return lambda: values
+    def hold_vector(self, vectors: Vectors) -> Callable[[Number], Float[Array, " columns"]]:
+        if not self.store_bound:
+            return super().hold_vector(vectors)
+        values = self.load_vector(vectors(0), 1)
+        return lambda _: values
 
 
-def _swizzled(shape: tuple[int, ...], dtype: Any) -> Any:
+def rings(tiles: Tiles, stages: int) -> tuple[Any, Any]:
+    """The shared memory for a term of the left operand, and of the right."""
+    left, right = (
+        swizzled((stages, TILE_K, size) if k_first else (stages, size, TILE_K), jnp.float16)
+        for size, k_first in zip((tiles.rows, TILE_N), tiles.k_first, strict=True)
+    )
+    return left, right
+
+
+def fill(
+    tiles: Tiles,
+    windows: Sequence[Window],
+    part: Number,
+    targets: Sequence[Sequence[Ref]],
+    barriers: Ref,
+    stage: Number,
+) -> None:
+    """Starts to copy a part of the contraction into a stage. `targets` are each operand's rings, one for each term."""
+    for window, rings, size, k_first in zip(windows, targets, (tiles.rows, TILE_N), tiles.k_first, strict=True):
+        index = pl.ds(window.start, size), pl.ds(window.k + part * TILE_K, TILE_K)
+        for term, ring in zip(window.terms, rings, strict=True):
+            plgpu.copy_gmem_to_smem(term.at[index[::-1] if k_first else index], ring.at[stage], barriers.at[stage])
+
+
+def accumulate(tiles: Tiles, sums: Ref, left: Ref, right: Ref) -> None:
+    """Starts to add a stage's product."""
+    left = left.transpose((1, 0)) if tiles.k_first[0] else left
+    plgpu.wgmma(sums, left, right if tiles.k_first[1] else right.transpose((1, 0)))
+
+
+def send(values: Sums, buffer: Ref, window: Ref) -> None:
+    """Starts a store through shared memory, once the last one has left it."""
+    plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+    buffer[...] = values
+    plgpu.commit_smem()
+    plgpu.copy_smem_to_gmem(buffer, window)
+
+
+def swizzled(shape: tuple[int, ...], dtype: Any) -> Any:
     """Shared memory in the layout of TMA and the tensor cores."""
     tile = 8, 128 // jnp.dtype(dtype).itemsize
     transforms = plgpu.TilingTransform(tile), plgpu.SwizzleTransform(128)  # type: ignore[abstract]

@@ -1,15 +1,28 @@
-"""The projection and the gradients' products on both kinds of tiles, interpreted."""
+"""The projection and the gradients' products on each kind of tiles, interpreted."""
 
 import dataclasses
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
+from assembler import PLUGIN, PTXAS, _launches, assemble
+from interpreter import interpret
 from layers import Case, check
+from schedules import options
 
+from pallas_kernels import plan
 from pallas_kernels.device import KNOWN
 from pallas_kernels.geometry import RegisterGeometry
+from pallas_kernels.matmul.chips import rows_for, tiles_for
+from pallas_kernels.matmul.paired import PAIRED_ROWS, PairedTiles
+from pallas_kernels.matmul.tiles import TILE_N, Window
+from reference import random_array, relative_error
 
 BLOCK = RegisterGeometry("block", 1, 1)
+TINY_HOPPER = dataclasses.replace(KNOWN["H100"], multiprocessors=2, l2_bytes=0)
+LARGE = Case(RegisterGeometry("block", 1, 4), 128, 128, steps=4, width=515, direction="forward", device=TINY_HOPPER)
+PRODUCTS = {"lstm_projection", "lstm_dx", "lstm_dw"}
 both_tiles = pytest.mark.parametrize("card", ["H100", "L4"])
 
 
@@ -29,6 +42,63 @@ def test_the_weights_gradients_are_cut_into_sums_for_idle_multiprocessors(card):
 def test_float16_gates_in_several_tiles_of_an_ensemble(card):
     device = dataclasses.replace(KNOWN[card], l2_bytes=0)
     check(Case(BLOCK, hidden=24, batch=8, steps=17, ensemble=2, dtype=jnp.float16, device=device), backward=False)
+
+
+def check_paired(case):
+    launches = [each.params for each in _launches(jax.make_jaxpr(case.run)(*case.problem()).jaxpr)]
+    assert {each["name"] for each in launches if each["meshes"][0].num_threads == PairedTiles.warpgroups} >= PRODUCTS
+    check(case)
+
+
+def test_a_layer_on_paired_tiles():
+    check_paired(LARGE)
+
+
+@pytest.mark.slow
+def test_paired_tiles_with_padded_rows_and_gates_in_both_directions_of_an_ensemble():
+    device = dataclasses.replace(KNOWN["H100"], multiprocessors=5)
+    check_paired(
+        Case(plan(219, 31, 4, options(), "saving"), 219, batch=31, steps=23, width=515, ensemble=2, device=device)
+    )
+
+
+@pytest.mark.parametrize("k", [64, 320])
+def test_paired_tiles_cover_bands_of_unequal_width(k):
+    product = tiles_for(dataclasses.replace(TINY_HOPPER, multiprocessors=3), PAIRED_ROWS, k, 1)
+    left, right = (random_array(size, k, seed=size).astype(np.float16) for size in (2 * PAIRED_ROWS, 35 * TILE_N))
+    assert product.order(2, 35).band == 18
+
+    def windows(refs, row, column):
+        return Window(refs[:1], row * PAIRED_ROWS), Window(refs[1:], column * TILE_N)
+
+    def multiply(*operands):
+        return product.matrix("product", (len(left), len(right)), operands, windows, lambda *given: given[-1])
+
+    assert relative_error(interpret(multiply, left, right), left.astype(np.float64) @ right.T) < 1e-6
+
+
+@pytest.mark.skipif(not (PLUGIN and PTXAS), reason="needs JAX's CUDA plugin and ptxas: run `make test`")
+def test_paired_tiles_spill_nothing_and_start_with_the_registers_that_they_deal_out():
+    """With fewer at the start, the consumers would wait for theirs for ever."""
+    kernels = assemble(LARGE.device, LARGE.run, *LARGE.problem(), named="|".join(PRODUCTS))
+    assert set(kernels) == {(name, (40 + 2 * 232) // 3, 0) for name in PRODUCTS}
+
+
+@pytest.mark.parametrize(
+    ("card", "terms", "shape", "k", "paired"),
+    [
+        ("H100", 1, (1, 16384, 4096), 1024, True),
+        ("H100", 2, (1, 16384, 4096), 1024, False),
+        ("B200", 1, (1, 16384, 4096), 1024, False),
+        ("H100", 1, (1, 16384, 4096), 60, False),
+        ("H100", 1, (1, 150000, 60), 1024, False),
+        ("H100", 1, (1, 512, 1024), 1024, False),
+        ("H100", 1, (64, 100, 4096), 1024, False),
+    ],
+    ids=["large", "two terms", "no wgmma", "short", "narrow", "few tiles", "few rows each"],
+)
+def test_which_products_get_paired_tiles(card, terms, shape, k, paired):
+    assert rows_for(KNOWN[card], terms, shape, k, 128) == (PAIRED_ROWS if paired else 128)
 
 
 @pytest.mark.slow

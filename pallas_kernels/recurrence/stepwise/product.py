@@ -15,7 +15,8 @@ from pallas_kernels import scaling
 from pallas_kernels.indexing import divide
 from pallas_kernels.layer import Layer
 from pallas_kernels.matmul.chips import tiles_for
-from pallas_kernels.matmul.tiles import TILE_N, Number, Sums, Tiles, Window, share, span
+from pallas_kernels.matmul.order import Number, share
+from pallas_kernels.matmul.tiles import TILE_N, Sums, Tiles, Window, span
 from pallas_kernels.ptx import Ref
 
 _TILE_ROWS = 64  # their total and one panel's sums fill a thread's registers

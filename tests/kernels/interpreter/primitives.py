@@ -9,7 +9,7 @@ from jax.experimental import pallas as pl
 from jax.extend.core import Literal
 
 from interpreter import instructions
-from interpreter.hardware import spoil
+from interpreter.hardware import Barrier, Wait, spoil, until
 from pallas_kernels.ptx.assembly import AsTile
 
 
@@ -70,6 +70,9 @@ WITH_PARAMETERS = {
     "integer_pow": lambda x, *, y: x**y,
     "reduce_max": lambda x, *, axes, **_: x.max(axes),
     "reduce_sum": lambda x, *, axes, **_: x.sum(axes),
+    "slice": lambda x, *, start_indices, limit_indices, strides: x[
+        *map(slice, start_indices, limit_indices, strides or [1] * x.ndim)
+    ],
 }
 
 
@@ -132,11 +135,16 @@ def do_axis_index(warpgroup, *, axis_name):
     return [np.int32(warpgroup.axes[axis_name])]
 
 
+def do_set_max_registers(_, **__):
+    pass
+
+
 def do_run_scoped(warpgroup, *operands, jaxpr, **_):
     def allocate(variable):
         aval = variable.aval
         if hasattr(aval.dtype, "num_arrivals"):
-            return _tma_barriers(*aval.shape, aval.dtype.num_arrivals)
+            barriers = np.array([_TmaBarrier(aval.dtype.num_arrivals) for _ in range(*aval.shape)])
+            return warpgroup.cluster.barriers.setdefault((warpgroup.block, variable), barriers)
         return warpgroup.block.allocate(variable) if "smem" in str(aval) else np.zeros(aval.shape, aval.dtype)
 
     return evaluate(warpgroup, jaxpr, [*operands, *map(allocate, jaxpr.invars)])
@@ -194,27 +202,35 @@ def do_swap(warpgroup, ref, value, *leaves, tree):
 # TMA and wgmma
 
 
-_TmaBarrier = collections.namedtuple("_TmaBarrier", "arrivals copies")
+class _TmaBarrier(Barrier):
+    """A copy counts as an arrival, and lands when its phase is first awaited."""
 
-
-def _tma_barriers(count, arrivals):
-    barriers = np.empty(count, object)
-    for n in range(count):
-        barriers[n] = _TmaBarrier(arrivals, [])
-    return barriers
+    def __init__(self, arrivals):
+        super().__init__(arrivals)
+        self.copies, self.awaited = collections.defaultdict(list), collections.Counter()
 
 
 def do_copy_gmem_to_smem(_, source, target, barrier, *leaves, **parameters):
     trees = [parameters[f"{name}_transforms_treedef"] for name in ("src", "dst", "barrier")]
     source, target, barrier = _views([source, target, barrier], trees, leaves)
-    barrier.item().copies.append((spoil(target), source))
+    barrier.item().copies[barrier.item().phase].append((spoil(target), source))
+    barrier.item().count(arrivals=1)
 
 
-def do_barrier_wait(_, barrier, *leaves, transforms_treedef):
-    arrivals, copies = _views([barrier], [transforms_treedef], leaves)[0].item()
-    assert len(copies) == arrivals, f"a barrier for {arrivals} copies is awaited after {len(copies)}"
-    while copies:
-        np.copyto(*copies.pop())
+def do_barrier_arrive(_, barrier, *leaves, transforms_treedef, **__):
+    """Whoever waits for it goes on before this warpgroup does: in any order of turns, two include theirs."""
+    _views([barrier], [transforms_treedef], leaves)[0].item().count(arrivals=1)
+    yield from [Wait("an arrival", again=False)] * 2
+
+
+def do_barrier_wait(warpgroup, barrier, *leaves, transforms_treedef):
+    barrier = _views([barrier], [transforms_treedef], leaves)[0].item()
+    phase = barrier.awaited[warpgroup]
+    yield from until(lambda: barrier.phase > phase, "a stage's barrier")
+    assert barrier.phase == phase + 1, "a warpgroup missed a barrier's phase"
+    barrier.awaited[warpgroup] += 1
+    for target, source in barrier.copies.pop(phase, ()):
+        np.copyto(target, source)
 
 
 def do_commit_smem(warpgroup):
