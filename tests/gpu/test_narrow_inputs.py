@@ -30,7 +30,8 @@ def cases():
 def test_results_match_float64_and_repeat_bit_for_bit(case):
     assert is_fused(case)
     problem, run = case.problem(), jax.jit(lambda *members: (case.infer(*members), case.run(*members)))
-    first, second = (jax.device_get(run(*problem)) for _ in range(2))
+    compiled = run.lower(*problem).compile()
+    first, second = (jax.device_get(compiled(*problem)) for _ in range(2))
     for results in first:
         errors = case.errors(problem, results)
         assert all(error < 2e-3 for error in errors.values()), errors
