@@ -92,8 +92,8 @@ def _streaming(hidden: int, options: Options, task: Task) -> tuple[Geometry, ...
         return dataclasses.replace(geometry, streamed=max(0, geometry.hidden - max(held, geometry.granule)))
 
     filled = map(fill, _bulk(hidden, options.terms, _bulk_class(task)))
-    # With cuts, a warp streams the weights for all of a sender's groups at once.
-    loadable = (each for each in filled if each.cuts == 1 or each.own_groups * each.terms <= 2)
+    # With cuts, a warp streams the weights for all of a sender's groups at once, and has registers for one.
+    loadable = (each for each in filled if each.cuts == 1 or each.own_groups == 1)
     return tuple(each for each in loadable if _fits(each, options, task))
 
 

@@ -122,8 +122,8 @@ class MmaTiles(Tiles):
                 sums.append(self._multiply(lefts, rights, before))
                 if n == 0:  # once the tensor cores have work
                     fetch(load + stages - 1)
-                if self.running_total and self.terms > 1 and n == len(totals) // 2 - 1:
-                    ptx.scheduling_barrier(load)  # no registers are left to load a whole stage ahead
+                if self.running_total and self.terms > 1 and n % 3 == 2:
+                    ptx.scheduling_barrier(3 * load + n // 3)  # no registers are left to load a whole stage ahead
             return sums
 
         def multiply(first: Number) -> Sums:

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 from layers import Case
-from schedules import kind, schedules, with_fewest_blocks
+from schedules import family, kind, schedules, with_fewest_blocks
 
 from devices import card
 from pallas_kernels import device
@@ -40,7 +40,10 @@ def cases():
         yield from ((None, size(each, device=own, cell=cell)) for each in schedules(pick, own, cell))
     for cell in ("gru", "onnx", "softsign"):
         yield from ((None, whole(each, device=own, cell=cell)) for each in of_each_kind(schedules(max, own, cell)))
-    yield from ((None, padded(with_fewest_blocks(each), device=own)) for each in schedules(min, own, streaming=True))
+    # A team that streams has the same source on every card.
+    cards = [own, *filter(None, (device.on_card(device.KNOWN[label], own) for label in OTHER_CARDS))]
+    streaming = {family(each): each for one in cards[::-1] for each in schedules(min, one, streaming=True)}
+    yield from ((None, padded(with_fewest_blocks(each), device=own)) for each in streaming.values())
     for label in OTHER_CARDS:
         if (other := device.on_card(device.KNOWN[label], own)) not in (None, own):
             pick, size = (max, whole) if label == "A100" else (min, padded)

@@ -73,10 +73,14 @@ def test_every_family(devices, cell, terms):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("label", "cell"), [("H100", "lstm"), ("GB10", "lstm"), *(("RTX3060", cell) for cell in ("lstm", "gru", "onnx"))]
+    ("devices", "cell"),
+    [
+        *(each for each in targets() if each.values[1] == "lstm"),
+        *(pytest.param([KNOWN["RTX3060"]], cell, id=f"RTX3060-{cell}") for cell in ("gru", "onnx")),
+    ],
 )
-def test_every_family_that_streams(label, cell):
-    check_families(largest_of_each_family([KNOWN[label]], cell, True), cell)
+def test_every_family_that_streams(devices, cell):
+    check_families(largest_of_each_family(devices, cell, True), cell)
 
 
 @pytest.mark.slow
