@@ -71,7 +71,7 @@ def _holding(hidden: int, options: Options, task: Task) -> tuple[Geometry, ...]:
     # Two slices shorten the forward pass's product by less than their sum costs.
     bulk = [each for each in _bulk(hidden, 1, BulkGeometry) if each.slices != 2 or task == "backward"]
     if task == "backward" and hidden >= _CUTS_FROM:
-        bulk += _bulk(hidden, 1, CutGeometry)
+        bulk += (each for each in _bulk(hidden, 1, CutGeometry) if each.own_groups <= 2)  # as registers are left
     if options.device.has_wgmma:
         bulk += _wgmma(hidden, _bulk_class(task))
     bulk = [each for each in bulk if has_bulk and _fits(each, options, task)]

@@ -23,11 +23,12 @@ from pallas_kernels.recurrence.launch import Memory, Needs
 from pallas_kernels.recurrence.masking import Lengths, Track
 from pallas_kernels.recurrence.shared import team
 from pallas_kernels.recurrence.shared.backward import BulkBackward, Sent
-from pallas_kernels.recurrence.shared.product import AHEAD, PIECE, Sums
+from pallas_kernels.recurrence.shared.product import PIECE, Sums
 from pallas_kernels.recurrence.shared.team import LINE
 from pallas_kernels.timeline import Step
 
 _CUTS = CutGeometry.cuts
+_AHEAD = 10  # fragments on their way at once, beside their scales
 
 
 class CutBackward(BulkBackward):
@@ -54,9 +55,8 @@ class CutBackward(BulkBackward):
         geometry, self._cut = self._geometry, divide(coords.block, _CUTS)[1]
         self._senders = geometry.senders // _CUTS
         self._first_item = self._cut * self._senders
-        # As registers are left.
-        fragments = min(AHEAD, (9 if coords.layer.options.cell.registers else 14) // geometry.groups)
-        self._ahead = (10 if geometry.wgmma else fragments) // geometry.own_groups
+        fragments = (8 if coords.layer.options.cell.registers else 14) // geometry.groups  # as registers are left
+        self._ahead = (_AHEAD if geometry.wgmma else min(_AHEAD, fragments)) // geometry.own_groups
 
     def _collect[Result](self, step: Step, then: Callable[[], Result]) -> tuple[list[Sequence[Lanes]], Result]:
         def add(first: Any, sender: int, sent: Sent, sums: Sums) -> Sums:
