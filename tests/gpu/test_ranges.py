@@ -33,9 +33,9 @@ SHAPES = {
 def shape(request):
     """A hidden size, batch and width that get a kind of geometry, projected gates of float16, or no stored gates."""
     if request.param == "halved":
-        hidden, batch, width = 128, card().l2_bytes // (2 * 16 * 128 * STEPS) + 9, 70
-        assert re.search(rf"f16\[\d+,{4 * hidden}\]", traced(hidden, batch, width))
-        return hidden, batch, width
+        hidden, batch = 128, card().l2_bytes // (2 * 16 * 128 * STEPS) + 9
+        assert re.search(rf"f16\[\d+,{4 * hidden}\]", traced(hidden, batch, WIDTH))
+        return hidden, batch, WIDTH
     if request.param == "fused":
         hidden, batch, width = 64, 8 * card().multiprocessors - 1, 30
         assert "lstm_projection" not in traced(hidden, batch, width)

@@ -9,6 +9,7 @@ import pytest
 from calls import TF32, gradients, run, shape_of
 from jax._src import xla_bridge
 from layers import Case
+from schedules import for_both_passes
 
 from devices import card
 from pallas_kernels.recurrence import spin
@@ -85,6 +86,6 @@ def impatient(monkeypatch):
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def test_a_team_that_gives_up_says_so_and_the_result_is_still_right(shape):
     hidden, batch, geometry = shape
-    case = Case(geometry, hidden, batch, STEPS, device=card())
+    case = Case(for_both_passes(geometry), hidden, batch, STEPS, device=card())
     assert all(result.stalled.all() for result in jax.jit(case.run)(*case.problem()))
     assert relative_error(gradients(*problem(shape)), answer(*problem(shape))) < TF32

@@ -62,10 +62,14 @@ def schedules(pick, device=DEVICE, cell="lstm", tasks=TASKS, streaming=False):
     """One of each family of planned geometries that differ only in size: `min` or `max` picks it."""
     families = collections.defaultdict(list)
     for geometry in set.union(*(planned(device, cell, streaming)[task] for task in tasks)):
-        if getattr(geometry, "wgmma", False):  # its backward pass always has cuts, which the forward pass ignores
-            geometry = CutGeometry(**dataclasses.asdict(geometry))
+        geometry = for_both_passes(geometry)
         families[family(geometry)].append(geometry)
     return [pick(families[each], key=size) for each in sorted(families)]
+
+
+def for_both_passes(geometry):
+    """With `wgmma`, the backward pass always has cuts, which the forward pass ignores."""
+    return CutGeometry(**dataclasses.asdict(geometry)) if getattr(geometry, "wgmma", False) else geometry
 
 
 def with_fewest_blocks(geometry):
