@@ -73,7 +73,7 @@ def _holding(hidden: int, options: Options, task: Task) -> tuple[Geometry, ...]:
     if task == "backward" and hidden >= _CUTS_FROM:
         bulk += (each for each in _bulk(hidden, 1, CutGeometry) if each.own_groups <= 2)  # as registers are left
     if options.device.has_wgmma:
-        bulk += _wgmma(hidden, _bulk_class(task))
+        bulk += _wgmma(hidden, options, _bulk_class(task))
     bulk = [each for each in bulk if has_bulk and _fits(each, options, task)]
     # Half a batch tile shortens the cell, which is a small part of a step that crosses device memory and slices.
     halves = [
@@ -137,8 +137,9 @@ def _bulk(hidden: int, terms: int, make: type[BulkGeometry]) -> Iterator[BulkGeo
             yield make(_blocks(hidden, GROUP * groups, multiple), warps, groups, slices, terms)
 
 
-def _wgmma(hidden: int, make: type[BulkGeometry]) -> Iterator[BulkGeometry]:
-    for groups in range(1, _BULK_GROUPS + 1):
+def _wgmma(hidden: int, options: Options, make: type[BulkGeometry]) -> Iterator[BulkGeometry]:
+    most = _BULK_GROUPS if options.stores_float16 else _BULK_GROUPS // 2  # float32 gates take twice the registers
+    for groups in range(1, most + 1):
         yield make(_blocks(hidden, GROUP * groups, FRAGMENT * groups), 8, groups, wgmma=True)
 
 
