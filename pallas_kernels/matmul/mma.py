@@ -16,7 +16,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_kernels import ptx
 from pallas_kernels.indexing import divide
 from pallas_kernels.matmul.order import Number
-from pallas_kernels.matmul.tiles import TILE_N, Multiply, Sums, Tiles, Window, Windows
+from pallas_kernels.matmul.tiles import TILE_N, Midway, Multiply, Sums, Tiles, Window, Windows
 from pallas_kernels.ptx import VECTOR, WARP, WARPGROUP, Lanes, Ref, splat
 
 _STAGE_K = 32
@@ -126,12 +126,16 @@ class MmaTiles(Tiles):
                     ptx.scheduling_barrier(3 * load + n // 3)  # no registers are left to load a whole stage ahead
             return sums
 
-        def multiply(first: Number) -> Sums:
-            zeros: _Accumulators = [[(splat(0, jnp.float32),) * 4] * (self.rows // 32)] * (TILE_N // 16)
-            return self._as_tile(lax.fori_loop(first, first + loads, add, zeros))
+        def multiply(tile: Number, midway: Midway | None = None) -> Sums:
+            first = start = tile * loads
+            sums: _Accumulators = [[(splat(0, jnp.float32),) * 4] * (self.rows // 32)] * (TILE_N // 16)
+            if midway:
+                start = first + midway.k // _STAGE_K
+                sums = self._from_tile(midway.change(self._as_tile(lax.fori_loop(first, start, add, sums))))
+            return self._as_tile(lax.fori_loop(start, first + loads, add, sums))
 
         lax.fori_loop(jnp.int32(0), jnp.int32(stages - 1), lambda load, _: fetch(load), None)
-        yield lambda tile: multiply(tile * loads)
+        yield multiply
         ptx.await_copies(0)
 
     def _multiply(self, lefts: Any, rights: Any, before: Sequence[Sequence[Lanes]]) -> list[Sequence[Lanes]]:
@@ -155,3 +159,11 @@ class MmaTiles(Tiles):
             for half in range(2)
         ]
         return ptx.as_tile(registers, (self.rows, TILE_N), self.layout)
+
+    def _from_tile(self, tile: Sums) -> _Accumulators:
+        assert not self._interleaved
+        blocks = list(batched(ptx.from_tile(tile), 2))
+        return [
+            [(*upper[n : n + 2], *lower[n : n + 2]) for upper, lower in blocks for n in (first, first + 2)]
+            for first in range(0, TILE_N // 4, 4)
+        ]

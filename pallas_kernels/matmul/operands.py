@@ -56,7 +56,7 @@ def prepare(
         def _() -> None:
             target = (block - w_blocks) * (WARPGROUP // lanes) + line
             member, row = divide(target, padded_rows)
-            inv_scale = _convert(x_gmem, member * rows + row, row < rows, x_out.terms, target, lane, lanes)
+            inv_scale = convert_row(x_gmem, member * rows + row, row < rows, x_out.terms, target, lane, lanes)
             ptx.store(x_out.inv_scale, target, 0, [inv_scale], lane == 0)
 
         @pl.when(block < w_blocks)
@@ -65,14 +65,14 @@ def prepare(
             member, column = divide(target, padded_columns)
             direction, within = divide(column, GATES * whole_groups(hidden))
             unit, gate = divide(within, GATES)
-            first = _pick(gate, [-1 if block is None else block * hidden for block in cell.input_rows], jnp.int32)
+            first = pick(gate, [-1 if block is None else block * hidden for block in cell.input_rows], jnp.int32)
             source = (member * directions + direction) * w.shape[2] + first + unit
             exists, gain = (
                 (direction < directions) & (unit < hidden) & (first >= 0),
-                _pick(gate, cell.gains, jnp.float32),
+                pick(gate, cell.gains, jnp.float32),
             )
             ptx.store(b_out, target, 0, [gain * ptx.load(b_gmem, source, 0, when=exists)[0]], lane == 0)
-            inv_scale = _convert(w_gmem, source, exists, w_out.terms, target, lane, lanes)
+            inv_scale = convert_row(w_gmem, source, exists, w_out.terms, target, lane, lanes)
             ptx.store(w_out.inv_scale, target, 0, [gain * inv_scale], lane == 0)
 
     def operand(count: int) -> Any:
@@ -89,7 +89,8 @@ def prepare(
     )(x.reshape(-1, width), w.reshape(-1, width), b.reshape(-1, 1))
 
 
-def _pick(index: Lanes, choices: Sequence[float], dtype: Any) -> Lanes:
+def pick(index: Lanes, choices: Sequence[float], dtype: Any) -> Lanes:
+    """Each thread's choice among constants."""
     return functools.reduce(
         lambda rest, n: jnp.where(index == n, splat(choices[n], dtype), rest),
         range(1, len(choices)),
@@ -97,11 +98,23 @@ def _pick(index: Lanes, choices: Sequence[float], dtype: Any) -> Lanes:
     )
 
 
-def _convert(
-    source: Ref, row: Lanes, exists: Lanes, terms: Sequence[Ref], target: Lanes, lane: Lanes, lanes: int
+def convert_row(
+    source: Ref,
+    row: Lanes,
+    exists: Lanes,
+    terms: Sequence[Ref],
+    target: Lanes,
+    lane: Lanes,
+    lanes: int,
+    columns: range | None = None,
+    least: float = 0.0,
 ) -> Lanes:
-    """Converts one row with `lanes` threads, and returns its inverse scale. A long row is read twice."""
-    k = terms[0].shape[1]
+    """Converts one row with `lanes` threads, and returns its inverse scale. A long row is read twice.
+
+    It fills all of the `target` row or some `columns`, and is scaled as if it had an element of at `least` that size.
+    """
+    columns = columns or range(terms[0].shape[1])
+    k = len(columns)
     pieces = pl.cdiv(k, lanes * PIECE)
 
     def column(piece: Any) -> Lanes:
@@ -112,7 +125,7 @@ def _convert(
 
     def write(piece: Any, values: Sequence[Lanes]) -> None:
         for term, words in zip(terms, scaling.to_terms(values, [scale], len(terms)), strict=True):
-            ptx.store(term, target, column(piece), words, column(piece) < k)
+            ptx.store(term, target, column(piece), words, column(piece) < k, [columns.start])
 
     def loop(body: Callable[[Any, Any], Any], start: Any) -> Any:
         return lax.fori_loop(jnp.int32(0), jnp.int32(pieces), body, start)
@@ -122,6 +135,8 @@ def _convert(
         largest = ptx.largest([value for values in held for value in values])
     else:
         largest = loop(lambda piece, largest: ptx.largest([largest, *read(piece)]), splat(0, jnp.float32))
+    if least:
+        largest = jnp.maximum(largest, least)
     scale, inv_scale = scaling.scales(scaling.largest_among(largest, lanes))
     for piece, values in enumerate(held):
         write(piece, values)

@@ -4,6 +4,7 @@ Each consumer has half of a tile's rows. They share the right operand, which sav
 """
 
 import contextlib
+import functools
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -16,7 +17,7 @@ from pallas_kernels import ptx
 from pallas_kernels.indexing import divide
 from pallas_kernels.matmul import wgmma
 from pallas_kernels.matmul.order import Number, Order
-from pallas_kernels.matmul.tiles import TILE_K, TILE_N, Multiply, Sums, Tiles, Windows, span
+from pallas_kernels.matmul.tiles import TILE_K, TILE_N, Midway, Multiply, Sums, Tiles, Windows, span
 from pallas_kernels.ptx import Ref
 
 PAIRED_ROWS = 256
@@ -75,7 +76,7 @@ class PairedTiles(Tiles):
             ptx.exit_warps(ptx.splat(True, jnp.bool))
 
         plgpu.set_max_registers(_CONSUMER_REGISTERS, action="increase")
-        yield lambda tile: self._consume(scratch, tile)
+        yield functools.partial(self._consume, scratch)
         plgpu.wait_smem_to_gmem(0)
 
     def _produce(self, scratch: _Scratch, tile: Number, windows: Windows) -> None:
@@ -88,26 +89,22 @@ class PairedTiles(Tiles):
 
         lax.fori_loop(jnp.int32(0), jnp.int32(loads), fetch, None)
 
-    def _consume(self, scratch: _Scratch, tile: Number) -> Sums:
+    def _consume(self, scratch: _Scratch, tile: Number, midway: Midway | None = None) -> Sums:
         """A stage's product starts before the last one has ended, so the tensor cores never run dry."""
         loads, rows = self.k // TILE_K, span(lax.axis_index("warpgroup"), self.own_rows)
 
         def stage(part: Number | int) -> Number:
             return divide(tile * loads + part, self._stages)[1]
 
-        def run(sums: Ref) -> Sums:
-            def add(part: Number, _: None) -> None:
-                plgpu.barrier_wait(scratch.full.at[stage(part)])
-                left = scratch.left.at[stage(part)]
-                left = left.at[:, rows] if self.k_first[0] else left.at[rows]
-                wgmma.accumulate(self, sums, left, scratch.right.at[stage(part)])
-                plgpu.wgmma_wait(1)
-                pl.when(part > 0)(lambda: plgpu.barrier_arrive(scratch.empty.at[stage(part - 1)]))
+        def add(sums: Ref, part: Number) -> None:
+            plgpu.barrier_wait(scratch.full.at[stage(part)])
+            left = scratch.left.at[stage(part)]
+            left = left.at[:, rows] if self.k_first[0] else left.at[rows]
+            wgmma.accumulate(self, sums, left, scratch.right.at[stage(part)])
+            plgpu.wgmma_wait(1)
+            pl.when(part > 0)(lambda: plgpu.barrier_arrive(scratch.empty.at[stage(part - 1)]))
 
-            lax.fori_loop(jnp.int32(0), jnp.int32(loads), add, None)
-            return sums[...]
-
-        sums = pl.run_scoped(run, plgpu.ACC((self.own_rows, TILE_N), jnp.float32))
+        sums = wgmma.chain(self, loads, add, midway)
         plgpu.barrier_arrive(scratch.empty.at[stage(loads - 1)])
         return sums
 

@@ -2,9 +2,10 @@
 
 import abc
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -33,12 +34,22 @@ class Window(NamedTuple):
     k: Number | int = 0
 
 
+class Midway(NamedTuple):
+    """What is done to a tile's sums after their first `k` products, where the operands' scales change."""
+
+    k: int
+    change: Callable[[Sums], Sums]
+
+
+class Multiply(Protocol):
+    def __call__(self, tile: Number, midway: Midway | None = None) -> Sums:
+        """The sums of a block's n-th tile. It must be called once for each, in order."""
+
+
 type Windows = Callable[[Number], tuple[Window, Window]]
 """The left and the right operand of a block's n-th tile."""
-type Multiply = Callable[[Number], Sums]
-"""The sums of the n-th tile. It must be called once for each, in order."""
-type Finish = Callable[[Number, Callable[[], Sums]], None]
-"""Given n and a function that it must call once for the tile's sums, stores them."""
+type Finish = Callable[[Number, Callable[..., Sums]], None]
+"""Given n and the tile's `Multiply`, which it must call once, stores the sums."""
 type Vectors = Callable[[Number | int], Ref]
 """Values for the columns of a block's n-th tile, in device memory."""
 
@@ -83,7 +94,7 @@ class Tiles(abc.ABC):
 
     def run(self, scratch: Any, count: Number, windows: Windows, finish: Finish) -> None:
         with self.ring(scratch, count, windows) as multiply:
-            lax.fori_loop(jnp.int32(0), count, lambda tile, _: finish(tile, lambda: multiply(tile)), None)
+            lax.fori_loop(jnp.int32(0), count, lambda tile, _: finish(tile, functools.partial(multiply, tile)), None)
 
     def store(self, scratch: Any, window: Ref, sums: Sums) -> None:
         window[...] = sums.astype(self.dtype)
@@ -127,8 +138,10 @@ class Tiles(abc.ABC):
         assert count >= 2, f"{self} has no room for a ring"
         return count
 
-    def launch(self, kernel: Callable[..., None], name: str, blocks: int, out_type: Any) -> Callable[..., Any]:
-        """`kernel` takes its operands, its results and the scratch memory."""
+    def launch(
+        self, kernel: Callable[..., None], name: str, blocks: int, out_type: Any, **params: Any
+    ) -> Callable[..., Any]:
+        """`kernel` takes its operands, its results and the scratch memory. `params` are the compiler's."""
         return plgpu.kernel(
             kernel,
             out_type=out_type,
@@ -138,7 +151,7 @@ class Tiles(abc.ABC):
             num_threads=self.warpgroups,
             thread_name="warpgroup",
             kernel_name=name,
-            compiler_params=dataclasses.replace(PARAMS, reduction_scratch_bytes=0),
+            compiler_params=dataclasses.replace(PARAMS, reduction_scratch_bytes=0, **params),
         )
 
     def matrix(

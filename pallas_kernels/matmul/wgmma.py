@@ -12,7 +12,7 @@ from jaxtyping import Array, Float
 
 from pallas_kernels.indexing import divide
 from pallas_kernels.matmul.order import Number
-from pallas_kernels.matmul.tiles import TILE_K, TILE_N, Multiply, Sums, Tiles, Vectors, Window, Windows
+from pallas_kernels.matmul.tiles import TILE_K, TILE_N, Midway, Multiply, Sums, Tiles, Vectors, Window, Windows
 from pallas_kernels.ptx import Ref
 
 OTHER_BYTES = 2 << 10  # the barriers, and the stages' alignment
@@ -59,22 +59,22 @@ class WgmmaTiles(Tiles):
             plgpu.wgmma_wait(0)
             fetch(load + stages)
 
-        def chain(first: Number, length: int) -> Sums:
-            def run(sums: Ref) -> Sums:
-                lax.fori_loop(jnp.int32(0), jnp.int32(length), lambda n, _: add(sums, first + n), None)
-                return sums[...]
+        def add_alone(load: Number, total: Sums) -> Sums:
+            return total + chain(self, 1, lambda sums, n: add(sums, load + n))
 
-            return pl.run_scoped(run, plgpu.ACC((self.rows, TILE_N), jnp.float32))
-
-        def multiply(first: Number) -> Sums:
+        def multiply(tile: Number, midway: Midway | None = None) -> Sums:
+            first = start = tile * loads
             if self.terms == 1:
-                return chain(first, loads)
+                return chain(self, loads, lambda sums, n: add(sums, first + n), midway)
             # The tensor cores round their sums towards zero, so float32's precision needs those short.
-            zeros = plgpu.layout_cast(jnp.zeros((self.rows, TILE_N), jnp.float32), self.layout)
-            return lax.fori_loop(first, first + loads, lambda load, total: total + chain(load, 1), zeros)
+            total = plgpu.layout_cast(jnp.zeros((self.rows, TILE_N), jnp.float32), self.layout)
+            if midway:
+                start = first + midway.k // TILE_K
+                total = midway.change(lax.fori_loop(first, start, add_alone, total))
+            return lax.fori_loop(start, first + loads, add_alone, total)
 
         lax.fori_loop(jnp.int32(0), jnp.int32(stages), lambda load, _: fetch(load), None)
-        yield lambda tile: multiply(tile * loads)
+        yield multiply
         if self.store_bound:
             plgpu.wait_smem_to_gmem(0)
 
@@ -112,6 +112,22 @@ def fill(
         index = pl.ds(window.start, size), pl.ds(window.k + part * TILE_K, TILE_K)
         for term, ring in zip(window.terms, rings, strict=True):
             plgpu.copy_gmem_to_smem(term.at[index[::-1] if k_first else index], ring.at[stage], barriers.at[stage])
+
+
+def chain(tiles: Tiles, stages: int, add: Callable[[Ref, Number], None], midway: Midway | None = None) -> Sums:
+    """A warpgroup's sums over some stages, each of which `add` gives to the tensor cores."""
+
+    def run(sums: Ref) -> Sums:
+        def add_from(start: int, stop: int) -> None:
+            lax.fori_loop(jnp.int32(start), jnp.int32(stop), lambda n, _: add(sums, n), None)
+
+        if midway:
+            add_from(0, midway.k // TILE_K)
+            sums[...] = midway.change(sums[...])
+        add_from(midway.k // TILE_K if midway else 0, stages)
+        return sums[...]
+
+    return pl.run_scoped(run, plgpu.ACC((tiles.own_rows, TILE_N), jnp.float32))
 
 
 def accumulate(tiles: Tiles, sums: Ref, left: Ref, right: Ref) -> None:

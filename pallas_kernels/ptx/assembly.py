@@ -101,6 +101,22 @@ def as_tile(registers: Sequence[Sequence[Lanes]], shape: tuple[int, int], layout
     return plgpu.inline_mgpu(arg_types=[_LANES] * len(lanes), return_type=result)(make)(*lanes)
 
 
+def split_registers(_: Any, tile: mgpu.FragmentedArray) -> list[mgpu.FragmentedArray]:
+    """The inverse of `AsTile`, for a width of two."""
+    return [_lanes(vector.extract(pair, [], [n]), jnp.float32) for pair in tile.registers.flat for n in range(2)]
+
+
+def from_tile(tile: Shaped[Array, "rows columns"]) -> list[list[Lanes]]:
+    """For each of a thread's rows of a float32 tile in `wgmma`'s layout, its two of every eight columns."""
+    result = plgpu.ShapeDtypeStruct((WARPGROUP,), jnp.dtype(jnp.float32), layout=_LANES)
+    split = plgpu.inline_mgpu(arg_types=[plgpu.Layout.WGMMA], return_type=[result] * (tile.size // WARPGROUP))
+    return [
+        [value for pair in block[half::2] for value in pair]
+        for block in itertools.batched(itertools.batched(split(split_registers)(tile), 2), tile.shape[1] // 4)
+        for half in range(2)
+    ]
+
+
 def lowering_for(capability: tuple[int, int]) -> contextlib.AbstractContextManager[Any]:
     """Makes Mosaic choose its instructions for a compute capability, and not for the default device's."""
     return mock.patch.object(utils, "_infer_arch", lambda: capability)

@@ -10,7 +10,7 @@ from jax.extend.core import Literal
 
 from interpreter import instructions
 from interpreter.hardware import Barrier, Wait, spoil, until
-from pallas_kernels.ptx.assembly import AsTile
+from pallas_kernels.ptx.assembly import AsTile, split_registers
 
 
 def _broadcast(x, *, shape, broadcast_dimensions, **_):
@@ -155,6 +155,9 @@ def do_inline_mgpu(warpgroup, *operands, mgpu_fn, **_):
         # Axes: 64 rows, columns, a thread's two rows, its adjacent columns, warp, its row, its place in the row.
         registers = np.reshape(operands, (mgpu_fn.shape[0] // 64, -1, 2, mgpu_fn.width, 4, 8, 4))
         return [registers.transpose(0, 4, 2, 5, 1, 6, 3).reshape(mgpu_fn.shape)]
+    if mgpu_fn is split_registers:
+        (tile,) = operands
+        return list(tile.reshape(len(tile) // 64, 4, 2, 8, -1, 4, 2).transpose(0, 4, 2, 6, 1, 3, 5).reshape(-1, 128))
     return instructions.run(warpgroup, mgpu_fn, operands)
 
 
@@ -261,3 +264,8 @@ def do_wgmma_wait(warpgroup, *, n):
 def do_wgmma_accumulator_deref(warpgroup, sums, *, wait_n):
     warpgroup.products.wait(wait_n)
     return [sums.copy()]
+
+
+def do_wgmma_accumulator_store(_, sums, values):
+    sums[...] = values
+    return [sums]
