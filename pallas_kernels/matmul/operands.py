@@ -13,6 +13,7 @@ from jaxtyping import Array, Float
 
 from pallas_kernels import ptx, scaling
 from pallas_kernels.cells import GATES, Cell
+from pallas_kernels.cells.cell import Blocks
 from pallas_kernels.geometry import whole_groups
 from pallas_kernels.indexing import divide
 from pallas_kernels.matmul import tiles
@@ -65,7 +66,7 @@ def prepare(
             member, column = divide(target, padded_columns)
             direction, within = divide(column, GATES * whole_groups(hidden))
             unit, gate = divide(within, GATES)
-            first = pick(gate, [-1 if block is None else block * hidden for block in cell.input_rows], jnp.int32)
+            first = first_row(gate, cell.input_rows, hidden)
             source = (member * directions + direction) * w.shape[2] + first + unit
             exists, gain = (
                 (direction < directions) & (unit < hidden) & (first >= 0),
@@ -87,6 +88,11 @@ def prepare(
         kernel_name="lstm_operands",
         compiler_params=tiles.PARAMS,
     )(x.reshape(-1, width), w.reshape(-1, width), b.reshape(-1, 1))
+
+
+def first_row(gate: Lanes, blocks: Blocks, hidden: int) -> Lanes:
+    """Where a gate's block starts in one direction's weights. It is negative for a gate that has none."""
+    return pick(gate, [-1 if block is None else block * hidden for block in blocks], jnp.int32)
 
 
 def pick(index: Lanes, choices: Sequence[float], dtype: Any) -> Lanes:

@@ -10,7 +10,7 @@ from pallas_kernels.cells import GATES, Context, Update
 from pallas_kernels.indexing import divide
 from pallas_kernels.matmul.order import Number
 from pallas_kernels.ptx import VECTOR, WARP, WARPGROUP, Lanes, Ref
-from pallas_kernels.single_step.operands import QUAD_UNITS, TILE_UNITS, Sizes
+from pallas_kernels.single_step.operands import QUAD_UNITS, TILE_UNITS, Sizes, keeps_carry
 
 
 class CellInputs(NamedTuple):
@@ -56,11 +56,8 @@ def run_cell(
     first = row * sizes.tile_rows + warpgroup * (32 * len(sums)) + 16 * warp + quad
     sequences = [first + 64 * (n // 2) + 8 * (n % 2) for n in range(len(sums))]
     rows, exist = [weight_set * sizes.batch + each for each in sequences], [each < sizes.batch for each in sequences]
-    linked, direction = exist, divide(weight_set, len(options.reverse))[1]
-    if inputs.resets is not None:
-        linked = [
-            when & (ptx.load(inputs.resets, at, 0, when=when)[0] == 0) for at, when in zip(rows, exist, strict=True)
-        ]
+    direction = divide(weight_set, len(options.reverse))[1]
+    linked = [keeps_carry(inputs.resets, *each) for each in zip(rows, exist, strict=True)]
 
     def step(totals: Sequence[Lanes], state: Lanes, constants: tuple[Any, ...]) -> Update:
         affine, *extra = constants

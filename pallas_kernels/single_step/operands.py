@@ -16,7 +16,7 @@ from pallas_kernels.cells import GATES
 from pallas_kernels.cells.cell import Blocks
 from pallas_kernels.indexing import divide
 from pallas_kernels.layer import Options, Weights
-from pallas_kernels.matmul.operands import convert_row, pick
+from pallas_kernels.matmul.operands import convert_row, first_row, pick
 from pallas_kernels.matmul.tiles import PARAMS, TILE_K, TILE_N
 from pallas_kernels.ptx import VECTOR, WARP, WARPGROUP, Lanes, Ref
 
@@ -87,9 +87,8 @@ def prepare(
     def make_left(x: Ref, h: Ref, resets: Ref, out: Any, target: Lanes, lane: Lanes) -> None:
         weight_set, sequence = divide(target, rows)
         x_row, h_row = (first * sizes.batch + sequence for first in (divide(weight_set, directions)[0], weight_set))
-        exists = linked = sequence < sizes.batch
-        if resets is not None:
-            linked &= ptx.load(resets, h_row, 0, when=exists)[0] == 0
+        exists = sequence < sizes.batch
+        linked = keeps_carry(resets, h_row, exists)
         x_inv_scale = convert_row(x, x_row, exists, out.terms, target, lane, WARP, x_half)
         h_inv_scale = convert_row(h, h_row, linked, out.terms, target, lane, WARP, h_half, cell.h_bound)
         ptx.store(out.x_inv_scale, target, 0, [x_inv_scale], lane == 0)
@@ -100,7 +99,7 @@ def prepare(
         unit, gate = _unit_and_gate(column)
 
         def locate(matrix: Ref, blocks: Blocks) -> tuple[Lanes, Lanes]:
-            first = pick(gate, [-1 if block is None else block * sizes.hidden for block in blocks], jnp.int32)
+            first = first_row(gate, blocks, sizes.hidden)
             return weight_set * (matrix.shape[0] // sizes.sets) + first + unit, (unit < sizes.hidden) & (first >= 0)
 
         w_row, has_input = locate(w, cell.input_rows)
@@ -141,6 +140,11 @@ def prepare(
         weights.r.reshape(-1, sizes.hidden),
         weights.b.reshape(-1, 1),
     )
+
+
+def keeps_carry(resets: Ref | None, row: Lanes, exists: Lanes) -> Lanes:
+    """Whether the step starts from a row of the carry, and not from zeros."""
+    return exists if resets is None else exists & (ptx.load(resets, row, 0, when=exists)[0] == 0)
 
 
 def _unit_and_gate(column: Lanes) -> tuple[Lanes, Lanes]:
