@@ -28,7 +28,7 @@ class Call:
     choice: _dispatch.Choice | None
 
     def run(
-        self, between_layers: Callable[[Array], Array] = lambda y: y, out_dtype: DTypeLike | None = None
+        self, between_layers: Callable[[Array], Array] | None = None, out_dtype: DTypeLike | None = None
     ) -> tuple[Any, Float[Array, "batch time output"]]:
         """The final carry, as users see it, and the output, in the input's dtype unless another is given."""
         config, y = self.weights.config, self.x
@@ -40,18 +40,19 @@ class Call:
         seq_lengths, resets, positions = self.seq_lengths, self.resets, None
         if self.mask is not None:
             y, seq_lengths, resets, positions = _packing.pack(y, self.mask, seq_lengths, resets, self.batch_axis)
-        carries = []
+        carries, last = [], config.num_layers - 1
         for index, layer in enumerate(self.weights.layers):
             sets = slice(index * config.directions, (index + 1) * config.directions)
             carry, y = _dispatch.run_layer(
                 self.choice,
                 layer,
                 config,
-                between_layers(y) if index else y,
+                between_layers(y) if index and between_layers else y,
                 None if self.carry is None else tuple(state[sets] for state in self.carry),
                 seq_lengths,
                 resets,
-                out_dtype=out_dtype if index == config.num_layers - 1 else dtype,
+                out_dtype=out_dtype if index == last else dtype,
+                chained=(False, False) if between_layers else (index > 0, index < last),
             )
             carries.append(carry)
         if positions is not None:

@@ -18,6 +18,7 @@ from jax_lstm._refusals import SYMBOLIC, cannot_run, warn_once
 from jax_lstm._scan import scan_layer
 from jax_lstm._transforms import Launch, fused_layer
 from jax_lstm._weights import Carry, LayerWeights
+from pallas_kernels import Handover
 
 # Up to this many steps, loading the weights on chip costs more than keeping them there saves.
 FEW_STEPS = 2
@@ -39,14 +40,17 @@ class Scan:
 
 @dataclasses.dataclass(frozen=True)
 class Kernels:
-    """The choice of the kernels. A `portable` call becomes a scan if it is compiled for a device other than a GPU."""
+    """The choice of the kernels. A `portable` call becomes a scan if it is compiled for a device other than a GPU.
+
+    A single step has no recurrence, and so no geometry.
+    """
 
     options: pallas_kernels.Options
-    geometry: pallas_kernels.Geometry
+    geometry: pallas_kernels.Geometry | None
     portable: bool
 
     def __str__(self) -> str:
-        return f"mosaic: {self.geometry}"
+        return f"mosaic: {self.geometry or 'one product for the single step, with the cell as its epilogue'}"
 
 
 type Choice = Scan | Kernels
@@ -70,8 +74,9 @@ def choose(
     gpus = _gpus(x)
     if implementation is None and not gpus:
         return scan("the call does not run on a GPU")
-    if implementation is None and not jax.export.is_symbolic_dim(steps) and steps <= FEW_STEPS:
-        return scan(f"it is the faster for {FEW_STEPS} steps or fewer")
+    few = implementation is None and not jax.export.is_symbolic_dim(steps) and steps <= FEW_STEPS
+    if few and not (steps == 1 and _single_step_pays(config, batch)):
+        return scan(f"it is the faster for {FEW_STEPS} steps or fewer at these sizes")
 
     device = pallas_kernels.device.read(gpus)
     reason = device if isinstance(device, str) else _cell_refusal(config) or _dtype_refusal(x.dtype, weights_dtype)
@@ -82,10 +87,10 @@ def choose(
         options = pallas_kernels.Options(config.reverse, time_major, highest, device, kernel_cell(config))
         reason = pallas_kernels.refusal(options)
     if reason is None:
-        geometry = pallas_kernels.plan(config.hidden_size, batch, config.directions, options)
+        geometry = None if few else pallas_kernels.plan(config.hidden_size, batch, config.directions, options)
         return Kernels(options, geometry, portable=implementation is None)
     if implementation is None:
-        return scan(reason, warns=True)
+        return scan(reason, warns=not few)
     raise cannot_run(reason)
 
 
@@ -99,11 +104,18 @@ def run_layer(
     resets: Bool[Array, "batch time"] | None,
     *,
     out_dtype: DTypeLike,
+    chained: tuple[bool, bool],
 ) -> tuple[Carry, Float[Array, "batch time output"]]:
-    """Runs one layer, in all its directions, as `choice` says."""
+    """Runs one layer, in all its directions, as `choice` says.
+
+    `chained` says whether its input comes straight from the stack's layer before, and its output goes to the next.
+    """
     out_dtype = jnp.dtype(out_dtype)
     if isinstance(choice, Kernels):
-        launch = Launch(config, choice.options, out_dtype, choice.portable)
+        possible = layer.proj is None and Handover.is_possible(config.hidden_size, choice.options, carry is not None)
+        launch = Launch(
+            config, choice.options, out_dtype, choice.portable, Handover(*chained * possible), choice.geometry is None
+        )
         run = fused_layer if layer.proj is None else projected_layer
         with jax.disable_jit(False):  # or every call would compile the kernels anew
             return run(layer, x, carry, seq_lengths, resets, launch=launch)
@@ -130,6 +142,13 @@ def _gpus(x: Float[Array, "batch time input"]) -> list[jax.Device]:
     else:
         devices = jax.local_devices()
     return [device for device in devices if device.platform == "gpu"]
+
+
+def _single_step_pays(config: Config, batch: int) -> bool:
+    """A projection would have to be folded into the weights at every step."""
+    if jax.export.is_symbolic_dim(batch) or config.state_sizes[-1] != config.hidden_size:
+        return False
+    return pallas_kernels.single_step.pays(config.hidden_size, batch)
 
 
 def _cell_refusal(config: Config) -> str | None:

@@ -101,12 +101,12 @@ class _Stack(nn.Module):
         """Returns `y`, or `(carry, y)` with `return_carry`. The arrays are those of `jax_lstm.lstm` or `gru`."""
 
         def dropout(y: Array) -> Array:
-            if not self.dropout_rate or nn.merge_param("deterministic", self.deterministic, deterministic):
-                return y
             # Unlike linen's own, NNX's dropout takes an input that is sharded over explicit mesh axes.
             return nnx.Dropout(self.dropout_rate)(y, rngs=self.make_rng("dropout"))
 
-        carry, y = self._prepare(x, initial_carry, seq_lengths, resets, mask).run(dropout)
+        drops = self.dropout_rate and self.num_layers > 1
+        drops = drops and not nn.merge_param("deterministic", self.deterministic, deterministic)
+        carry, y = self._prepare(x, initial_carry, seq_lengths, resets, mask).run(dropout if drops else None)
         return (carry, y) if (self.return_carry if return_carry is None else return_carry) else y
 
     @nn.nowrap

@@ -121,7 +121,9 @@ class _Stack(nnx.Module):
 
         x = _modules.module_input(x, self.dtype, self.time_major)
         options = self.time_major, self.precision, self.implementation, mask
-        carry, y = _call.prepare(self._weights(), x, initial_carry, seq_lengths, resets, *options).run(dropout)
+        drops = self.dropout.rate and not (self.dropout.deterministic if deterministic is None else deterministic)
+        call = _call.prepare(self._weights(), x, initial_carry, seq_lengths, resets, *options)
+        carry, y = call.run(dropout if drops else None)
         return (carry, y) if (self.return_carry if return_carry is None else return_carry) else y
 
     def initialize_carry(self, input_shape: Sequence[int], rngs: nnx.Rngs | None = None) -> Any:

@@ -1,10 +1,11 @@
 """Mosaic GPU kernels for recurrent layers: arrays in, arrays out. Not public. docs/kernels.md is the guide."""
 
-from pallas_kernels import cells, device
+from pallas_kernels import cells, device, single_step
 from pallas_kernels.device import Device
 from pallas_kernels.geometry import Geometry
+from pallas_kernels.handover import Handover
 from pallas_kernels.layer import Options, Weights
-from pallas_kernels.plan import may_stall, plan, refusal
+from pallas_kernels.plan import plan, refusal
 from pallas_kernels.recurrence.backward import Backward, backward
 from pallas_kernels.recurrence.forward import Forward, Saved, forward
 
@@ -13,6 +14,7 @@ __all__ = [
     "Device",
     "Forward",
     "Geometry",
+    "Handover",
     "Options",
     "Saved",
     "Weights",
@@ -20,7 +22,7 @@ __all__ = [
     "cells",
     "device",
     "forward",
-    "may_stall",
     "plan",
     "refusal",
+    "single_step",
 ]

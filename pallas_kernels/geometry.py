@@ -73,8 +73,7 @@ class RegisterGeometry(Geometry):
         batch_tiles: Those that are multiplied together. Each slice then computes the units of one.
         microbatches: Sets of batch tiles that alternate, so that one is multiplied while the other's h travels.
         terms: The float16 terms of an operand: one for TF32's precision, two for float32's.
-        thread_sequences: A thread's sequences in the forward pass. With one, a batch tile is half empty and the
-            step is shorter.
+        thread_sequences: Those of a thread's sums. With one, a batch tile is half empty and the step is shorter.
     """
 
     kind: Literal["block", "cluster", "wide"]
@@ -248,3 +247,8 @@ class StepwiseGeometry(Geometry):
 
     def __str__(self) -> str:
         return "two launches for each step, which streams all of the weights"
+
+
+@dataclasses.dataclass(frozen=True)
+class SoloGeometry(StepwiseGeometry):
+    """One block takes the turns of all `blocks` of a stepwise team, in one launch. It redoes a pass that stalled."""

@@ -41,11 +41,6 @@ def refusal(options: Options) -> str | None:
     return None
 
 
-def may_stall(hidden: int, options: Options) -> bool:
-    """Whether some batch of this size gets a geometry that can stall."""
-    return any(each.stalls for task in ("forward", "backward") for each in candidates(hidden, options, task))
-
-
 @functools.cache
 def plan(hidden: int, batch: int, sets: int, options: Options, task: Task = "forward") -> Geometry:
     """The fastest geometry for a batch that runs through each of `sets` sets of weights."""
@@ -77,9 +72,7 @@ def _holding(hidden: int, options: Options, task: Task) -> tuple[Geometry, ...]:
     bulk = [each for each in bulk if has_bulk and _fits(each, options, task)]
     # Half a batch tile shortens the cell, which is a small part of a step that crosses device memory and slices.
     halves = [
-        each
-        for each in in_registers
-        if task != "backward" and each.sequences == BATCH_TILE and (each.kind != "wide" or each.slices == 1)
+        each for each in in_registers if each.sequences == BATCH_TILE and (each.kind != "wide" or each.slices == 1)
     ]
     return *in_registers, *bulk, *(dataclasses.replace(each, thread_sequences=1) for each in halves)
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
 from pallas_kernels import ptx
 from pallas_kernels.ptx import Lanes
@@ -45,12 +45,24 @@ def invert(power: Float[Array, "*rows"]) -> Float[Array, "*rows"]:
     return lax.bitcast_convert_type((2 * _BIAS << _MANTISSA) - lax.bitcast_convert_type(power, jnp.int32), jnp.float32)
 
 
+def exponent(power: Float[Array, "*rows"]) -> Int[Array, "*rows"]:
+    """That of a power of two. Zero has one less than the smallest."""
+    return (lax.bitcast_convert_type(power, jnp.int32) >> _MANTISSA) - _BIAS
+
+
+def power_of_two(exponent: Int[Array, "*rows"]) -> Float[Array, "*rows"]:
+    """It is zero below float32's range."""
+    return lax.bitcast_convert_type(jnp.maximum(exponent + _BIAS, 0) << _MANTISSA, jnp.float32)
+
+
 def fixed_scale(bound: float) -> float:
     """The scale of values whose bound is known."""
     return 2.0 ** (TOP + 1 - math.frexp(bound)[1])
 
 
-def split(weights: Float[Array, "*shape"], axis: int, terms: int) -> tuple[list[Float[Array, "*shape"]], Array]:
+def split(
+    weights: Float[Array, "*shape"], axis: int | tuple[int, ...], terms: int
+) -> tuple[list[Float[Array, "*shape"]], Array]:
     """Outside a kernel, the terms of weights that are contracted along `axis`, and inverse scales without that axis."""
     scale, inv_scale = scales(jnp.abs(weights).max(axis=axis))
     scaled = weights * jnp.expand_dims(scale, axis)
@@ -60,6 +72,8 @@ def split(weights: Float[Array, "*shape"], axis: int, terms: int) -> tuple[list[
 
 def largest_among(value: Lanes, threads: int) -> Lanes:
     """The maximum over a power of two of a warp's adjacent threads."""
+    if threads == 4:  # three shuffles side by side end sooner than two in a row
+        return ptx.largest([value, *(ptx.shuffle_xor(value, distance) for distance in (1, 2, 3))])
     for bit in range(threads.bit_length() - 1):
         value = ptx.largest([value, ptx.shuffle_xor(value, 1 << bit)])
     return value

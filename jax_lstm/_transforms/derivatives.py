@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import jax
 from jax.custom_derivatives import SymbolicZero, zero_from_primal
-from jaxtyping import Array, Float
+from jaxtyping import Array
 
 from jax_lstm._refusals import leave_kernels
 from jax_lstm._transforms import passes
@@ -15,7 +15,7 @@ from jax_lstm._transforms.fallback import scan_backward, scan_forward
 from jax_lstm._transforms.launch import Inputs, Launch, Outputs, Tape
 from jax_lstm._transforms.linear import linear_call
 
-type Residuals = tuple[Inputs, Float[Array, "_ _ output"], Tape]
+type Residuals = tuple[Inputs, Tape]
 
 _REVERSE_ONLY = "the kernels have first derivatives in reverse mode only, and this call needs"
 
@@ -30,26 +30,31 @@ def _jvp(launch: Launch, primals: tuple[Inputs], tangents: tuple[Inputs]) -> tup
     """Reverse mode transposes the tangents' linear map, and only forward mode evaluates it."""
     (inputs,), (leaves, tree) = primals, jax.tree.flatten(tangents[0])
     moving = [index for index, tangent in enumerate(leaves) if not isinstance(tangent, SymbolicZero)]
-    outputs, tape = _forward(launch, inputs)
+
+    def by_scan(inputs: Inputs, tangents: list[Array]) -> tuple[Outputs, Outputs]:
+        given = dict(zip(moving, tangents, strict=True))
+        every = [given.get(index, zero) for index, zero in enumerate(jax.tree.leaves(zero_from_primal(inputs)))]
+        return jax.jvp(functools.partial(scan_forward, launch), (inputs,), (jax.tree.unflatten(tree, every),))
 
     def apply(residuals: Residuals, tangents: list[Array]) -> Outputs:
         leave_kernels(launch.portable, f"{_REVERSE_ONLY} forward-mode ones", TypeError)
-        given = dict(zip(moving, tangents, strict=True))
-        every = [given.get(index, zero) for index, zero in enumerate(jax.tree.leaves(zero_from_primal(residuals[0])))]
-        return jax.jvp(functools.partial(scan_forward, launch), (residuals[0],), (jax.tree.unflatten(tree, every),))[1]
+        return by_scan(residuals[0], tangents)[1]
 
     def transpose(residuals: Residuals, cotangents: Outputs) -> list[Array]:
         gradients = jax.tree.leaves(_backward(launch, residuals, cotangents))  # the masks, which have none, come last
         return [gradients[index] for index in moving]
 
-    residuals = inputs, outputs[1], tape
-    return outputs, linear_call(apply, transpose, residuals, [leaves[index] for index in moving], like=outputs)
+    vectors = [leaves[index] for index in moving]
+    if launch.single_step:
+        return by_scan(inputs, vectors)
+    outputs, tape = _forward(launch, inputs)
+    return outputs, linear_call(apply, transpose, (inputs, tape), vectors, like=outputs)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _forward(launch: Launch, inputs: Inputs) -> tuple[Outputs, Tape]:
     outputs, tape = passes.forward(launch, inputs, save=True)
-    return outputs, tape._replace(saved=to_bits(tape.saved))
+    return outputs, to_bits(tape)
 
 
 @_forward.defjvp
@@ -60,13 +65,13 @@ def _forward_jvp(launch: Launch, primals: tuple[Inputs], tangents: tuple[Inputs]
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _backward(launch: Launch, residuals: Residuals, cotangents: Outputs) -> Inputs:
-    inputs, y, tape = residuals
-    return passes.backward(launch, inputs, y, tape._replace(saved=from_bits(tape.saved)), cotangents)
+    inputs, tape = residuals
+    return passes.backward(launch, inputs, from_bits(tape), cotangents)
 
 
 @_backward.defjvp
 def _backward_jvp(launch: Launch, primals: tuple[Residuals, Outputs], tangents: tuple[Residuals, Outputs]) -> Arrays:
-    """The scan starts from the inputs, so it accounts for the output's and the tape's dependence on them."""
+    """The scan starts from the inputs, so it accounts for the tape's dependence on them."""
     read = [(residuals[0], cotangents) for residuals, cotangents in (primals, tangents)]
     return _backward(launch, *primals), _second(launch, scan_backward, *read)
 

@@ -26,18 +26,16 @@ class Inputs(NamedTuple):
     resets: Bool[Array, "*ensemble batch time"] | None
 
 
-class Tape(NamedTuple):
-    """What the forward pass leaves for the backward pass."""
-
-    saved: pallas_kernels.Saved | None
-    stalled: Bool[Array, "*ensemble batch"] | None
+type Tape = pallas_kernels.Saved | None
+"""What the forward pass leaves for the backward pass. Its rows lie as the input's do."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Launch:
     """All that is static about a layer on the kernels.
 
-    A `portable` one takes the scan wherever the kernels cannot serve. `groups` counts the axes of its ensemble
+    A `portable` one takes the scan wherever the kernels cannot serve, and a `single_step` does for all derivatives.
+    `groups` counts the axes of its ensemble
     and of its batch.
     """
 
@@ -45,6 +43,8 @@ class Launch:
     options: pallas_kernels.Options
     out_dtype: DTypeLike
     portable: bool
+    handover: pallas_kernels.Handover = dataclasses.field(default_factory=pallas_kernels.Handover)
+    single_step: bool = False
     groups: Groups = dataclasses.field(default_factory=Groups)
 
     @property
@@ -68,8 +68,3 @@ class Launch:
     def gradient_axes(self) -> RowAxes:
         axes: Any = (self.row_axis, SUMMED, 1, None, None)
         return Inputs(*axes)
-
-    @property
-    def tape_axes(self) -> RowAxes:
-        axes: Any = (self.row_axis, 0)
-        return Tape(*axes)

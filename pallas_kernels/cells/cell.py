@@ -42,7 +42,10 @@ class Update(NamedTuple):
 
 
 type PullBack = Callable[[Lanes, Lanes], tuple[Sequence[Lanes], Lanes, Sequence[Lanes]]]
-"""From the cotangents of the new state and of h, those of the gates, of the old state and of the peepholes."""
+"""From the cotangents of the new state and of h, those of the gates, of the old state and of the peepholes.
+
+It is a `jax.tree_util.Partial` of the slopes, so that a loop can carry it.
+"""
 
 
 @dataclasses.dataclass(frozen=True)

@@ -5,6 +5,7 @@ import math
 from collections.abc import Sequence
 
 import jax.numpy as jnp
+from jax.tree_util import Partial
 
 from pallas_kernels.cells.activations import FLOAT16_MAX, Activation
 from pallas_kernels.cells.cell import Cell, Context, PullBack, Update
@@ -49,9 +50,9 @@ class GRU(Cell):
         n, n_slope = self.candidate.with_slope(saved[2], context)
         by_candidate, recurrent = (1.0 - z) * n_slope, saved[3] * (1 / self.candidate.gain)
         by_gates = by_candidate * recurrent * r_slope, (state - n) * z_slope, by_candidate, by_candidate * r
+        return Partial(_pull_back, by_gates, z)
 
-        def pull_back(dstate: Lanes, dh: Lanes) -> tuple[list[Lanes], Lanes, list[Lanes]]:
-            dh = dstate + dh
-            return [dh * slope for slope in by_gates], dh * z, []
 
-        return pull_back
+def _pull_back(by_gates: Sequence[Lanes], z: Lanes, dstate: Lanes, dh: Lanes) -> tuple[list[Lanes], Lanes, list[Lanes]]:
+    dh = dstate + dh
+    return [dh * slope for slope in by_gates], dh * z, []

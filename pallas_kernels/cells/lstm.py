@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 import jax.numpy as jnp
+from jax.tree_util import Partial
 
 from pallas_kernels.cells.activations import SIGMOID_GAIN, sigmoid
 from pallas_kernels.cells.cell import Cell, Context, PullBack, Update
@@ -26,12 +27,22 @@ class LSTM(Cell):
         tanh_c = jnp.tanh(f * state + i * g)
         c_by_gates = g * (i - i * i), state * (f - f * f), i * (1.0 - g * g)
         h_by_o, h_by_c = tanh_c * (o - o * o), o * (1.0 - tanh_c * tanh_c)
+        return Partial(pull_back, c_by_gates, f, h_by_o, h_by_c, ())
 
-        def pull_back(dc: Lanes, dh: Lanes) -> tuple[list[Lanes], Lanes, list[Lanes]]:
-            dc = dc + dh * h_by_c
-            return [dc * slope for slope in c_by_gates] + [dh * h_by_o], dc * f, []
 
-        return pull_back
+def pull_back(
+    c_by_gates: Sequence[Lanes],
+    c_by_c: Lanes,
+    h_by_o: Lanes,
+    h_by_c: Lanes,
+    peeped: Sequence[Lanes],
+    dc: Lanes,
+    dh: Lanes,
+) -> tuple[list[Lanes], Lanes, list[Lanes]]:
+    """An LSTM's `PullBack`. `peeped` is the c that each peephole saw, if it has them."""
+    dc = dc + dh * h_by_c
+    di, df, _, do = dz = [dc * slope for slope in c_by_gates] + [dh * h_by_o]
+    return dz, dc * c_by_c, list(map(jnp.multiply, (di, df, do), peeped))
 
 
 def _activate(gates: Sequence[Lanes], highest: bool) -> tuple[Lanes, Lanes, Lanes, Lanes]:

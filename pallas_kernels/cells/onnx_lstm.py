@@ -4,9 +4,11 @@ import dataclasses
 from collections.abc import Sequence
 
 import jax.numpy as jnp
+from jax.tree_util import Partial
 
 from pallas_kernels.cells.activations import Activation
 from pallas_kernels.cells.cell import Cell, Context, PullBack, Update
+from pallas_kernels.cells.lstm import pull_back
 from pallas_kernels.ptx import Lanes, splat
 
 
@@ -59,10 +61,4 @@ class OnnxLSTM(Cell):
         if self.has_peepholes:
             p_i, p_f, p_o = context.extra
             c_by_c, h_by_c = c_by_c + c_by_i * p_i + c_by_f * p_f, h_by_c + h_by_o * p_o
-
-        def pull_back(dc: Lanes, dh: Lanes) -> tuple[list[Lanes], Lanes, list[Lanes]]:
-            dc = dc + dh * h_by_c
-            di, df, _, do = dz = [dc * c_by_i, dc * c_by_f, dc * c_by_g, dh * h_by_o]
-            return dz, dc * c_by_c, [di * state, df * state, do * c][: self.peepholes]
-
-        return pull_back
+        return Partial(pull_back, (c_by_i, c_by_f, c_by_g), c_by_c, h_by_o, h_by_c, (state, state, c)[: self.peepholes])

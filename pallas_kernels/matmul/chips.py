@@ -7,11 +7,11 @@ from jax.experimental import pallas as pl
 from pallas_kernels.device import Device
 from pallas_kernels.matmul.mma import MmaTiles
 from pallas_kernels.matmul.paired import PAIRED_ROWS, PairedTiles
-from pallas_kernels.matmul.tiles import TILE_N, Tiles
+from pallas_kernels.matmul.tiles import TILE_K, TILE_N, Tiles
 from pallas_kernels.matmul.wgmma import WgmmaTiles
 
 # Where paired tiles are faster.
-_SHORTEST_K = 512  # with less, a tile's store takes about as long as its product
+_SHORTEST_K = 3 * TILE_K + 1  # with less than four stages, a tile's store takes longer than its product
 _FEWEST_WAVES = 2  # with fewer, too many multiprocessors idle during the last
 _MOST_PADDING = 1.15  # of the rows, relative to those of the usual tiles
 

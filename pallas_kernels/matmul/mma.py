@@ -5,8 +5,10 @@ A warp has 16 of every 64 rows and all columns, as under `wgmma`, so a row's lar
 
 import contextlib
 import dataclasses
+import functools
+import math
 from collections.abc import Iterator, Sequence
-from itertools import batched
+from itertools import accumulate, batched
 from typing import Any
 
 import jax.numpy as jnp
@@ -16,7 +18,21 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_kernels import ptx
 from pallas_kernels.indexing import divide
 from pallas_kernels.matmul.order import Number
-from pallas_kernels.matmul.tiles import TILE_N, Midway, Multiply, Sums, Tiles, Window, Windows
+from pallas_kernels.matmul.tiles import (
+    BLOCK_ROWS,
+    TILE_N,
+    Block,
+    Box,
+    Midway,
+    Multiply,
+    Rescale,
+    Stage,
+    Sums,
+    Tiles,
+    Window,
+    Windows,
+    over_stages,
+)
 from pallas_kernels.ptx import VECTOR, WARP, WARPGROUP, Lanes, Ref, splat
 
 _STAGE_K = 32
@@ -55,11 +71,15 @@ class _Operand:
         if interleave:
             row = (row & 6) * 4 + (row >> 3) * 2 + (row & 1)
         row, column = row + first_row, chunk * _CHUNK + first_column
-        for number, term in enumerate(window.terms):
-            for n in range(self.words // (WARPGROUP * VECTOR)):
-                source = ptx.Offset(column, n * (WARPGROUP // self._row_chunks) * term.shape[1])
+        rows, columns = window.terms[0].shape[-2:]
+        if window.matrix is not None:
+            rows_left, row = jnp.where(exists & (column < columns), rows - row, 0), window.matrix * rows + row
+        for n in range(self.words // (WARPGROUP * VECTOR)):
+            down = n * (WARPGROUP // self._row_chunks)
+            inside = exists if window.matrix is None else rows_left > down
+            for number, term in enumerate(window.terms):
                 word = ptx.Offset(target, self.first_word + number * self.words + n * WARPGROUP * VECTOR)
-                ptx.start_copy(term, row, source, ring, word, VECTOR, exists, None)
+                ptx.start_copy(term, row, ptx.Offset(column, down * columns), ring, word, VECTOR, inside, None)
 
     def load(self, ring: Ref, stage: Number, term: int, eighth: Lanes, k_half: Lanes, row: Lanes, start: int) -> Any:
         """For each 16 of k, a 16x16 fragment. A thread names one `row` of the 8x8 matrix `eighth`, `k_half`."""
@@ -72,8 +92,25 @@ class _Operand:
         return [ptx.load_fragments(ring, word, [first + start * _STAGE_K // 2], transposed=False) for word in words]
 
 
+def _fetch_box(
+    box: Box, shape: tuple[int, int], k: Number, ring: Ref, start: Number, thread: Lanes, exists: Any
+) -> None:
+    """A thread copies one chunk, if the box has so many."""
+    (row, chunk), (top, first), (_, rows, columns) = (
+        divide(thread, shape[1] // _CHUNK),
+        box.corner(k),
+        box.matrices.shape,
+    )
+    column, copies = first + chunk * _CHUNK, row < shape[0]
+    inside = exists & (top + row < rows) & (column < columns)
+    ptx.start_copy(
+        box.matrices, box.matrix * rows + top + row, column, ring, start + thread * VECTOR, VECTOR, inside, copies
+    )
+
+
 class MmaTiles(Tiles):
     resident = 2
+    stage_k = _STAGE_K
 
     @property
     def _interleaved(self) -> bool:
@@ -84,64 +121,79 @@ class MmaTiles(Tiles):
     def layout(self) -> Any:
         return plgpu.Layout.WGMMA_UPCAST_4X if self._interleaved else plgpu.Layout.WGMMA
 
-    @property
-    def _stage_words(self) -> int:
-        return self.terms * (self.rows + TILE_N) * _STAGE_K // 2
-
     def scratch(self) -> Any:
-        return plgpu.SMEM((min(self.stages(_STAGE_K, 0), _MOST_STAGES) * self._stage_words,), jnp.int32)
+        return plgpu.SMEM((min(self.stages(0), _MOST_STAGES) * self.stage_words,), jnp.int32)
 
     @contextlib.contextmanager
     def ring(self, ring: Ref, count: Number, windows: Windows) -> Iterator[Multiply]:
-        stages, loads = ring.shape[0] // self._stage_words, self.k // _STAGE_K  # `loads` for each tile
+        stages, loads = ring.shape[0] // self.stage_words, self.k // _STAGE_K  # `loads` for each tile
         left = _Operand(self.rows, self.k_first[0], 0)
         right = _Operand(TILE_N, self.k_first[1], self.terms * left.words)
+        first_box = right.first_word + self.terms * right.words
+        starts = list(accumulate((math.prod(shape) // 2 for shape in self.boxes), initial=first_box))
         assert not (self._interleaved and right.k_first)
         thread = ptx.thread_index()
         warp, lane = divide(thread, WARP)
         matrix, row = divide(lane, 8)
 
         def fetch(load: Number) -> None:
-            (tile, part), stage = divide(load, loads), divide(load, stages)[1] * self._stage_words
-            for operand, window in zip((left, right), windows(tile), strict=True):
+            (tile, part), stage = divide(load, loads), divide(load, stages)[1] * self.stage_words
+
+            def copy(operand: _Operand, window: Window) -> None:
                 window = window._replace(k=window.k + part * _STAGE_K)
                 operand.fetch(ring, stage, window, thread, tile < count, self._interleaved and operand is right)
+
+            left_window, right_window, *boxes = windows(tile)
+            copy(left, left_window)
+            right_window.visit(functools.partial(copy, right))
+            for box, shape, start in zip(boxes, self.boxes, starts, strict=False):
+                _fetch_box(box, shape, part * _STAGE_K, ring, stage + start, thread, tile < count)
             ptx.commit_copies()
 
-        def add(load: Number, totals: _Accumulators) -> _Accumulators:
+        def add(
+            tile: Number, rescale: Rescale | None, part: Number, totals: _Accumulators, state: Any
+        ) -> tuple[_Accumulators, Any]:
             ptx.await_copies(stages - 2)
             ptx.sync_block()  # and every warp has read the stage before this one
-            stage, terms = divide(load, stages)[1] * self._stage_words, range(self.terms)
-            lefts = [
-                [left.load(ring, stage, term, 2 * warp + (matrix & 1), matrix >> 1, row, start) for term in terms]
-                for start in range(0, self.rows, 64)
-            ]
-            sums = []
+            load = tile * loads + part
+            stage, terms = divide(load, stages)[1] * self.stage_words, range(self.terms)
+
+            def load_block(block: int) -> Block:
+                place = 2 * warp + (matrix & 1), matrix >> 1, row, block * BLOCK_ROWS
+                return [left.load(ring, stage, term, *place) for term in terms]
+
+            def read(box: int, word: Lanes) -> Lanes:
+                return ptx.load_shared(ring, stage + word, [starts[box]], dtype=jnp.int32)[0]
+
+            sums, lefts = [], list(map(load_block, range(self.rows // BLOCK_ROWS)))
+            if rescale:
+                state = rescale.stage(Stage(part * _STAGE_K, tuple(lefts), read), state, lefts.__setitem__)
             for n, before in enumerate(totals):
                 rights = [right.load(ring, stage, term, matrix >> 1, matrix & 1, row, 16 * n) for term in terms]
                 sums.append(self._multiply(lefts, rights, before))
                 if n == 0:  # once the tensor cores have work
                     fetch(load + stages - 1)
-                if self.running_total and self.terms > 1 and n % 3 == 2:
+                if (self.running_total or rescale) and self.terms > 1 and n % 3 == 2:
                     ptx.scheduling_barrier(3 * load + n // 3)  # no registers are left to load a whole stage ahead
-            return sums
+            return sums, state
 
-        def multiply(tile: Number, midway: Midway | None = None) -> Sums:
-            first = start = tile * loads
-            sums: _Accumulators = [[(splat(0, jnp.float32),) * 4] * (self.rows // 32)] * (TILE_N // 16)
-            if midway:
-                start = first + midway.k // _STAGE_K
-                sums = self._from_tile(midway.change(self._as_tile(lax.fori_loop(first, start, add, sums))))
-            return self._as_tile(lax.fori_loop(start, first + loads, add, sums))
+        def multiply(tile: Number, midway: Midway | None = None, rescale: Rescale | None = None) -> Sums:
+            zeros: _Accumulators = [[(splat(0, jnp.float32),) * 4] * (self.rows // 32)] * (TILE_N // 16)
+
+            def change(sums: _Accumulators) -> _Accumulators:
+                assert midway
+                return self._from_tile(midway.change(self._as_tile(sums)))
+
+            at = midway and (midway.k // _STAGE_K, change)
+            return self._as_tile(over_stages(loads, functools.partial(add, tile, rescale), zeros, at, rescale))
 
         lax.fori_loop(jnp.int32(0), jnp.int32(stages - 1), lambda load, _: fetch(load), None)
         yield multiply
         ptx.await_copies(0)
 
     def _multiply(self, lefts: Any, rights: Any, before: Sequence[Sequence[Lanes]]) -> list[Sequence[Lanes]]:
-        pairs = [(0, 0)] if self.terms == 1 else [(1, 0), (0, 1), (0, 0)]
         chains = [
-            [(a, b[half : half + 2]) for m, n in pairs for a, b in zip(left[m], rights[n], strict=True)]
+            [(a, b[half : half + 2]) for m, n in self.term_pairs() for a, b in zip(left[m], rights[n], strict=True)]
             for left in lefts
             for half in (0, 2)
         ]

@@ -1,4 +1,4 @@
-"""Makes the projection's operands: rows scaled into float16 terms, and padded with zeros to whole tiles."""
+"""Makes the projection's operands: rows scaled into float16 terms, and padded with zeros."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -9,13 +9,15 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
 from pallas_kernels import ptx, scaling
-from pallas_kernels.cells import GATES, Cell
+from pallas_kernels.cells import GATES
 from pallas_kernels.cells.cell import Blocks
-from pallas_kernels.geometry import whole_groups
+from pallas_kernels.geometry import FRAGMENT, whole_groups
+from pallas_kernels.handover import HandedOver
 from pallas_kernels.indexing import divide
+from pallas_kernels.layer import Options, Weights
 from pallas_kernels.matmul import tiles
 from pallas_kernels.ptx import WARP, WARPGROUP, Lanes, Ref, splat
 
@@ -24,41 +26,54 @@ _HELD = 4  # the pieces that a thread keeps between finding a row's scale and ap
 
 
 class Operand(NamedTuple):
-    """A matrix for each member, one below the other. A row's value is the sum of its terms, times `inv_scale`."""
+    """A matrix for each member, one below the other. A row's value is the sum of its terms, times `inv_scale`.
+
+    The inverse scales of x are padded to whole tiles, and its terms are not.
+    """
 
     terms: Sequence[Float[Array, "rows k"]]
-    inv_scale: Float[Array, "rows 1"]
+    inv_scale: Float[Array, "padded 1"]
+
+
+def stored_width(width: int) -> int:
+    """That of the terms of x: whole fragments, whose rows start at whole sectors."""
+    return pl.cdiv(width, FRAGMENT) * FRAGMENT
 
 
 def prepare(
-    w: Float[Array, "ensemble directions rows input"],
-    b: Float[Array, "ensemble directions rows"],
-    x: Float[Array, "ensemble rows input"],
+    weights: Weights,
+    x: Float[Array, "ensemble _ _ input"] | HandedOver,
+    lengths: Int[Array, "ensemble batch"] | None,
     padded: tuple[int, int, int],
-    hidden: int,
-    cell: Cell,
-    terms: int,
+    options: Options,
 ) -> tuple[Operand, Operand, Float[Array, "columns 1"]]:
     """x, w and b in one launch, `padded` to the product's rows, columns and contraction length.
 
     The rows of w and b are reordered so that the four gates of a unit lie side by side, and take the cell's gains.
+    Those of x are zeros past the `lengths`. An x that was handed over is an operand already.
     """
-    ensemble, rows, width = x.shape
-    directions = w.shape[1]
-    padded_rows, padded_columns, k = padded
+    (w, r, b, _), cell, terms = weights, options.cell, options.terms
+    (ensemble, directions, _, hidden), (_, outer, inner, width) = r.shape, x.shape
+    rows, (padded_rows, padded_columns, k) = outer * inner, padded
     lanes = min(WARP, pl.next_power_of_2(k // PIECE))  # the threads that share a row
     x_blocks, w_blocks = (ensemble * count * lanes // WARPGROUP for count in (padded_rows, padded_columns))
 
-    def kernel(x_gmem: Ref, w_gmem: Ref, b_gmem: Ref, x_out: Operand, w_out: Operand, b_out: Ref) -> None:
+    def kernel(x_gmem: Ref, lengths: Ref, w_gmem: Ref, b_gmem: Ref, x_out: Any, w_out: Any, b_out: Ref) -> None:
         block = lax.axis_index("block")
         line, lane = divide(ptx.thread_index(), lanes)
 
-        @pl.when(block >= w_blocks)
-        def _() -> None:
+        def convert_x() -> None:
             target = (block - w_blocks) * (WARPGROUP // lanes) + line
             member, row = divide(target, padded_rows)
-            inv_scale = convert_row(x_gmem, member * rows + row, row < rows, x_out.terms, target, lane, lanes)
+            source, live = member * rows + row, row < rows
+            if lengths is not None:
+                time, sequence = divide(row, inner)[:: 1 if options.time_major else -1]
+                live = time < ptx.load(lengths, member, sequence, when=live)[0]
+            inv_scale = convert_row(x_gmem, source, live, x_out.terms, source, lane, lanes, stores=row < rows)
             ptx.store(x_out.inv_scale, target, 0, [inv_scale], lane == 0)
+
+        if x_out:
+            pl.when(block >= w_blocks)(convert_x)
 
         @pl.when(block < w_blocks)
         def _() -> None:
@@ -76,18 +91,26 @@ def prepare(
             inv_scale = convert_row(w_gmem, source, exists, w_out.terms, target, lane, lanes)
             ptx.store(w_out.inv_scale, target, 0, [gain * inv_scale], lane == 0)
 
-    def operand(count: int) -> Any:
-        term = jax.ShapeDtypeStruct((ensemble * count, k), jnp.float16)
-        return Operand([term] * terms, jax.ShapeDtypeStruct((ensemble * count, 1), jnp.float32))  # type: ignore[arg-type, list-item]
+    def operand(count: int, columns: int, padded: int) -> Any:
+        term: Any = jax.ShapeDtypeStruct((ensemble * count, columns), jnp.float16)
+        return Operand([term] * terms, term.update(shape=(ensemble * padded, 1), dtype=jnp.float32))
 
-    return plgpu.kernel(
+    left, right = operand(rows, stored_width(width), padded_rows), operand(padded_columns, k, padded_columns)
+    given = None
+    sources: tuple[Array | None, ...] = None, None
+    if isinstance(x, HandedOver):
+        given = Operand([x.term().reshape(-1, width)], jnp.full(left.inv_scale.shape, 1 / x.scale, jnp.float32))
+    else:
+        sources = x.reshape(-1, width), lengths
+    left, right, bias = plgpu.kernel(
         kernel,
-        out_type=(operand(padded_rows), operand(padded_columns), operand(padded_columns).inv_scale),
-        grid=(w_blocks + x_blocks,),
+        out_type=(None if given else left, right, right.inv_scale),
+        grid=(w_blocks + (0 if given else x_blocks),),
         grid_names=("block",),
         kernel_name="lstm_operands",
         compiler_params=tiles.PARAMS,
-    )(x.reshape(-1, width), w.reshape(-1, width), b.reshape(-1, 1))
+    )(*sources, w.reshape(-1, width), b.reshape(-1, 1))
+    return given or left, right, bias
 
 
 def first_row(gate: Lanes, blocks: Blocks, hidden: int) -> Lanes:
@@ -114,6 +137,7 @@ def convert_row(
     lanes: int,
     columns: range | None = None,
     least: float = 0.0,
+    stores: Lanes | bool = True,
 ) -> Lanes:
     """Converts one row with `lanes` threads, and returns its inverse scale. A long row is read twice.
 
@@ -131,7 +155,7 @@ def convert_row(
 
     def write(piece: Any, values: Sequence[Lanes]) -> None:
         for term, words in zip(terms, scaling.to_terms(values, [scale], len(terms)), strict=True):
-            ptx.store(term, target, column(piece), words, column(piece) < k, [columns.start])
+            ptx.store(term, target, column(piece), words, (column(piece) < k) & stores, [columns.start])
 
     def loop(body: Callable[[Any, Any], Any], start: Any) -> Any:
         return lax.fori_loop(jnp.int32(0), jnp.int32(pieces), body, start)

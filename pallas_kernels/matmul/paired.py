@@ -6,7 +6,7 @@ Each consumer has half of a tile's rows. They share the right operand, which sav
 import contextlib
 import functools
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
@@ -17,7 +17,7 @@ from pallas_kernels import ptx
 from pallas_kernels.indexing import divide
 from pallas_kernels.matmul import wgmma
 from pallas_kernels.matmul.order import Number, Order
-from pallas_kernels.matmul.tiles import TILE_K, TILE_N, Midway, Multiply, Sums, Tiles, Windows, span
+from pallas_kernels.matmul.tiles import TILE_K, TILE_N, Midway, Multiply, Rescale, Sums, Tiles, Windows, span
 from pallas_kernels.ptx import Ref
 
 PAIRED_ROWS = 256
@@ -28,17 +28,15 @@ _BAND = 16  # columns of tiles. The blocks that run together then make a square,
 
 
 class _Scratch(NamedTuple):
-    """A ring of stages for each operand, two barriers for each stage, and each consumer's strip on its way out."""
+    """The rings, a barrier for each stage that awaits its readers, and each consumer's strip on its way out."""
 
-    left: Ref
-    right: Ref
-    full: Ref
+    rings: wgmma.Rings
     empty: Ref
     out: Ref
 
 
 class PairedTiles(Tiles):
-    """For operands of one term."""
+    """For operands of one term. Only tiles that are `store_bound` can `store`."""
 
     layout = plgpu.Layout.WGMMA
     resident = 1
@@ -57,13 +55,13 @@ class PairedTiles(Tiles):
 
     @property
     def _stages(self) -> int:
-        return self.stages(TILE_K, wgmma.OTHER_BYTES + self.rows * _OUT_ROW_BYTES)
+        return self.stages(wgmma.OTHER_BYTES + self.store_bound * self.rows * _OUT_ROW_BYTES)
 
     def scratch(self) -> _Scratch:
         assert self.terms == 1
-        full, empty = (plgpu.Barrier(num_arrivals=count, num_barriers=self._stages) for count in (2, _CONSUMERS))
+        empty = plgpu.Barrier(num_arrivals=_CONSUMERS, num_barriers=self._stages)
         out = wgmma.swizzled((_CONSUMERS, self.own_rows, _OUT_ROW_BYTES // jnp.dtype(self.dtype).itemsize), self.dtype)
-        return _Scratch(*wgmma.rings(self, self._stages), full, empty, out)
+        return _Scratch(wgmma.Rings.of(self, self._stages), empty, out if self.store_bound else None)
 
     @contextlib.contextmanager
     def ring(self, scratch: _Scratch, count: Number, windows: Windows) -> Iterator[Multiply]:
@@ -85,27 +83,28 @@ class PairedTiles(Tiles):
         def fetch(part: Number, _: None) -> None:
             lap, stage = divide(tile * loads + part, self._stages)
             pl.when(lap > 0)(lambda: plgpu.barrier_wait(scratch.empty.at[stage]))
-            wgmma.fill(self, operands, part, ([scratch.left], [scratch.right]), scratch.full, stage)
+            scratch.rings.fill(self, operands, part, stage)
 
         lax.fori_loop(jnp.int32(0), jnp.int32(loads), fetch, None)
 
-    def _consume(self, scratch: _Scratch, tile: Number, midway: Midway | None = None) -> Sums:
-        """A stage's product starts before the last one has ended, so the tensor cores never run dry."""
-        loads, rows = self.k // TILE_K, span(lax.axis_index("warpgroup"), self.own_rows)
+    def _consume(
+        self, scratch: _Scratch, tile: Number, midway: Midway | None = None, rescale: Rescale | None = None
+    ) -> Sums:
+        """A stage's product starts before the last one has ended, unless it needs that one's registers."""
+        loads, running, start = self.k // TILE_K, int(rescale is None), scratch.rings.multiplier(self, rescale)
 
         def stage(part: Number | int) -> Number:
             return divide(tile * loads + part, self._stages)[1]
 
-        def add(sums: Ref, part: Number) -> None:
-            plgpu.barrier_wait(scratch.full.at[stage(part)])
-            left = scratch.left.at[stage(part)]
-            left = left.at[:, rows] if self.k_first[0] else left.at[rows]
-            wgmma.accumulate(self, sums, left, scratch.right.at[stage(part)])
-            plgpu.wgmma_wait(1)
-            pl.when(part > 0)(lambda: plgpu.barrier_arrive(scratch.empty.at[stage(part - 1)]))
+        def add(sums: Ref, part: Number, state: Any) -> Any:
+            state = start(sums, part, stage(part), state)
+            plgpu.wgmma_wait(running)
+            pl.when(part >= running)(lambda: plgpu.barrier_arrive(scratch.empty.at[stage(part - running)]))
+            return state
 
-        sums = wgmma.chain(self, loads, add, midway)
-        plgpu.barrier_arrive(scratch.empty.at[stage(loads - 1)])
+        sums = wgmma.chain(self, add, midway, rescale)
+        if running:
+            plgpu.barrier_arrive(scratch.empty.at[stage(loads - 1)])
         return sums
 
     def store(self, scratch: _Scratch, window: Ref, sums: Sums) -> None:

@@ -7,15 +7,17 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
 from pallas_kernels import scaling
 from pallas_kernels.cells import GATES
 from pallas_kernels.geometry import whole_groups
+from pallas_kernels.handover import HandedOver
 from pallas_kernels.indexing import divide
-from pallas_kernels.layer import Options
+from pallas_kernels.layer import Options, Weights
 from pallas_kernels.matmul import operands, tiles
 from pallas_kernels.matmul.chips import rows_for, tiles_for
+from pallas_kernels.matmul.operands import Operand
 from pallas_kernels.matmul.order import Number, Order
 from pallas_kernels.matmul.tiles import TILE_K, TILE_N, Tiles, Window, span
 from pallas_kernels.ptx import Ref
@@ -28,26 +30,25 @@ class Projected(NamedTuple):
     """The input's share of the gates: for each member its rows, padded to whole tiles.
 
     Column `(direction * whole_groups(hidden) + unit) * 4 + gate`. Float16 gates come with an inverse scale for
-    each row of each tile. `x_inv_scale` is the one that each row of x was found to have.
+    each row of each tile. `x` is the product's left operand.
     """
 
     gates: Float[Array, "rows columns"]
     inv_scales: Float[Array, "scales 1"] | None
-    x_inv_scale: Float[Array, "ensemble rows"]
+    x: Operand
 
 
-@functools.partial(jax.jit, static_argnames=("hidden", "options"))
+@functools.partial(jax.jit, static_argnames="options")
 def project(
-    w: Float[Array, "ensemble directions rows input"],
-    b: Float[Array, "ensemble directions rows"],
-    x: Float[Array, "ensemble steps input"],
-    hidden: int,
+    weights: Weights,
+    x: Float[Array, "ensemble _ _ input"] | HandedOver,
+    lengths: Int[Array, "ensemble batch"] | None,
     options: Options,
 ) -> Projected:
     """Projects any number of rows of any width."""
     device, terms = options.device, options.terms
-    ensemble, rows, width = x.shape
-    column_tiles = pl.cdiv(b.shape[1] * GATES * whole_groups(hidden), TILE_N)
+    (ensemble, directions, _, hidden), rows, width = weights.r.shape, x.shape[1] * x.shape[2], x.shape[3]
+    column_tiles = pl.cdiv(directions * GATES * whole_groups(hidden), TILE_N)
     columns = column_tiles * TILE_N
     halve = options.stores_float16 and 4 * ensemble * rows * columns >= _L2_SHARE * device.l2_bytes
     dtype, tile_rows = (jnp.dtype(jnp.float16), 128) if halve else (jnp.dtype(jnp.float32), 64)
@@ -55,19 +56,16 @@ def project(
     product = tiles_for(device, tile_rows, pl.cdiv(width, TILE_K) * TILE_K, terms, dtype=dtype, store_bound=True)
     row_tiles = pl.cdiv(rows, tile_rows)
     order = product.order(row_tiles, ensemble * column_tiles)
-    left, right, bias = operands.prepare(
-        w, b, x, (row_tiles * tile_rows, columns, product.k), hidden, options.cell, terms
-    )
+    left, right, bias = operands.prepare(weights, x, lengths, (row_tiles * tile_rows, columns, product.k), options)
+    x_terms = [term.reshape(ensemble, rows, -1) for term in left.terms]
 
     values = jax.ShapeDtypeStruct((left.inv_scale.size, columns), dtype)
     scales = [jax.ShapeDtypeStruct((column_tiles, left.inv_scale.size), jnp.float32)] * halve
     kernel = functools.partial(_kernel, product, order)
     values, scales = product.launch(kernel, "lstm_projection", order.blocks, (values, scales))(
-        left.terms, right.terms, left.inv_scale.ravel(), right.inv_scale.ravel(), bias.ravel()
+        x_terms, right.terms, left.inv_scale.ravel(), right.inv_scale.ravel(), bias.ravel()
     )
-    return Projected(
-        values, scales[0].reshape(-1, 1) if halve else None, left.inv_scale.reshape(ensemble, -1)[:, :rows]
-    )
+    return Projected(values, scales[0].reshape(-1, 1) if halve else None, left)
 
 
 def _kernel(
@@ -97,7 +95,9 @@ def _kernel(
     bias = product.hold_vector(lambda tile: biases.at[w_rows(tile)])
 
     def windows(tile: Number) -> tuple[Window, Window]:
-        return Window(x, locate(tile)[0].start), Window(w, w_rows(tile).start)
+        row, column = order.locate(tile)
+        member = divide(column, out.shape[1] // TILE_N)[0]
+        return Window(x, row * product.rows, matrix=member), Window(w, w_rows(tile).start)
 
     def finish(tile: Number, multiply: Callable[[], tiles.Sums]) -> None:
         x_rows, column = locate(tile)

@@ -3,35 +3,68 @@
 import abc
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, ClassVar, NamedTuple, Protocol
 
-import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
+from pallas_kernels import ptx
 from pallas_kernels.device import Device
+from pallas_kernels.indexing import divide
 from pallas_kernels.matmul.order import Number, Order
-from pallas_kernels.ptx import Ref
+from pallas_kernels.ptx import WARP, WARPGROUP, Lanes, Ref
 
 TILE_N = 128  # the columns of a tile
 TILE_K = 64  # what the contraction is padded to: one 128-byte row of float16
+BLOCK_ROWS = 64  # those of one `wgmma`, of which a warp has 16
 PARAMS = plgpu.CompilerParams(lowering_semantics=plgpu.LoweringSemantics.Lane)
 
 type Sums = Float[Array, "rows columns"]
 
 
 class Window(NamedTuple):
-    """An operand of a tile: its terms in device memory, where its rows or columns start, and where its sum does."""
+    """An operand of a tile: its terms in device memory, where its rows or columns start, and where its sum does.
+
+    With a `matrix`, each term is a stack of matrices, and the window may reach past that one's edges, into zeros.
+    """
 
     terms: Sequence[Ref]
     start: Number
     k: Number | int = 0
+    matrix: Number | None = None
+
+    def visit(self, read: Callable[["Window"], None]) -> None:
+        read(self)
+
+
+class Either(NamedTuple):
+    """An operand that comes from one array in some tiles, and from another in the rest."""
+
+    is_first: Bool[Array, ""]
+    first: Window
+    second: Window
+
+    def visit(self, read: Callable[[Window], None]) -> None:
+        lax.cond(self.is_first, lambda: read(self.first), lambda: read(self.second))
+
+
+class Box(NamedTuple):
+    """Scales that come with each stage: part of one of a stack of bfloat16 matrices, with zeros past its edges.
+
+    `corner` gives its first row and column for the stage that starts k products in. Loads of a thread's own would
+    wait behind the ring's copies for longer than a stage takes.
+    """
+
+    matrices: Ref
+    matrix: Number
+    corner: Callable[[Number], tuple[Number | int, Number]]
 
 
 class Midway(NamedTuple):
@@ -41,13 +74,36 @@ class Midway(NamedTuple):
     change: Callable[[Sums], Sums]
 
 
+type Block = Sequence[Sequence[Sequence[Lanes]]]
+"""64 rows of a stage's left operand: for each term and each 16 of the contraction, the four words of an `mma`."""
+
+
+class Stage(NamedTuple):
+    """What a warpgroup has of the stage that starts `k` products in. `read` gives a word of one of its boxes."""
+
+    k: Number
+    blocks: Sequence[Block]
+    read: Callable[[int, Lanes], Lanes]
+
+
+class Rescale[State](Protocol):
+    """Gives a tile's left operand one scale along the contraction, in registers, on its way to the tensor cores."""
+
+    def begin(self) -> State: ...
+
+    def stage(self, stage: Stage, state: State, use: Callable[[int, Block], None]) -> State:
+        """Scales each of the stage's blocks in turn, and uses it."""
+
+    def end(self, state: State) -> None: ...
+
+
 class Multiply(Protocol):
-    def __call__(self, tile: Number, midway: Midway | None = None) -> Sums:
+    def __call__(self, tile: Number, midway: Midway | None = None, rescale: Rescale | None = None) -> Sums:
         """The sums of a block's n-th tile. It must be called once for each, in order."""
 
 
-type Windows = Callable[[Number], tuple[Window, Window]]
-"""The left and the right operand of a block's n-th tile."""
+type Windows = Callable[[Number], tuple[Window, Window | Either, *tuple[Box, ...]]]
+"""The left and the right operand of a block's n-th tile, and its boxes."""
 type Finish = Callable[[Number, Callable[..., Sums]], None]
 """Given n and the tile's `Multiply`, which it must call once, stores the sums."""
 type Vectors = Callable[[Number | int], Ref]
@@ -60,8 +116,10 @@ class Tiles(abc.ABC):
 
     Attributes:
         k_first: For each operand, whether it is stored as `[k, rows or columns]` and not the other way round.
+            A product with such an operand needs a `Rescale`.
         store_bound: Whether the results' stores, of `dtype`, may take longer than their products.
         running_total: Whether the caller keeps a tile of its own in registers while the next is multiplied.
+        boxes: The shape of each `Box`.
     """
 
     device: Device
@@ -72,7 +130,9 @@ class Tiles(abc.ABC):
     dtype: DTypeLike = jnp.float32
     store_bound: bool = False
     running_total: bool = False
+    boxes: tuple[tuple[int, int], ...] = ()
     warpgroups: ClassVar[int] = 1
+    stage_k: ClassVar[int] = TILE_K
 
     @property
     @abc.abstractmethod
@@ -114,6 +174,13 @@ class Tiles(abc.ABC):
         """This warpgroup's part of a reference to a tile's rows."""
         return rows
 
+    def thread_rows(self) -> list[Lanes]:
+        """Those of the tile that a thread has in its sums: two of each block."""
+        warpgroup, thread = divide(ptx.thread_index(), WARPGROUP)
+        warp, lane = divide(thread, WARP)
+        first = warpgroup * self.own_rows + 16 * warp + (lane >> 2)
+        return [first + (block + half) for block in range(0, self.own_rows, BLOCK_ROWS) for half in (0, 8)]
+
     def hold_vector(self, vectors: Vectors) -> Callable[[Number], Float[Array, " columns"]]:
         """`load_vector` for each tile: only once, if the block keeps its column and has the registers."""
         return lambda tile: self.load_vector(vectors(tile), 1)
@@ -131,10 +198,14 @@ class Tiles(abc.ABC):
         """The blocks that fill the device."""
         return self.resident * self.device.multiprocessors
 
-    def stages(self, stage_k: int, other_bytes: int) -> int:
-        """Those of `stage_k` that fit in a block's shared memory."""
+    @property
+    def stage_words(self) -> int:
+        return (self.terms * (self.rows + TILE_N) * self.stage_k + sum(map(math.prod, self.boxes))) // 2
+
+    def stages(self, other_bytes: int) -> int:
+        """Those that fit in a block's shared memory."""
         room = self.device.shared_bytes_each(self.resident) - other_bytes
-        count = room // (self.terms * (self.rows + TILE_N) * stage_k * 2)
+        count = room // (4 * self.stage_words)
         assert count >= 2, f"{self} has no room for a ring"
         return count
 
@@ -154,26 +225,31 @@ class Tiles(abc.ABC):
             compiler_params=dataclasses.replace(PARAMS, reduction_scratch_bytes=0, **params),
         )
 
-    def matrix(
-        self,
-        name: str,
-        shape: tuple[int, int],
-        operands: Any,
-        windows: Callable[[Any, Number, Number], tuple[Window, Window]],
-        unscale: Callable[[Any, Number, Number, Sums], Sums],
-    ) -> Float[Array, "rows columns"]:
-        """A whole matrix. Both functions take references to the `operands`, and a tile's row and column."""
-        order = self.order(shape[0] // self.rows, shape[1] // TILE_N)
+    def term_pairs(self) -> list[tuple[int, int]]:
+        """Those of the left operand and of the right that are multiplied, the smallest first."""
+        return [(0, 0)] if self.terms == 1 else [(1, 0), (0, 1), (0, 0)]
 
-        def kernel(refs: Any, out: Ref, scratch: Any) -> None:
-            def finish(n: Number, multiply: Callable[[], Sums]) -> None:
-                row, column = order.locate(n)
-                sums = unscale(refs, row, column, multiply())
-                self.store(scratch, out.at[span(row, self.rows), span(column, TILE_N)], sums)
 
-            self.run(scratch, order.count(), lambda n: windows(refs, *order.locate(n)), finish)
+def over_stages[Carried](
+    stages: int,
+    add: Callable[[Number, Carried, Any], tuple[Carried, Any]],
+    sums: Carried,
+    midway: tuple[int, Callable[[Carried], Carried]] | None,
+    rescale: Rescale | None,
+) -> Carried:
+    """Runs `add` on each stage's number, the sums and the state of `rescale`. `midway` has a stage and a change."""
 
-        return self.launch(kernel, name, order.blocks, jax.ShapeDtypeStruct(shape, self.dtype))(operands)
+    def run(start: int, stop: int, carried: tuple[Carried, Any]) -> tuple[Carried, Any]:
+        return lax.fori_loop(jnp.int32(start), jnp.int32(stop), lambda n, carried: add(n, *carried), carried)
+
+    state = rescale and rescale.begin()
+    if midway:
+        sums, state = run(0, midway[0], (sums, state))
+        sums = midway[1](sums)
+    sums, state = run(midway[0] if midway else 0, stages, (sums, state))
+    if rescale:
+        rescale.end(state)
+    return sums
 
 
 def span(number: Number | int, size: int) -> Any:

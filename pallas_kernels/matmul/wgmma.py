@@ -1,6 +1,9 @@
 """Hopper's tiles: TMA fills the stages, and `wgmma` reads them."""
 
 import contextlib
+import functools
+import itertools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -10,20 +13,117 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float
 
+from pallas_kernels import ptx
 from pallas_kernels.indexing import divide
 from pallas_kernels.matmul.order import Number
-from pallas_kernels.matmul.tiles import TILE_K, TILE_N, Midway, Multiply, Sums, Tiles, Vectors, Window, Windows
-from pallas_kernels.ptx import Ref
+from pallas_kernels.matmul.tiles import (
+    BLOCK_ROWS,
+    TILE_K,
+    TILE_N,
+    Block,
+    Midway,
+    Multiply,
+    Rescale,
+    Stage,
+    Sums,
+    Tiles,
+    Vectors,
+    Window,
+    Windows,
+    over_stages,
+    span,
+)
+from pallas_kernels.ptx import Lanes, Ref
 
 OTHER_BYTES = 2 << 10  # the barriers, and the stages' alignment
 
 
-class _Scratch(NamedTuple):
-    """For each term of both operands a ring of stages, a barrier for each stage, and a tile on its way out."""
+class Rings(NamedTuple):
+    """For each term of both operands and each box a ring of stages, and for each stage a barrier.
+
+    A ring's rows are one swizzle wide, so an operand that is `k_first` has a panel for each 64 rows or columns.
+    """
 
     left: Sequence[Ref]
     right: Sequence[Ref]
-    barriers: Ref
+    boxes: Sequence[Ref]
+    full: Ref
+
+    @classmethod
+    def of(cls, tiles: Tiles, stages: int) -> "Rings":
+        left, right = (
+            [_two_views((stages * count, size // count, TILE_K))] * tiles.terms
+            for size, count in zip((tiles.rows, TILE_N), _panels(tiles), strict=True)
+        )
+        boxes = [plgpu.SMEM((stages, *shape), jnp.bfloat16) for shape in tiles.boxes]
+        copies = tiles.terms * sum(_panels(tiles)) + len(boxes)
+        return cls(left, right, boxes, plgpu.Barrier(num_arrivals=copies, num_barriers=stages))
+
+    def fill(self, tiles: Tiles, windows: Sequence[Any], part: Number, stage: Number) -> None:
+        """Starts to copy a part of the contraction into a stage."""
+
+        def copy(rings: Sequence[Ref], panels: int, k_first: bool, window: Window) -> None:
+            for (term, (_, ring)), panel in itertools.product(zip(window.terms, rings, strict=True), range(panels)):
+                index = pl.ds(window.start + panel * TILE_K, ring.shape[1]), pl.ds(window.k + part * TILE_K, TILE_K)
+                source = term.at[*[window.matrix] * (window.matrix is not None), *(index[::-1] if k_first else index)]
+                plgpu.copy_gmem_to_smem(source, ring.at[stage * panels + panel], self.full.at[stage])
+
+        for n, rings in enumerate((self.left, self.right)):
+            windows[n].visit(functools.partial(copy, rings, _panels(tiles)[n], tiles.k_first[n]))
+        for (matrices, matrix, corner), ring in zip(windows[2:], self.boxes, strict=True):
+            source = matrices.at[matrix, *map(pl.ds, corner(part * TILE_K), ring.shape[1:])]
+            plgpu.copy_gmem_to_smem(source, ring.at[stage], self.full.at[stage])
+
+    def multiplier(self, tiles: Tiles, rescale: Rescale | None) -> Callable[[Ref, Number, Number, Any], Any]:
+        """From the sums, a part, its stage and the state of `rescale`: starts that product and gives the next state."""
+        return functools.partial(self._multiply, tiles, rescale, lax.axis_index("warpgroup"))
+
+    def _multiply(
+        self,
+        tiles: Tiles,
+        rescale: Rescale | None,
+        warpgroup: Number,
+        sums: Ref,
+        part: Number,
+        stage: Number,
+        state: Any,
+    ) -> Any:
+        lefts, rights = ([tiled for tiled, _ in rings] for rings in (self.left, self.right))
+        plgpu.barrier_wait(self.full.at[stage])
+        if rescale is None:
+            for m, n in tiles.term_pairs():
+                plgpu.wgmma(sums, lefts[m].at[stage, span(warpgroup, tiles.own_rows)], rights[n].at[stage].T)
+            return None
+
+        def load(own: int) -> Block:
+            block = own + warpgroup * (tiles.own_rows // BLOCK_ROWS)
+            views = (
+                ring.at[stage * _panels(tiles)[0] + block].T
+                if tiles.k_first[0]
+                else ring.at[stage, span(block, BLOCK_ROWS)]
+                for ring in lefts
+            )
+            return [ptx.to_fragments(plgpu.load(view, layout=tiles.layout)) for view in views]
+
+        def use(block: int, terms: Block) -> None:
+            left, panels = list(map(ptx.from_fragments, terms)), _panels(tiles)[1]
+            for (m, n), panel in itertools.product(tiles.term_pairs(), range(panels)):
+                part = sums.at[span(block, BLOCK_ROWS), span(panel, TILE_K)]
+                plgpu.wgmma(part, left[m], rights[n].at[stage * panels + panel])
+
+        def read(box: int, word: Lanes) -> Lanes:
+            first = stage * (math.prod(tiles.boxes[box]) // 2)
+            return ptx.load_shared(self.boxes[box], first + word, dtype=jnp.int32)[0]
+
+        return rescale.stage(
+            Stage(part * TILE_K, list(map(load, range(tiles.own_rows // BLOCK_ROWS))), read), state, use
+        )
+
+
+class _Scratch(NamedTuple):
+    """The rings, and a tile on its way out."""
+
+    rings: Rings
     out: Ref
 
 
@@ -36,12 +136,11 @@ class WgmmaTiles(Tiles):
 
     @property
     def _stages(self) -> int:
-        return self.stages(TILE_K, OTHER_BYTES + self.store_bound * self.rows * TILE_N * jnp.dtype(self.dtype).itemsize)
+        return self.stages(OTHER_BYTES + self.store_bound * self.rows * TILE_N * jnp.dtype(self.dtype).itemsize)
 
     def scratch(self) -> _Scratch:
-        left, right = ([ring] * self.terms for ring in rings(self, self._stages))
-        barriers = plgpu.Barrier(num_arrivals=2 * self.terms, num_barriers=self._stages)
-        return _Scratch(left, right, barriers, swizzled((self.rows, TILE_N), self.dtype) if self.store_bound else None)
+        out = swizzled((self.rows, TILE_N), self.dtype) if self.store_bound else None
+        return _Scratch(Rings.of(self, self._stages), out)
 
     @contextlib.contextmanager
     def ring(self, scratch: _Scratch, count: Number, windows: Windows) -> Iterator[Multiply]:
@@ -49,29 +148,30 @@ class WgmmaTiles(Tiles):
 
         def fetch(load: Number) -> None:
             (tile, part), stage = divide(load, loads), divide(load, stages)[1]
-            pl.when(tile < count)(lambda: fill(self, windows(tile), part, scratch[:2], scratch.barriers, stage))
+            pl.when(tile < count)(lambda: scratch.rings.fill(self, windows(tile), part, stage))
 
-        def add(sums: Ref, load: Number) -> None:
-            stage = divide(load, stages)[1]
-            plgpu.barrier_wait(scratch.barriers.at[stage])
-            for m, n in [(0, 0)] if self.terms == 1 else [(1, 0), (0, 1), (0, 0)]:
-                accumulate(self, sums, scratch.left[m].at[stage], scratch.right[n].at[stage])
-            plgpu.wgmma_wait(0)
-            fetch(load + stages)
+        def multiply(tile: Number, midway: Midway | None = None, rescale: Rescale | None = None) -> Sums:
+            start = scratch.rings.multiplier(self, rescale)
 
-        def add_alone(load: Number, total: Sums) -> Sums:
-            return total + chain(self, 1, lambda sums, n: add(sums, load + n))
+            def add(sums: Ref, part: Number, state: Any) -> Any:
+                load = tile * loads + part
+                state = start(sums, part, divide(load, stages)[1], state)
+                plgpu.wgmma_wait(0)
+                fetch(load + stages)
+                return state
 
-        def multiply(tile: Number, midway: Midway | None = None) -> Sums:
-            first = start = tile * loads
+            def add_alone(part: Number, total: Sums, state: Any) -> tuple[Sums, Any]:
+                def run(sums: Ref) -> tuple[Sums, Any]:
+                    after = add(sums, part, state)
+                    return total + sums[...], after
+
+                return pl.run_scoped(run, plgpu.ACC((self.rows, TILE_N), jnp.float32))
+
             if self.terms == 1:
-                return chain(self, loads, lambda sums, n: add(sums, first + n), midway)
+                return chain(self, add, midway, rescale)
             # The tensor cores round their sums towards zero, so float32's precision needs those short.
             total = plgpu.layout_cast(jnp.zeros((self.rows, TILE_N), jnp.float32), self.layout)
-            if midway:
-                start = first + midway.k // TILE_K
-                total = midway.change(lax.fori_loop(first, start, add_alone, total))
-            return lax.fori_loop(start, first + loads, add_alone, total)
+            return over_stages(loads, add_alone, total, midway and (midway.k // TILE_K, midway.change), rescale)
 
         lax.fori_loop(jnp.int32(0), jnp.int32(stages), lambda load, _: fetch(load), None)
         yield multiply
@@ -90,50 +190,33 @@ class WgmmaTiles(Tiles):
         return lambda _: values
 
 
-def rings(tiles: Tiles, stages: int) -> tuple[Any, Any]:
-    """The shared memory for a term of the left operand, and of the right."""
-    left, right = (
-        swizzled((stages, TILE_K, size) if k_first else (stages, size, TILE_K), jnp.float16)
-        for size, k_first in zip((tiles.rows, TILE_N), tiles.k_first, strict=True)
-    )
-    return left, right
+def _two_views(shape: tuple[int, int, int]) -> Any:
+    """A ring in tiles for the tensor cores, and without them for TMA, which can then copy from any number of rows.
+
+    One tile wide, the two have the same layout.
+    """
+    untiled = plgpu.SMEM(shape, jnp.float16, transforms=(plgpu.SwizzleTransform(128),))  # type: ignore[abstract]
+    return plgpu.RefUnion(swizzled(shape, jnp.float16), untiled)
 
 
-def fill(
-    tiles: Tiles,
-    windows: Sequence[Window],
-    part: Number,
-    targets: Sequence[Sequence[Ref]],
-    barriers: Ref,
-    stage: Number,
-) -> None:
-    """Starts to copy a part of the contraction into a stage. `targets` are each operand's rings, one for each term."""
-    for window, rings, size, k_first in zip(windows, targets, (tiles.rows, TILE_N), tiles.k_first, strict=True):
-        index = pl.ds(window.start, size), pl.ds(window.k + part * TILE_K, TILE_K)
-        for term, ring in zip(window.terms, rings, strict=True):
-            plgpu.copy_gmem_to_smem(term.at[index[::-1] if k_first else index], ring.at[stage], barriers.at[stage])
+def _panels(tiles: Tiles) -> list[int]:
+    """Those of a stage's left operand, and of its right."""
+    return [size // TILE_K if k_first else 1 for size, k_first in zip((tiles.rows, TILE_N), tiles.k_first, strict=True)]
 
 
-def chain(tiles: Tiles, stages: int, add: Callable[[Ref, Number], None], midway: Midway | None = None) -> Sums:
-    """A warpgroup's sums over some stages, each of which `add` gives to the tensor cores."""
+def chain(tiles: Tiles, add: Callable[[Ref, Number, Any], Any], midway: Midway | None, rescale: Rescale | None) -> Sums:
+    """A warpgroup's sums over a tile's stages, each of which `add` gives to the tensor cores."""
 
     def run(sums: Ref) -> Sums:
-        def add_from(start: int, stop: int) -> None:
-            lax.fori_loop(jnp.int32(start), jnp.int32(stop), lambda n, _: add(sums, n), None)
-
-        if midway:
-            add_from(0, midway.k // TILE_K)
+        def change(_: None) -> None:
+            assert midway
             sums[...] = midway.change(sums[...])
-        add_from(midway.k // TILE_K if midway else 0, stages)
+
+        at = midway and (midway.k // TILE_K, change)
+        over_stages(tiles.k // TILE_K, lambda part, _, state: (None, add(sums, part, state)), None, at, rescale)
         return sums[...]
 
     return pl.run_scoped(run, plgpu.ACC((tiles.own_rows, TILE_N), jnp.float32))
-
-
-def accumulate(tiles: Tiles, sums: Ref, left: Ref, right: Ref) -> None:
-    """Starts to add a stage's product."""
-    left = left.transpose((1, 0)) if tiles.k_first[0] else left
-    plgpu.wgmma(sums, left, right if tiles.k_first[1] else right.transpose((1, 0)))
 
 
 def send(values: Sums, buffer: Ref, window: Ref) -> None:

@@ -117,6 +117,50 @@ def from_tile(tile: Shaped[Array, "rows columns"]) -> list[list[Lanes]]:
     ]
 
 
+def join_fragments(_: Any, *words: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
+    """The inverse of `split_fragments`."""
+    registers = np.empty(mgpu.WGMMA_LAYOUT.registers_shape((64, 4 * len(words))), object)
+    for n, word in enumerate(words):
+        registers.flat[n] = vector.bitcast(ir.VectorType.get((2,), ir.F16Type.get()), word.registers.item())
+    return mgpu.FragmentedArray(_registers=registers, _layout=mgpu.WGMMA_LAYOUT, _is_signed=None)
+
+
+def split_fragments(_: Any, block: mgpu.FragmentedArray) -> list[mgpu.FragmentedArray]:
+    """A float16 array in `wgmma`'s layout as words."""
+    word = ir.VectorType.get((1,), ir.IntegerType.get_signless(32))
+    return [_lanes(vector.extract(vector.bitcast(word, pair), [], [0]), jnp.int32) for pair in block.registers.flat]
+
+
+def to_fragments(block: Shaped[Array, "64 k"]) -> list[Sequence[Lanes]]:
+    """For each 16 columns of a float16 array in `wgmma`'s layout, the four words of a left operand of `mma`."""
+    words = [plgpu.ShapeDtypeStruct((WARPGROUP,), jnp.dtype(jnp.int32), layout=_LANES)] * (block.shape[1] // 4)
+    split = plgpu.inline_mgpu(arg_types=[plgpu.Layout.WGMMA], return_type=words)(split_fragments)
+    return list(itertools.batched(split(block), 4))
+
+
+def from_fragments(fragments: Sequence[Sequence[Lanes]]) -> Shaped[Array, "64 k"]:
+    """The inverse of `to_fragments`."""
+    words = jax.tree.leaves(fragments)
+    result = plgpu.ShapeDtypeStruct((64, 4 * len(words)), jnp.dtype(jnp.float16), layout=plgpu.Layout.WGMMA)
+    return plgpu.inline_mgpu(arg_types=[_LANES] * len(words), return_type=result)(join_fragments)(*words)
+
+
+@dataclasses.dataclass(frozen=True)
+class Print:
+    """Prints a line from each thread that is told to."""
+
+    line: str
+
+    def __call__(self, _: Any, when: mgpu.FragmentedArray) -> None:
+        with utils.when(_register(when)):
+            utils.debug_print(self.line, uniform=False)
+
+
+def print_line(line: str, when: Lanes) -> None:
+    """The driver writes it to the process's standard output, when the host next waits for the GPU."""
+    plgpu.inline_mgpu(arg_types=[_LANES])(Print(line))(when)
+
+
 def lowering_for(capability: tuple[int, int]) -> contextlib.AbstractContextManager[Any]:
     """Makes Mosaic choose its instructions for a compute capability, and not for the default device's."""
     return mock.patch.object(utils, "_infer_arch", lambda: capability)

@@ -1,5 +1,6 @@
 """Instructions on device memory: a matrix, addressed by row and column, that may pass 2**31 elements."""
 
+import functools
 from collections.abc import Iterator, Sequence
 from itertools import batched
 
@@ -7,7 +8,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from pallas_kernels.ptx.assembly import Lanes, Ref, assemble
-from pallas_kernels.ptx.registers import pack
+from pallas_kernels.ptx.registers import pack, times
 from pallas_kernels.ptx.syntax import F32, I32, VECTOR, Column, Index, global_address, guard, shared_address, vector
 
 
@@ -69,12 +70,37 @@ def store_floats(matrix: Ref, row: Index, column: Column, values: Sequence[Lanes
         return store(matrix, row, column, values, when, range(0, len(values), VECTOR))
     if len(values) > 1:
         return store(matrix, row, column, pack(values, matrix.dtype), when)
+    store_low_half(matrix, row, column, pack([*values, *values], matrix.dtype)[0], when)
+
+
+def store_low_half(matrix: Ref, row: Index, column: Column, word: Lanes, when: Lanes) -> None:
+    """Stores one 16-bit element."""
 
     def write(_: list[str], ref: str, row: str, column: str, word: str, when: str) -> Iterator[str]:
         yield from global_address(matrix, ref, row, column)
         yield f"@{when} st.global.b16 [a], {word}"
 
-    assemble(write, matrix, row, column, *pack([*values, *values], matrix.dtype), when)
+    assemble(write, matrix, row, column, word, when)
+
+
+def store_sums(
+    matrix: Ref, row: Index, column: Lanes, values: Sequence[Lanes], scales: Sequence[Lanes], when: Lanes
+) -> None:
+    """Stores a thread's two of every eight columns, times all `scales`, from its first to the matrix's last."""
+    size, columns = matrix.dtype.itemsize, matrix.shape[1]
+    values, width = functools.reduce(times, scales, values), 2 - columns % 2
+    if size == 2:
+        values = pack(values if width == 2 else [each for value in values for each in (value, value)], matrix.dtype)
+
+    def write(_: list[str], ref: str, row: str, column: str, names: list[str]) -> Iterator[str]:
+        yield from (*global_address(matrix, ref, row, column), ".reg .pred inside")
+        for n, words in enumerate(batched(names, max(1, width * size // 4))):
+            offset = n * width // 2 * 8 + n * width % 2
+            kind, source = vector(words) if width * size > 2 else ("b16", words[0])
+            yield f"setp.lt.s32 inside, {column}, {columns - offset}"
+            yield f"@inside st.global.{kind} [a+{offset * size}], {source}"
+
+    assemble(write, matrix, row, jnp.where(when, column, columns), list(values))
 
 
 def start_copy(
@@ -164,6 +190,15 @@ def signal(matrix: Ref, row: Index, column: Column, when: Lanes) -> None:
         yield from ("bar.warp.sync -1", f"@{when} red.release.gpu.global.add.s32 [a], 1")
 
     assemble(write, matrix, row, column, when)
+
+
+def is_first(when: Lanes) -> Lanes:
+    """True in one thread, the first time that any comes here `when` it counts, in all launches of the kernel."""
+
+    def write(out: list[str], when: str) -> Iterator[str]:
+        yield from (".global .b32 taken", f"mov.b32 {out[0]}, 1", f"@{when} atom.global.exch.b32 {out[0]}, [taken], 1")
+
+    return assemble(write, when, results=[I32])[0] == 0
 
 
 def await_count(matrix: Ref, row: Index, column: Column, count: Index, tries: Lanes) -> Lanes:

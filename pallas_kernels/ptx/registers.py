@@ -59,6 +59,13 @@ def shuffle_xor(value: Lanes, distance: int) -> Lanes:
     )[0]
 
 
+def shuffle(value: Lanes, lane: Lanes) -> Lanes:
+    """The value of another of the warp's threads."""
+    return assemble(
+        lambda out, x, lane: [f"shfl.sync.idx.b32 {out[0]}, {x}, {lane}, 31, -1"], value, lane, results=[value.dtype]
+    )[0]
+
+
 def largest(values: Sequence[Lanes]) -> Lanes:
     """The largest magnitude. A NaN does not count."""
 
@@ -69,6 +76,15 @@ def largest(values: Sequence[Lanes]) -> Lanes:
         yield f"mov.b32 {out[0]}, m0"
 
     return assemble(write, list(values), results=[F32], pure=True)[0]
+
+
+def times(values: Sequence[Lanes], factor: Lanes) -> Sequence[Lanes]:
+    """Many products in one equation, which is quicker to trace and to lower."""
+
+    def write(out: list[str], names: list[str], factor: str) -> Iterator[str]:
+        yield from (f"mul.f32 {product}, {name}, {factor}" for product, name in zip(out, names, strict=True))
+
+    return assemble(write, list(values), factor, results=[F32] * len(values), pure=True)
 
 
 def pack(values: Sequence[Lanes], dtype: DTypeLike = jnp.float16, scales: Sequence[Lanes] = ()) -> list[Lanes]:
@@ -115,13 +131,16 @@ def unpack(words: Sequence[Lanes], dtype: DTypeLike = jnp.float16) -> list[Lanes
 
 def scale_packed(words: Sequence[Lanes], scales: Sequence[Lanes]) -> list[Lanes]:
     """Words of two float16, times each of the float32 `scales` in turn, which are rounded to float16 first."""
+    return multiply_packed(words, pack([each for scale in scales for each in (scale, scale)]))
 
-    def write(out: list[str], names: list[str], factors: list[str]) -> Iterator[str]:
-        yield f".reg .b32 twice<{len(factors)}>"
-        yield from (f"cvt.rn.f16x2.f32 twice{n}, {factor}, {factor}" for n, factor in enumerate(factors))
-        yield from (f"mul.f16x2 {out[n]}, {name}, twice{n % len(factors)}" for n, name in enumerate(names))
 
-    return assemble(write, list(words), list(scales), results=[I32] * len(words), pure=True)
+def multiply_packed(words: Sequence[Lanes], factors: Sequence[Lanes]) -> list[Lanes]:
+    """Words of two float16, times each of the `factors` in turn, which are such words too."""
+
+    def write(out: list[str], names: list[str], others: list[str]) -> Iterator[str]:
+        yield from (f"mul.f16x2 {out[n]}, {name}, {others[n % len(others)]}" for n, name in enumerate(names))
+
+    return assemble(write, list(words), list(factors), results=[I32] * len(words), pure=True)
 
 
 def mma(chains: Sequence[Chain], starts: Sequence[Sequence[Lanes]] = ()) -> list[Sequence[Lanes]]:

@@ -42,7 +42,7 @@ def shared_address(ref: str, index: Any, name: str = "s") -> tuple[str, ...]:
 
 
 def global_address(matrix: Ref, ref: str, row: str, column: Any) -> tuple[str, ...]:
-    size, columns = matrix.dtype.itemsize, matrix.shape[1]
+    size, columns = matrix.dtype.itemsize, matrix.shape[-1]
     if isinstance(column, Offset):
         return *global_address(matrix, ref, row, column.base), f"add.s64 a, a, {size * int(column.offset)}"
     if matrix.size < 2**31:  # half the instructions

@@ -12,13 +12,18 @@ from pallas_kernels.ptx import WARP
 
 
 class Coordinates:
-    """A thread's indices. Its team serves one `part` of the batch, with one set of weights."""
+    """A thread's indices. Its team serves one `part` of the batch, with one set of weights.
 
-    def __init__(self, layer: Layer, first_team: Int[Array, ""] | None = None, one: Any = 1) -> None:
+    A block that takes the turns of others gives the `index` in the grid that they would have.
+    """
+
+    def __init__(
+        self, layer: Layer, first_team: Int[Array, ""] | None = None, index: Int[Array, ""] | None = None, one: Any = 1
+    ) -> None:
         geometry = layer.geometry
-        self.layer, self._first_team = layer, first_team
+        self.layer, self._given = layer, (first_team, index)
         self.team_in_launch, self.block = divide(
-            one * lax.axis_index("team"), 1 if geometry.clustered else geometry.blocks
+            one * (lax.axis_index("team") if index is None else index), 1 if geometry.clustered else geometry.blocks
         )
         if geometry.clustered:
             self.block = one * lax.axis_index("block")
@@ -32,4 +37,4 @@ class Coordinates:
 
     def again(self) -> "Coordinates":
         """The same, for use after the loop: addresses computed from these take no registers during it."""
-        return Coordinates(self.layer, self._first_team, ptx.opaque_one())
+        return Coordinates(self.layer, *self._given, ptx.opaque_one())

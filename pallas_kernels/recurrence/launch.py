@@ -3,14 +3,14 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
-from jaxtyping import Array, Bool, Int
+from jaxtyping import Array, Int
 
 from pallas_kernels import ptx
 from pallas_kernels.layer import Layer
@@ -51,27 +51,46 @@ class Loop[State](NamedTuple):
     end: Callable[[Step, State], None]
 
 
+class WorksAhead(Protocol):
+    next: Any
+    """What a step leaves for the one after it."""
+
+
+def carry_ahead(loop: Loop, worker: WorksAhead, first: Any) -> Loop:
+    """The loop, with the worker's `next` in its state."""
+
+    def run_step(step: Step, state: tuple[Any, Any]) -> tuple[Any, Any]:
+        others, worker.next = state
+        return loop.step(step, others), worker.next
+
+    return Loop(lambda: (loop.begin(), first), loop.steps, run_step, lambda steps, state: loop.end(steps, state[0]))
+
+
 type Body[Inputs, Outputs] = Callable[[Coordinates, Memory, Inputs, Outputs], Loop]
 
 
-def launch[Inputs, Outputs](
-    body: Body[Inputs, Outputs], layer: Layer, name: str, needs: Needs, inputs: Inputs, outputs: Outputs
-) -> tuple[Outputs, Bool[Array, "ensemble batch"] | None]:
-    """Runs a loop in every block, on references to pytrees of matrices. Also says if a team that can stall did."""
-    run = functools.partial(_launch, body, layer, name, needs, inputs)
-    teams = _teams_per_launch(layer, needs)
-    if teams == layer.teams:
-        outputs, stalled = run(outputs, teams, None)
-    else:
+class Work(NamedTuple):
+    """A pass on one geometry. Its `body` gets references to the `inputs`, which are a pytree of matrices."""
 
-        def next_teams(number: Array, state: tuple[Outputs, Array]) -> tuple[Outputs, Array]:
-            outputs, stalled = run(state[0], teams, (number * teams)[None])
-            return outputs, state[1] | stalled
+    body: Body
+    layer: Layer
+    needs: Needs
+    inputs: Any
 
-        empty = jax.tree.map(lambda like: lax.empty(like.shape, like.dtype), outputs)
-        launches = jnp.int32(pl.cdiv(layer.teams, teams))
-        outputs, stalled = lax.fori_loop(jnp.int32(0), launches, next_teams, (empty, jnp.bool(False)))
-    return outputs, None if stalled is None else jnp.broadcast_to(stalled, (layer.ensemble, layer.batch))
+
+def launch[Outputs](work: Work, name: str, outputs: Outputs) -> tuple[Outputs, spin.Report | None]:
+    """Runs a loop in every block. A team that can stall also reports whether it did."""
+    run, teams = functools.partial(_launch, work, name), _teams_per_launch(work.layer, work.needs)
+    if teams == work.layer.teams:
+        return run(outputs, teams, None)
+
+    def next_teams(number: Array, state: tuple[Outputs, spin.Report]) -> tuple[Outputs, spin.Report]:
+        outputs, report = run(state[0], teams, (number * teams)[None])
+        return outputs, state[1] | report[-1:, :1]
+
+    empty = jax.tree.map(lambda like: lax.empty(like.shape, like.dtype), outputs)
+    launches = jnp.int32(pl.cdiv(work.layer.teams, teams))
+    return lax.fori_loop(jnp.int32(0), launches, next_teams, (empty, jnp.zeros((1, 1), jnp.int32)))
 
 
 def _teams_per_launch(layer: Layer, needs: Needs) -> int:
@@ -83,17 +102,9 @@ def _teams_per_launch(layer: Layer, needs: Needs) -> int:
     return min(layer.teams, resident * max(1, device.l2_bytes // (4 * resident * math.prod(needs.workspace))))
 
 
-def _launch(
-    body: Body,
-    layer: Layer,
-    name: str,
-    needs: Needs,
-    inputs: Any,
-    outputs: Any,
-    teams: int,
-    first_team: Int[Array, "1"] | None,
-) -> tuple[Any, Any]:
+def _launch(work: Work, name: str, outputs: Any, teams: int, first_team: Int[Array, "1"] | None) -> tuple[Any, Any]:
     """Runs some teams. From a `first_team` on, they write into the `outputs` that earlier ones left."""
+    body, layer, needs, inputs = work
     workspace = needs.workspace and spin.workspace(teams, *needs.workspace)
 
     def kernel(operands: Any, results: Any) -> None:
@@ -110,13 +121,17 @@ def _launch(
         shared = jax.tree.map(lambda words: plgpu.SMEM((words,), jnp.int32), needs.shared)
         pl.run_scoped(run, shared, collective_axes="warpgroup")
 
-    operands = needs.weights, inputs, first_team
-    outputs, workspace = run_teams(kernel, layer, name, teams, operands, (outputs, workspace))
-    return outputs, None if workspace is None else spin.stalled(workspace)
+    blocks = teams * layer.geometry.blocks
+    return run_blocks(kernel, layer, name, blocks, (needs.weights, inputs, first_team), (outputs, workspace))
 
 
-def run_teams[Operands, Results](
-    body: Callable[[Operands, Results], None], layer: Layer, name: str, teams: int, operands: Operands, results: Results
+def run_blocks[Operands, Results](
+    body: Callable[[Operands, Results], None],
+    layer: Layer,
+    name: str,
+    blocks: int,
+    operands: Operands,
+    results: Results,
 ) -> Results:
     """One launch. Results that are given as arrays, and not as shapes, are updated in place."""
     geometry, clustered, leaves = layer.geometry, layer.geometry.clustered, jax.tree.leaves(results)
@@ -128,7 +143,7 @@ def run_teams[Operands, Results](
         body(*jax.tree.unflatten(jax.tree.structure((operands, results)), used))
 
     mesh = plgpu.Mesh(
-        grid=(teams * (1 if clustered else geometry.blocks),),
+        grid=(blocks // (geometry.blocks if clustered else 1),),
         grid_names=("team",),
         cluster=(geometry.blocks,) if clustered else (),
         cluster_names=("block",) if clustered else (),

@@ -23,7 +23,9 @@ class Lengths(NamedTuple):
     longest: Ref
 
     @classmethod
-    def of(cls, layer: Layer, lengths: Int[Array, "ensemble batch"]) -> "Lengths":
+    def of(cls, layer: Layer, lengths: Int[Array, "ensemble batch"] | None) -> "Lengths | None":
+        if lengths is None:
+            return None
         sequences = layer.geometry.sequences
         padded = jnp.pad(lengths, ((0, 0), (0, -layer.batch % sequences)))
         return cls(lengths, padded.reshape(layer.ensemble, -1, sequences).max(axis=2))
@@ -74,6 +76,12 @@ class Track:
     @property
     def owned(self) -> Lanes:
         return self.exists & self.stores
+
+    @property
+    def stored(self) -> Lanes:
+        """`owned`, and also true of the units that fill up the layer's last group."""
+        stored, owned = self.layer.stored_hidden, self.timeline.exists & self.stores
+        return owned & (self.unit.base < stored - self.unit.offset) if stored < self.layer.geometry.hidden else owned
 
     @property
     def real(self) -> Lanes | None:

@@ -4,7 +4,7 @@
 rest: it gives each thread its tracks, fetches their inputs, and multiplies by the recurrent weights.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from jaxtyping import Array, Float
@@ -14,7 +14,7 @@ from pallas_kernels.ptx import Lanes
 from pallas_kernels.recurrence.coordinates import Coordinates
 from pallas_kernels.recurrence.launch import Loop, Memory, Needs
 from pallas_kernels.recurrence.masking import Lengths, Track
-from pallas_kernels.recurrence.reads import ForwardInputs
+from pallas_kernels.recurrence.reads import ForwardInputs, decode_gates
 from pallas_kernels.scaling import Scaled
 from pallas_kernels.timeline import Step
 
@@ -29,6 +29,15 @@ class Arrival(NamedTuple):
     sums: Sequence[Lanes]
     inv_scales: Sequence[Lanes | float]
     reset: Lanes | None
+
+    @classmethod
+    def of_track(
+        cls, words: ForwardInputs, sums: Iterable[Sequence[Lanes]], inv_scales: Iterable[Sequence[Lanes | float]]
+    ) -> list["Arrival"]:
+        """Those of a track's two units, from the words that it read, and each unit's sums and inverse scales."""
+        projected = decode_gates(words.gates, words.inv_scales and 2 * words.inv_scales)
+        (reset,) = words.resets or [None]
+        return [cls(*each, reset) for each in zip(projected, sums, inv_scales, strict=True)]
 
 
 class Schedule(Protocol):
@@ -45,6 +54,9 @@ class Schedule(Protocol):
     def needs(layer: Layer, r: Float[Array, "ensemble directions rows hidden"], step_words: int) -> Needs:
         """`step_words` is what a thread reads for two units at a step."""
 
+    def carry_through(self, loop: Loop) -> Loop:
+        """The loop, with any registers that the schedule keeps from one step to the next."""
+
 
 class ForwardSchedule(Schedule, Protocol):
     def __init__(self, coords: Coordinates, memory: Memory, lengths: Lengths | None, inputs: ForwardInputs) -> None: ...
@@ -58,20 +70,23 @@ class ForwardSchedule(Schedule, Protocol):
     def close(self, steps: Step) -> None:
         """Waits for whatever is still on its way to the block."""
 
-    def carry_through(self, loop: Loop) -> Loop:
-        """The loop, with any registers that the schedule keeps from one step to the next."""
+
+class BackwardInputs(NamedTuple):
+    """`reads` gives a track's pytree of `Read`s. From the words of some tracks, `decode` gives a pytree of slopes."""
+
+    reads: Callable[[Track], Any]
+    decode: Callable[[Sequence[Track], Sequence[Any]], Any]
 
 
 class BackwardSchedule(Schedule, Protocol):
     """Its step 0 takes back the forward pass's last."""
 
     def __init__(
-        self, coords: Coordinates, memory: Memory, lengths: Lengths | None, reads: Callable[[Track], Any]
-    ) -> None:
-        """`reads` gives a track's pytree of `Read`s."""
+        self, coords: Coordinates, memory: Memory, lengths: Lengths | None, inputs: BackwardInputs
+    ) -> None: ...
 
     def arrivals(self, step: Step) -> Iterator[tuple[Sequence[Any], Callable[[], Sequence[Sequence[Lanes]]]]]:
-        """For each microbatch in turn, the words that its tracks read, and a wait for their cotangents of h."""
+        """For each microbatch in turn, what its tracks read, decoded, and a wait for their cotangents of h."""
 
     def share(self, microbatch: int, step: Step, dz: Sequence[Sequence[Lanes]]) -> Sequence[Scaled]:
         """Gives the team each track's cotangents, gate by gate, for the next step. Returns them as it scaled them."""

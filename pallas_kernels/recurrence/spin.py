@@ -1,7 +1,7 @@
 """Bounds the waits of a team that meets in device memory.
 
 Nothing makes the blocks of such a team run at the same time. A thread that has waited too long records
-that and never waits again: the kernel ends, and its caller discards the results.
+that and never waits again: the kernel ends, and the pass is redone by solo teams.
 """
 
 import jax.numpy as jnp
@@ -15,14 +15,17 @@ TRIES = 1 << 18  # reads of device memory: a tenth of a second or more
 TRIES_PER_STEP = 256  # a team may have to wait for an earlier one to end and make room for its last blocks
 
 
-def workspace(teams: int, rows: int, words: int) -> Int[Array, "rows words"]:
+type Report = Int[Array, "rows words"]
+"""A matrix whose last row starts with a word that is not zero if any thread gave up."""
+
+
+def workspace(teams: int, rows: int, words: int) -> Report:
     """Zeroed rows for each team, and a last one that records a stall."""
     return jnp.zeros((teams * rows + 1, words), jnp.int32)
 
 
-def stalled(workspace: Int[Array, "rows words"]) -> Bool[Array, ""]:
-    """After the launch: whether any thread gave up."""
-    return workspace[-1, 0] != 0
+def stalled(report: Report | Ref) -> Bool[Array, ""]:
+    return report[report.shape[0] - 1, 0] != 0
 
 
 class SpinBudget:

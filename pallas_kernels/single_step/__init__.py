@@ -4,6 +4,6 @@ With one step there is no recurrence. One launch makes the operands, and the nex
 tiles of `matmul/` and runs the cell on the sums, so the gates never reach device memory.
 """
 
-from pallas_kernels.single_step.forward import forward
+from pallas_kernels.single_step.forward import forward, pays
 
-__all__ = ["forward"]
+__all__ = ["forward", "pays"]

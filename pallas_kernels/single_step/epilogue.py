@@ -9,7 +9,7 @@ from pallas_kernels import ptx
 from pallas_kernels.cells import GATES, Context, Update
 from pallas_kernels.indexing import divide
 from pallas_kernels.matmul.order import Number
-from pallas_kernels.ptx import VECTOR, WARP, WARPGROUP, Lanes, Ref
+from pallas_kernels.ptx import VECTOR, Lanes, Ref
 from pallas_kernels.single_step.operands import QUAD_UNITS, TILE_UNITS, Sizes, keeps_carry
 
 
@@ -46,15 +46,16 @@ class _Units(NamedTuple):
 
 
 def run_cell(
-    sizes: Sizes, inputs: CellInputs, out: Sequence[Ref], row: Number, column: Number, sums: Sequence[Sequence[Lanes]]
+    sizes: Sizes,
+    inputs: CellInputs,
+    out: Sequence[Ref],
+    sequences: Sequence[Lanes],
+    column: Number,
+    sums: Sequence[Sequence[Lanes]],
 ) -> None:
-    """For the tile at a `row` of its set and a `column` of all sets. `sums` has a list for each of a thread's rows."""
+    """For the tile at a `column` of all sets. `sums` has a list for each of the thread's `sequences`."""
     (weight_set, own_column), options = divide(column, sizes.column_tiles), sizes.options
-    warpgroup, thread = divide(ptx.thread_index(), WARPGROUP)
-    warp, lane = divide(thread, WARP)
-    quad, in_quad = divide(lane, 4)
-    first = row * sizes.tile_rows + warpgroup * (32 * len(sums)) + 16 * warp + quad
-    sequences = [first + 64 * (n // 2) + 8 * (n % 2) for n in range(len(sums))]
+    in_quad = ptx.thread_index() & 3
     rows, exist = [weight_set * sizes.batch + each for each in sequences], [each < sizes.batch for each in sequences]
     direction = divide(weight_set, len(options.reverse))[1]
     linked = [keeps_carry(inputs.resets, *each) for each in zip(rows, exist, strict=True)]

@@ -22,6 +22,9 @@ from pallas_kernels.recurrence.forward import Forward
 from pallas_kernels.single_step.epilogue import CellInputs, run_cell
 from pallas_kernels.single_step.operands import Sizes, prepare
 
+_FEWEST_SEQUENCES = 256
+_FEWEST_UNITS = 1 << 17
+
 
 class _Inputs(NamedTuple):
     """The operands, with their vectors flat for the tiles' loads, and what the cell reads."""
@@ -32,6 +35,14 @@ class _Inputs(NamedTuple):
     ratio: Ref
     h_scale: Ref
     cell: CellInputs
+
+
+def pays(hidden: int, batch: int) -> bool:
+    """Whether the kernel is faster than XLA for a batch. Fitted to steps in a `lax.scan` on an H100.
+
+    Each step converts the weights anew, which only many sequences repay. With few units, both wait for the launches.
+    """
+    return batch >= max(_FEWEST_SEQUENCES, hidden // 2) and batch * hidden >= _FEWEST_UNITS
 
 
 @functools.partial(jax.jit, static_argnames=("options", "out_dtype", "tile_rows"))
@@ -113,6 +124,8 @@ def _kernel(sizes: Sizes, tiles: Tiles, order: Order, inputs: _Inputs, out: Sequ
 
         sums = multiply(Midway(sizes.halves[0].stop, to_scale_of_h))
         sums *= tiles.stretch(scaling.invert(tiles.load_vector(inputs.h_scale.at[rows], 0)), 0)
-        run_cell(sizes, inputs.cell, out, *order.locate(n), ptx.from_tile(sums))
+        row, column = order.locate(n)
+        sequences = [row * tiles.rows + each for each in tiles.thread_rows()]
+        run_cell(sizes, inputs.cell, out, sequences, column, ptx.from_tile(sums))
 
     tiles.run(scratch, order.count(), windows, finish)

@@ -1,7 +1,7 @@
 """The scan in the kernels' place, to test quickly on a CPU all that lies above them.
 
-It promises no more than they do: the tape's padding and all results of a stalled pass are NaN. Its backward pass
-reads the input from the tape and depends on the output, so either must arrive as the forward pass left it.
+It promises no more than they do: the tape's padding is NaN. Its backward pass reads the input from the tape, so that
+must arrive as the forward pass left it.
 """
 
 import functools
@@ -10,7 +10,6 @@ import jax
 import jax.numpy as jnp
 import pytest
 
-import pallas_kernels
 from jax_lstm._proj_size import projected_layer
 from jax_lstm._transforms import fused_layer, passes
 from jax_lstm._transforms.fallback import scan_backward, scan_forward
@@ -18,13 +17,9 @@ from jax_lstm._transforms.vmap import map_parts
 
 
 class StandIn:
-    """Records the `(ensemble, rows)` of each call traced. `stalls` names the passes that stall.
+    """Records the `(ensemble, rows)` of each call traced."""
 
-    With `stalls=None` there is no flag, as on the geometries that cannot stall.
-    """
-
-    def __init__(self, stalls=None):
-        self.stalls = stalls
+    def __init__(self):
         self.traced = []
 
     def install(self, monkeypatch):
@@ -34,26 +29,17 @@ class StandIn:
     def forward(self, launch, save, inputs):
         assert all(array.dtype == jnp.float32 for array in jax.tree.leaves((inputs.weights, inputs.carry)))
         carry, y = jax.vmap(functools.partial(scan_forward, launch))(inputs)
-        saved = {"x": jnp.where(_live(launch, inputs), inputs.x, jnp.nan), "y": y} if save else None
-        results, stalled = self._finish("forward with saving" if save else "forward", (y, carry, saved), carry[-1])
-        return pallas_kernels.Forward(*results, stalled)
+        self._record("single step" if launch.single_step else "forward with saving" if save else "forward", carry[-1])
+        return (carry, y), {"x": jnp.where(_live(launch, inputs), inputs.x, jnp.nan)} if save else None
 
-    def backward(self, launch, inputs, y, tape, cotangents, parts):
-        self.parts, (dcarry, dy) = parts, cotangents
-        axes = (launch.input_axes, launch.output_axes), launch.gradient_axes
+    def backward(self, launch, inputs, tape, cotangents, parts):
+        self.parts, axes = parts, ((launch.input_axes, launch.output_axes), launch.gradient_axes)
+        self._record("backward", cotangents[0][-1])
         scan = jax.vmap(map_parts(functools.partial(scan_backward, launch), *axes, parts))
-        gradients = scan((inputs._replace(x=tape.saved["x"]), (dcarry, dy + (y - tape.saved["y"]))))
-        return self._finish("backward", gradients, dcarry[-1])
+        return scan((inputs._replace(x=tape["x"]), cotangents))
 
-    def _finish(self, name, results, h):
-        ensemble, _, rows, _ = h.shape
-        self.traced.append((name, ensemble, rows))
-        if self.stalls is None:
-            return results, None
-        stalled = jnp.zeros((ensemble, rows), bool)
-        if name.split()[0] in self.stalls:
-            results, stalled = jax.tree.map(lambda array: array * jnp.nan, results), stalled.at[-1, -1].set(True)
-        return results, stalled
+    def _record(self, name, h):
+        self.traced.append((name, h.shape[0], h.shape[2]))
 
 
 def _live(launch, inputs):
@@ -71,9 +57,9 @@ def forget_layers():
 
 
 @pytest.fixture(name="kernels")
-def stand_in(request, monkeypatch):
-    """A `StandIn` in the kernels' place, on the CPU. An indirect parameter gives its `stalls`."""
-    stand_in = StandIn(getattr(request, "param", None))
+def stand_in(monkeypatch):
+    """A `StandIn` in the kernels' place, on the CPU."""
+    stand_in = StandIn()
     stand_in.install(monkeypatch)
     monkeypatch.setattr(jax, "device_count", lambda: len(jax.devices("cpu")))
     forget_layers()

@@ -64,14 +64,6 @@ def test_a_symbolic_number_of_gradients_is_a_loop_of_launches(kernels):
     assert kernels.traced[-1] == ("backward", 1, 4)
 
 
-@pytest.mark.parametrize("kernels", [("forward",)], indirect=True)
-def test_an_exported_fallback_needs_nothing_of_this_package(kernels):
-    p = problem(direction="forward")
-    exported = jax.export.export(jax.jit(lambda p: outputs(p)))(p)
-    assert "custom_call @jax_lstm" not in exported.mlir_module()
-    assert relative_error(exported.call(p), answer(p)[0]) < CLOSE
-
-
 def test_the_real_kernels_are_exported_with_no_gpu():
     p = problem(extras=())
     run = jax.jit(lambda x: outputs(p._replace(x=x))[1])

@@ -73,4 +73,5 @@ def test_running_the_kernels_on_a_cpu_is_refused_with_a_remedy(function):
 @pytest.mark.parametrize(("hidden", "can_stall"), [(512, False), pytest.param(1024, True, marks=pytest.mark.slow)])
 def test_the_fallback_is_lowered_only_where_a_pass_can_stall(hidden, can_stall):
     text = lower(solve, problem(hidden=hidden, batch=8, steps=3, direction="forward", extras=()))
-    assert ("dot_general" in text) == ("stablehlo.while" in text) == can_stall
+    assert ("lstm_redo" in text) == can_stall
+    assert not re.search(r"dot_general|stablehlo\.(while|case|if)|callback", text), "the host would wait"

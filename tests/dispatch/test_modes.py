@@ -1,17 +1,14 @@
-"""JAX's debugging modes, and the warning of a stall."""
+"""JAX's debugging modes."""
 
 import functools
-import warnings
 
 import jax
 import numpy as np
 import pytest
-from jax.experimental import serialize_executable
-from problems import answer, outputs, problem, solve
+from problems import answer, problem, solve
 from stand_in import forget_layers, stand_in  # noqa: F401
 
 import jax_lstm
-from jax_lstm._transforms import stall_warning
 from reference import relative_error
 
 CLOSE = 1e-5
@@ -61,28 +58,8 @@ def test_the_real_kernels_are_lowered_under_disable_jit():
     assert "mosaic_gpu" in run.trace(*jax.tree.leaves(p)).lower(lowering_platforms=("cuda",)).as_text()
 
 
-@pytest.mark.parametrize(("kernels", "expected"), [((), 0), (("forward",), 1)], indirect=["kernels"])
-def test_a_stall_warns_once_and_the_program_stays_plain(kernels, expected):
-    stall_warning._warn.cache_clear()
-    p = clean()
-    lowered = jax.jit(lambda p: outputs(p)).lower(p)
-    assert "callback" not in lowered.as_text()
-    serialized = serialize_executable.serialize(lowered.compile())
-    loaded = serialize_executable.deserialize_and_load(*serialized, "cpu", jax.devices("cpu")[:1])
-    with warnings.catch_warnings(record=True, action="always") as caught:
-        assert all(relative_error(loaded(p), answer(p)[0]) < CLOSE for _ in range(2))
-    assert ["gave up waiting" in str(warning.message) for warning in caught] == [True] * expected
-
-
 @pytest.mark.slow
 def test_a_bulk_team_is_lowered_with_implicit_promotion_forbidden(strict_cpu):
     p = problem(hidden=520, batch=80, steps=3, direction="forward")
     assert "bulk" in jax_lstm.explain(*p[:5], implementation="mosaic")
     assert "mosaic_gpu" in jax.jit(solve).trace(p).lower(lowering_platforms=("cuda",)).as_text()
-
-
-def test_a_stall_is_still_reported_where_warnings_are_errors(capsys):
-    stall_warning._warn.cache_clear()
-    with warnings.catch_warnings(action="error"):
-        assert stall_warning.warn_of_stall(np.True_)
-    assert "gave up waiting" in capsys.readouterr().err

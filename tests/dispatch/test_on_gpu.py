@@ -5,7 +5,6 @@ import os
 import re
 import subprocess
 import sys
-import warnings
 
 import jax
 import jax.numpy as jnp
@@ -15,8 +14,6 @@ from jax.sharding import AxisType
 from problems import CELLS, answer, outputs, place, problem, row_specs, share, solve, stack, with_gradients
 
 from jax_lstm._refusals import warn_once
-from jax_lstm._transforms import stall_warning
-from jax_lstm._transforms.fallback import unless_stalled
 from reference import relative_error
 
 pytestmark = pytest.mark.gpu
@@ -104,18 +101,16 @@ def test_an_exported_call_runs_in_a_process_without_this_package(tmp_path):
     assert relative_error(np.load(tmp_path / "y.npy"), answer(p)[0][1]) < TF32
 
 
-@pytest.mark.parametrize("stalled", [False, True])
-def test_the_fallback_warns_from_the_gpu(stalled):
-    stall_warning._warn.cache_clear()
-    run = jax.jit(lambda flag, x: unless_stalled([flag], x, jnp.negative, x))
-    with warnings.catch_warnings(record=True, action="always") as caught:
-        assert [float(run(stalled, 1.0)) for _ in range(2)] == [-1.0 if stalled else 1.0] * 2
-    assert ["gave up waiting" in str(warning.message) for warning in caught] == [True] * stalled
-
-
 def test_the_tapes_casts_cost_no_copy():
     compiled = jax.jit(solve).lower(sized()).compile().as_text()
     assert not re.search(r"= u(16|32)\[\d+,\d+,\d+.* bitcast-convert\(", compiled)
+
+
+def test_a_layer_that_is_handed_over_is_never_float32():
+    p = sized(num_layers=3, batch=7)
+    compiled = jax.jit(solve).lower(p).compile()
+    assert not re.search(r"= f(16|32)\[(1,)?(7,12|84),128\]\S* (convert|multiply)\(", compiled.as_text())
+    assert relative_error(compiled(p), answer(p)) < TF32
 
 
 @pytest.mark.parametrize(("precision", "tolerance"), [(None, TF32), ("highest", 1e-5)])

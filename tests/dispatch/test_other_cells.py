@@ -1,4 +1,4 @@
-"""The GRU and ONNX's LSTM reach the kernels, under every transformation and through the fallback."""
+"""The GRU and ONNX's LSTM reach the kernels, under every transformation."""
 
 import functools
 
@@ -13,7 +13,6 @@ from jax_lstm._transforms import passes
 from reference import relative_error
 
 CLOSE = 1e-5
-pytestmark = pytest.mark.filterwarnings("ignore:A jax_lstm kernel gave up")
 slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 
 
@@ -31,9 +30,8 @@ def test_the_public_function_on_the_real_kernels(monkeypatch, cell):
         forget_layers()
 
 
-@pytest.mark.parametrize("kernels", [("forward",)], indirect=True)
 @pytest.mark.parametrize("cell", ["gru", slow("onnx")])
-def test_an_ensemble_that_stalls(kernels, cell):
+def test_an_ensemble(kernels, cell):
     problems, stacked, in_axes = share([problem(seed, **CELLS[cell]) for seed in range(2)], "x", "lengths")
     assert relative_error(jax.jit(jax.vmap(solve, (in_axes,)))(stacked), stack([answer(p) for p in problems])) < CLOSE
     assert kernels.traced[-1] == ("backward", 2, 4)

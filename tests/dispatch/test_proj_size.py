@@ -45,9 +45,7 @@ def test_a_narrow_input_keeps_its_dtype_and_the_initial_h_its_precision(kernels)
 
 
 @pytest.mark.slow
-@pytest.mark.filterwarnings("ignore:A jax_lstm kernel gave up")
-@pytest.mark.parametrize("kernels", [("forward",)], indirect=True)
-def test_an_ensemble_that_stalls(kernels):
+def test_an_ensemble(kernels):
     problems, stacked, _ = share([projected(seed) for seed in range(2)])
     assert relative_error(jax.jit(jax.vmap(solve))(stacked), stack([answer(p) for p in problems])) < CLOSE
     assert kernels.traced[-1] == ("backward", 2, 6)

@@ -13,7 +13,6 @@ from stand_in import stand_in  # noqa: F401
 from reference import reference_lstm, relative_error
 
 CLOSE = 1e-5
-pytestmark = pytest.mark.filterwarnings("ignore:A jax_lstm kernel gave up")
 both_axis_types = pytest.mark.parametrize("axis_type", [AxisType.Explicit, AxisType.Auto], ids=["explicit", "auto"])
 
 
@@ -37,8 +36,7 @@ def test_a_sharded_batch_only_sums_the_weights_gradients(kernels, axis_type, tim
 
 
 @both_axis_types
-@pytest.mark.parametrize("kernels", [("forward",)], indirect=True)
-def test_inference_needs_no_communication_even_after_a_stall(kernels, axis_type):
+def test_inference_needs_no_communication(kernels, axis_type):
     p, mesh = problem(), mesh_of(axis_type)
     only_x = Problem(*[PartitionSpec()] * 6)._replace(x=PartitionSpec("data"))
     with jax.set_mesh(mesh):
@@ -55,7 +53,7 @@ def test_an_eager_call(kernels, axis_type):
     assert kernels.traced[-1] == ("forward", 1, 2)
 
 
-@pytest.mark.parametrize(("kernels", "check_vma"), [(None, False), (("backward",), True)], indirect=["kernels"])
+@pytest.mark.parametrize("check_vma", [False, True])
 def test_shard_map(kernels, check_vma):
     p, mesh, specs = problem(), mesh_of(AxisType.Explicit), row_specs()
     mapped = jax.shard_map(outputs, mesh=mesh, in_specs=(specs,), out_specs=specs.cotangents, check_vma=check_vma)

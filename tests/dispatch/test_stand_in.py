@@ -9,7 +9,7 @@ from stand_in import StandIn
 
 from jax_lstm import _dispatch
 from jax_lstm._transforms import Launch, passes
-from jax_lstm._transforms.launch import Inputs, Tape
+from jax_lstm._transforms.launch import Inputs
 from pallas_kernels import Weights
 from reference import relative_error
 
@@ -30,10 +30,10 @@ def test_the_stand_in_keeps_the_kernels_contract(cpu, monkeypatch, time_major, d
     launch = Launch(config, _dispatch.choose(config, jnp.zeros((4, 4, 2)), **options).options, dtype, portable=False)
 
     def both_passes(forward, backward):
-        y, carry, saved, stalled = forward(launch, True, inputs)
-        for array in jax.tree.leaves(saved):
+        outputs, tape = forward(launch, True, inputs)
+        for array in jax.tree.leaves(tape):
             assert array.shape[:3] == inputs.x.shape[:3], "the tape is mapped and sharded as the input is"
-        return y, carry, stalled, backward(launch, inputs, y, Tape(saved, stalled), (dcarry, dy.astype(dtype)), 2)
+        return outputs, backward(launch, inputs, tape, (dcarry, dy.astype(dtype)), 2)
 
     real = interpret(lambda: both_passes(passes._forward_kernels, passes._backward_kernels))
     stand_in = jax.jit(lambda: both_passes(StandIn().forward, StandIn().backward))()

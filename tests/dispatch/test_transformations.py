@@ -1,7 +1,6 @@
 """Gradients and JAX's transformations around the kernels, with stand-ins for the kernels themselves."""
 
 import functools
-import re
 
 import jax
 import jax.numpy as jnp
@@ -10,12 +9,9 @@ import pytest
 from problems import answer, outputs, problem, share, solve, stack, with_gradients
 from stand_in import StandIn, stand_in  # noqa: F401
 
-import pallas_kernels
-from jax_lstm._transforms import passes
 from reference import relative_error
 
 CLOSE = 1e-5
-pytestmark = pytest.mark.filterwarnings("ignore:A jax_lstm kernel gave up")
 
 
 @pytest.mark.parametrize(
@@ -58,21 +54,6 @@ def test_gradients_have_their_arguments_dtypes(kernels):
 
 
 @pytest.mark.parametrize(
-    ("kernels", "time_major", "extras"),
-    [
-        ((), False, ()),
-        (("forward",), True, ("carry", "lengths", "resets")),
-        (("backward",), False, ("lengths",)),
-    ],
-    indirect=["kernels"],
-)
-def test_a_stalled_pass_is_run_again_as_a_scan(kernels, time_major, extras):
-    p = problem(time_major=time_major, extras=extras)
-    result = jax.jit(functools.partial(solve, time_major=time_major))(p)
-    assert relative_error(result, answer(p, time_major)) < CLOSE
-
-
-@pytest.mark.parametrize(
     ("shared", "time_major", "launch"),
     [
         (("weights",), False, (1, 12)),
@@ -96,15 +77,6 @@ def test_grad_of_vmap_sums_the_shared_weights_gradients(kernels):
     assert relative_error(result, (values, (jax.tree.map(lambda each: each.sum(0), dweights), dx, dcarry))) < CLOSE
     assert kernels.traced[-1] == ("backward", 1, 12)
     assert kernels.parts == 1, "the mapped calls' weight gradients are one product"
-
-
-@pytest.mark.parametrize("kernels", [("forward",)], indirect=True)
-def test_a_stall_stays_a_branch_under_vmap(kernels):
-    problems, stacked, _ = share([problem(seed) for seed in range(2)])
-    mapped = jax.jit(jax.vmap(outputs))
-    # A loop whose condition were mapped would start from a flag for each call.
-    assert re.search(r"stablehlo.while.* : .*tensor<i1>", mapped.lower(stacked).as_text())
-    assert relative_error(mapped(stacked), stack([answer(p)[0] for p in problems])) < CLOSE
 
 
 @pytest.mark.parametrize("weights_outside", [True, False])
@@ -157,27 +129,3 @@ def test_chunks_inside_a_scan_equal_one_long_call(kernels):
         return carry, y.reshape(12, 4, -1)
 
     assert relative_error(jax.jit(functools.partial(with_gradients, in_chunks))(p), answer(p, True)) < CLOSE
-
-
-@pytest.mark.slow
-def test_a_stall_that_only_the_mapped_launch_can_have(kernels, monkeypatch):
-    def forward(launch, save, inputs):
-        return StandIn(("forward",) if inputs.x.shape[1] > 4 else None).forward(launch, save, inputs)
-
-    monkeypatch.setattr(passes, "_forward_kernels", forward)
-    monkeypatch.setattr(pallas_kernels, "may_stall", lambda *_: True)
-    problems, stacked, in_axes = share([problem(seed, direction="forward") for seed in range(2)], "weights")
-    assert relative_error(jax.jit(jax.vmap(solve, (in_axes,)))(stacked), stack([answer(p) for p in problems])) < CLOSE
-
-    # One call's gradient has no fallback, so from a piece of that launch's tape it must not look true.
-    p = problem(extras=())
-    monkeypatch.setattr(
-        passes,
-        "_backward_kernels",
-        lambda launch, inputs, y, tape, *rest: kernels.backward(
-            launch, inputs, y, tape._replace(saved=jax.tree.map(jnp.nan_to_num, tape.saved)), *rest
-        ),
-    )
-    pull_backs = jax.vmap(lambda x: jax.vjp(lambda x: outputs(p._replace(x=x)), x)[1])(np.stack([p.x, p.x]))
-    (dx,) = jax.tree.map(lambda residual: residual[1], pull_backs)(p.cotangents)
-    assert np.isnan(dx).any()

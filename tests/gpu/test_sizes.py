@@ -80,21 +80,28 @@ def test_very_large_calls(batch, steps, hidden, width):
     assert relative_error((dweights, dx[end]), expected[:2]) < TF32
 
 
-def test_a_gradient_takes_no_more_memory_than_cudnn_and_is_linear_in_the_steps():
-    weights, batch = random_weights(60, 128, direction="bidirectional", num_layers=4), 256
+@pytest.mark.parametrize(
+    ("width", "hidden", "batch", "steps", "config"),
+    [(60, 128, 256, 589, {"direction": "bidirectional", "num_layers": 4}), (235, 512, 4096, 24, {})],
+    ids=["on chip", "can stall"],
+)
+def test_a_gradient_takes_no_more_memory_than_cudnn_and_is_linear_in_the_steps(width, hidden, batch, steps, config):
+    weights = random_weights(width, hidden, **config)
+    sizes, states = (width, weights.config.output_size), weights.config.num_layers * weights.config.directions
 
     def ours(steps):
         x, dy, state = (
-            jax.ShapeDtypeStruct(s, jnp.float32) for s in [(batch, steps, 60), (batch, steps, 256), (8, batch, 128)]
+            jax.ShapeDtypeStruct(s, jnp.float32)
+            for s in [*((batch, steps, each) for each in sizes), (states, batch, hidden)]
         )
         memory = gradients.lower(weights, x, ((state, state), dy)).compile().memory_analysis()
         return memory.argument_size_in_bytes + memory.output_size_in_bytes + memory.temp_size_in_bytes
 
     torch.cuda.reset_peak_memory_stats()
     others = torch.cuda.memory_allocated()
-    y = torch_lstm(weights, torch.float32)(torch.randn(batch, 589, 60, device="cuda", requires_grad=True))[0]
+    y = torch_lstm(weights, torch.float32)(torch.randn(batch, steps, width, device="cuda", requires_grad=True))[0]
     y.backward(torch.randn_like(y))
-    cudnn, once, twice = torch.cuda.max_memory_allocated() - others, ours(589), ours(2 * 589)
+    cudnn, once, twice = torch.cuda.max_memory_allocated() - others, ours(steps), ours(2 * steps)
     print(f"{once / 1e9:.2f} GB, {twice / 1e9:.2f} GB at twice the steps; cuDNN {cudnn / 1e9:.2f} GB")
     assert once <= cudnn and twice < 2.05 * once
 

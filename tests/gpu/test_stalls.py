@@ -1,5 +1,6 @@
 """A team that spans the device needs all its blocks to run at once, which nothing promises."""
 
+import ctypes
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -13,6 +14,7 @@ from schedules import for_both_passes
 
 from devices import card
 from pallas_kernels.recurrence import spin
+from pallas_kernels.recurrence.solo.launch import WARNING
 from reference import random_array, random_carry, random_weights, reference_gradients, reference_lstm, relative_error
 
 pytestmark = pytest.mark.gpu
@@ -36,7 +38,6 @@ def answer(weights, x, cotangents, carry):
     return reference_lstm(weights, x, carry), reference_gradients(weights, x, cotangents, carry)
 
 
-@pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def test_two_at_once(shape):
     """A second client of the GPU has a stream of its own in the same context, so their blocks compete."""
     _, batch, geometry = shape
@@ -83,9 +84,12 @@ def impatient(monkeypatch):
 
 
 @pytest.mark.usefixtures("impatient")
-@pytest.mark.filterwarnings("ignore::RuntimeWarning")
-def test_a_team_that_gives_up_says_so_and_the_result_is_still_right(shape):
+def test_a_team_that_gives_up_says_so_once_and_the_result_is_still_right(shape, capfd):
     hidden, batch, geometry = shape
     case = Case(for_both_passes(geometry), hidden, batch, STEPS, device=card())
-    assert all(result.stalled.all() for result in jax.jit(case.run)(*case.problem()))
+    arguments, run = case.problem(), jax.jit(case.run)
+    for _ in range(2):
+        assert max(case.errors(arguments, run(*arguments), stalled=True).values()) < TF32
+    ctypes.CDLL(None).fflush(None)
+    assert capfd.readouterr().out.count(WARNING) == 2, "once for each pass"
     assert relative_error(gradients(*problem(shape)), answer(*problem(shape))) < TF32

@@ -10,7 +10,8 @@ from schedules import CELLS, DEVICE, TASKS, name
 
 import pallas_kernels
 from jax_lstm._cells.kernels import kernel_cell
-from pallas_kernels.geometry import BulkGeometry, RegisterGeometry
+from pallas_kernels.geometry import BulkGeometry
+from pallas_kernels.handover import NO_HANDOVER
 from pallas_kernels.plan import candidates
 from reference import random_array, random_carry, random_weights, reference_gradients, reference_lstm, relative_error
 
@@ -36,6 +37,7 @@ class Case:
     parts: int = 1
     device: pallas_kernels.Device = DEVICE
     cell: str = "lstm"
+    handover: pallas_kernels.Handover = NO_HANDOVER
     config: dict = dataclasses.field(default_factory=dict, hash=False)
 
     def __str__(self):
@@ -77,7 +79,7 @@ class Case:
     def infer(self, *members, save=False):
         """The results of the forward kernel alone."""
         arguments, _, static = self._arguments(members)
-        return (pallas_kernels.forward(*arguments, out_dtype=self.dtype, save=save, **static),)
+        return (pallas_kernels.forward(*arguments, out_dtype=self.dtype, save=save, handover=self.handover, **static),)
 
     def run(self, *members):
         """The results of the forward and the backward kernel."""
@@ -87,9 +89,7 @@ class Case:
         if isinstance(geometry, BulkGeometry) and geometry not in planned[0] and geometry in planned[1]:
             geometry = dataclasses.replace(geometry, slices=1)
         out = pallas_kernels.forward(*arguments, out_dtype=self.dtype, save=True, **static | {"geometry": geometry})
-        if isinstance(self.geometry, RegisterGeometry):
-            static["geometry"] = dataclasses.replace(self.geometry, thread_sequences=2)
-        back = pallas_kernels.backward(*arguments, out.y, out.saved, *cotangents, parts=self.parts, **static)
+        back = pallas_kernels.backward(*arguments, out.saved, *cotangents, parts=self.parts, **static)
         return out._replace(saved=None), back
 
     def _arguments(self, members):
@@ -102,10 +102,11 @@ class Case:
         arguments = weights, x, carry, masks["seq_lengths"], masks["resets"]
         return arguments, (dy, dcarry), {"options": options, "geometry": self.geometry}
 
-    def errors(self, problem, results):
+    def errors(self, problem, results, stalled=False):
         """Relative errors by name, of the worst member. The `results` are those of `infer` or of `run`."""
         results = jax.device_get(results)
-        assert not any(np.any(result.stalled) for result in results)
+        assert all(bool(result.stalled) == stalled for result in results)
+        results = [result._replace(stalled=None) for result in results]
         errors = [self._errors(*member, *_pick(results, n)) for n, member in enumerate(problem)]
         return jax.tree.map(lambda *each: float(np.max(each)), *errors)
 

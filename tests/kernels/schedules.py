@@ -8,7 +8,7 @@ import itertools
 import pallas_kernels
 from jax_lstm import Activation
 from jax_lstm._cells.kernels import kernel_cell
-from pallas_kernels.geometry import BulkGeometry, CutGeometry, StepwiseGeometry
+from pallas_kernels.geometry import CutGeometry, StepwiseGeometry
 from pallas_kernels.plan import _holding
 from reference import random_weights
 
@@ -97,7 +97,7 @@ def size(geometry):
 
 
 def kind(geometry):
-    return {BulkGeometry: "bulk", CutGeometry: "cut", StepwiseGeometry: "stepwise"}.get(type(geometry)) or geometry.kind
+    return getattr(geometry, "kind", type(geometry).__name__.removesuffix("Geometry").lower())
 
 
 def name(geometry):

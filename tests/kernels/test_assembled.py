@@ -11,7 +11,7 @@ from assembler import PLUGIN, PTXAS, assemble
 from layers import Case
 from schedules import CELLS, DEVICE, family, kind, name, options, schedules, size
 
-from pallas_kernels import plan
+from pallas_kernels import Handover, plan
 from pallas_kernels.device import KNOWN
 from pallas_kernels.geometry import BulkGeometry, RegisterGeometry, StepwiseGeometry
 
@@ -55,12 +55,12 @@ def largest_of_each_family(devices, cell, streaming):
     return sorted(chosen.values(), key=lambda each: name(each[0]))  # a geometry's tasks share a trace
 
 
-def check_families(jobs, cell):
+def check_families(jobs, cell, **options):
     """With every mask, padded units, several teams, and the float16 gates of a large batch."""
     lines = []
     for geometry, task, device in jobs:
         sizes, device = (geometry.hidden - 2, geometry.sequences + 1, 3), dataclasses.replace(device, l2_bytes=0)
-        lines += spills(Case(geometry, *sizes, device=device, cell=cell), task)
+        lines += spills(Case(geometry, *sizes, device=device, cell=cell, **options), task)
     assert jobs and not lines, "\n".join(lines)
 
 
@@ -100,8 +100,28 @@ def test_the_products(devices, cell):
     ]:
         geometry = plan(64, 64, 2, options(highest, device, cell))
         case = Case(geometry, 64, batch=64, steps=200, width=width, dtype=dtype, device=device, cell=cell)
-        lines += spills(case, "backward", ["operands", "projection", "rescale", "dx", "dw"])
+        lines += spills(case, "backward", ["operands", "projection", "dx", "dw"])
     assert not lines, "\n".join(lines)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("devices", "cell"), list(targets()))
+def test_the_launch_that_redoes_a_pass(devices, cell):
+    case = Case(BulkGeometry(16, 1, 1), 126 if cell == "gru" else 128, batch=17, steps=3, device=devices[0], cell=cell)
+    assert not spills(case, "backward", ["redo"])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("label", ["H100", "A100"])
+def test_layers_that_hand_their_output_over(label):
+    """They keep the last h in registers, which the others read back from their output."""
+    jobs = largest_of_each_family([KNOWN[label]], "lstm", False)
+    fullest = {
+        kind(each): (each, *rest)
+        for each, *rest in sorted(jobs, key=lambda job: size(job[0]))
+        if rest[0] == "saving" and each.terms == 1
+    }
+    check_families(fullest.values(), "lstm", handover=Handover(gives=True))
 
 
 @pytest.mark.parametrize("label", ["H100", *(pytest.param(each, marks=pytest.mark.slow) for each in ("A100", "L4"))])

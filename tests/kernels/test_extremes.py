@@ -54,3 +54,35 @@ def test_a_sequence_with_tiny_cotangents_keeps_its_precision_beside_large_ones(c
     dweights, dx, _ = reference_gradients(weights, np.nan_to_num(x), cotangents, **masks)
     assert relative_error(list(backward.x[0]), list(dx)) < 1e-3
     assert relative_error(backward.weights.r[0, 0], dweights.layers[0].r) < 1e-3
+
+
+@pytest.mark.parametrize("cell", ["lstm", "gru"])
+def test_the_saved_h_has_the_scale_of_a_large_initial_one_for_as_long_as_that_lasts(cell):
+    """A GRU's lasts until a reset. Only sequences with a reset have one, or it would hide the steps after that."""
+    case = dataclasses.replace(BLOCK, cell=cell, direction="forward")
+    ((weights, x, masks, (dcarry, dy)),) = case.problem()
+    weights = dataclasses.replace(weights, layers=(dataclasses.replace(weights.layers[0], r=weights.layers[0].r / 50),))
+    masks["resets"][...] = np.arange(case.steps) == 2
+    masks["initial_carry"] = jax.tree.map(lambda state: state * 50, masks["initial_carry"])
+    for first_steps in (0, 1):
+        sizes = np.float32([first_steps, first_steps, 1, 1])[:, None]
+        check(case, [(weights, x, masks, (jax.tree.map(np.zeros_like, dcarry), dy * sizes))])
+
+
+def test_a_group_of_units_with_tiny_cotangents_keeps_its_weights_gradients():
+    case = dataclasses.replace(BLOCK, steps=1, masked=False, direction="forward")
+    ((weights, x, masks, (dcarry, dy)),) = case.problem()
+    tiny = np.arange(case.hidden) < 8
+    cotangents = jax.tree.map(np.zeros_like, dcarry), dy * np.where(tiny, 1e-20, 1).astype(np.float32)
+    _, backward = interpret(case.run, (weights, x, masks, cotangents))
+    (expected,), rows = reference_gradients(weights, x, cotangents, **masks)[0].layers, np.tile(tiny, 4)
+    actual = backward.weights.w[0, 0, 0, rows], backward.weights.b[0, 0, 0, rows]
+    assert relative_error(actual, (expected.w[0, rows], expected.b[0, rows])) < 1e-3
+
+
+def test_an_infinite_feature_spoils_only_its_own_column_of_the_gradient():
+    ((weights, x, masks, cotangents),) = BLOCK.problem()
+    x[0, 1, 3] = -np.inf
+    _, backward = interpret(BLOCK.run, (weights, x, masks, cotangents))
+    (expected,) = reference_gradients(weights, np.nan_to_num(x, neginf=-1e30), cotangents, **masks)[0].layers
+    assert relative_error(*(np.delete(each, 3, axis=2) for each in (backward.weights.w[0, 0], expected.w))) < 1e-3

@@ -6,13 +6,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from interpreter import interpret
 from layers import Case, check
 from schedules import DEVICE, family, name, schedules, with_fewest_blocks
 
 from pallas_kernels.device import KNOWN
 from pallas_kernels.geometry import BulkGeometry, CutGeometry, RegisterGeometry
-from pallas_kernels.recurrence import spin
 
 CASES = [
     Case(RegisterGeometry("block", 1, 1), hidden=21, batch=11, steps=4, direction="reverse", width=70),
@@ -24,6 +22,7 @@ CASES = [
 TEAMS = [
     RegisterGeometry("cluster", 2, 2, slices=2, batch_tiles=2),
     RegisterGeometry("cluster", 2, 1, microbatches=2),
+    RegisterGeometry("cluster", 2, 2, slices=2, thread_sequences=1),
     RegisterGeometry("wide", 4, 1, slices=2),
     RegisterGeometry("wide", 2, 2),
     BulkGeometry(2, 1, 2),
@@ -69,32 +68,6 @@ def test_a_bulk_team_that_streams_its_weights(geometry):
     check(Case(geometry, geometry.hidden - 3, batch=geometry.sequences - 1, steps=3, direction="reverse"))
 
 
-@pytest.fixture
-def eighty_tries(monkeypatch):
-    """No cache of traces knows about these constants, so the tests that use them have sizes of their own."""
-    monkeypatch.setattr(spin, "TRIES", 80)
-    monkeypatch.setattr(spin, "TRIES_PER_STEP", 0)
-
-
-@pytest.mark.usefixtures("eighty_tries")
-@pytest.mark.parametrize(
-    "geometry", [RegisterGeometry("wide", 4, 1, slices=2), BulkGeometry(2, 1, 2), CutGeometry(4, 1, 2)], ids=name
-)
-def test_a_team_that_cannot_run_together_ends_and_says_so(geometry):
-    """Its blocks run in two waves, each of which may use up its tries once, and not at every step."""
-    case = Case(geometry, geometry.hidden, batch=2, steps=7, direction="forward", masked=False)
-    forward, backward = interpret(case.run, *case.problem(), resident=geometry.blocks - 1, rounds=3 * 80)
-    assert forward.stalled.all() and backward.stalled.all()
-
-
-@pytest.mark.usefixtures("eighty_tries")
-def test_a_stall_in_the_first_of_several_launches_is_reported():
-    device, rooms = dataclasses.replace(DEVICE, multiprocessors=2, l2_bytes=0), [2, 1]
-    case = Case(BulkGeometry(2, 1, 2), hidden=32, batch=1, steps=7, masked=False, device=device)
-    (forward,) = interpret(case.infer, *case.problem(), resident=lambda name: rooms.pop() if "forward" in name else 2)
-    assert not rooms and forward.stalled.all()
-
-
 @pytest.mark.parametrize("geometry", [RegisterGeometry("block", 1, 1), BulkGeometry(2, 1, 2)], ids=name)
 def test_members_of_an_ensemble_and_parts_of_a_batch_keep_apart(geometry):
     time_major = isinstance(geometry, BulkGeometry)
@@ -133,11 +106,10 @@ def test_a_forward_pass_that_saves_nothing(geometry):
 @pytest.mark.parametrize("streaming", [False, True], ids=["holding", "streaming"])
 @pytest.mark.parametrize("terms", [1, 2], ids=["tf32", "highest"])
 def test_every_planned_family(terms, streaming):
-    """With half batch tiles, the backward pass is that of another family."""
     cards = [KNOWN[card] for card in ("H100", "L4", "A100")]
     planned = {family(each): each for card in cards for each in schedules(min, card, streaming=streaming)}
     geometries = [with_fewest_blocks(each) for each in planned.values() if each.terms == terms]
     assert geometries
     for each in geometries:
         case = Case(each, each.hidden - 3, batch=min(each.sequences, 17), steps=3, direction="reverse")
-        check(case, backward=getattr(each, "thread_sequences", 2) == 2)
+        check(case)

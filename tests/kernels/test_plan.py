@@ -6,7 +6,7 @@ import pytest
 from layers import Case
 from schedules import TASKS, held, holds, name, options
 
-from pallas_kernels import may_stall, plan
+from pallas_kernels import plan
 from pallas_kernels.device import KNOWN
 from pallas_kernels.geometry import BulkGeometry, StepwiseGeometry
 
@@ -72,11 +72,11 @@ def test_few_sequences_get_short_steps_and_many_get_full_blocks():
     ],
 )
 def test_the_plan_knows_which_kernels_can_give_up(hidden, batch, highest, stalls):
-    """Those are the ones that return a flag. Nobody would read the flag of another."""
+    """Those are the ones that return a flag, and are followed by a launch that redoes them."""
     geometry = plan(hidden, batch, 1, options(highest), "backward")
     case = Case(geometry, hidden, batch=2, steps=2, direction="forward", masked=False)
     assert [result.stalled is not None for result in jax.eval_shape(case.run, *case.problem())] == [stalls, stalls]
-    assert geometry.stalls == may_stall(hidden, options(highest)) == stalls
+    assert geometry.stalls == stalls
 
 
 @pytest.mark.parametrize("geometry", [plan(32, 3, 1, options()), StepwiseGeometry(1)], ids=name)

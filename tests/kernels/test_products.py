@@ -16,7 +16,7 @@ from pallas_kernels.device import KNOWN
 from pallas_kernels.geometry import RegisterGeometry
 from pallas_kernels.matmul.chips import rows_for, tiles_for
 from pallas_kernels.matmul.paired import PAIRED_ROWS, PairedTiles
-from pallas_kernels.matmul.tiles import TILE_N, Window
+from pallas_kernels.matmul.tiles import TILE_N, Window, span
 from reference import random_array, relative_error
 
 BLOCK = RegisterGeometry("block", 1, 1)
@@ -44,6 +44,16 @@ def test_float16_gates_in_several_tiles_of_an_ensemble(card):
     check(Case(BLOCK, hidden=24, batch=8, steps=17, ensemble=2, dtype=jnp.float16, device=device), backward=False)
 
 
+@both_tiles
+@pytest.mark.parametrize(("width", "dtype"), [(131, jnp.float16), (7, jnp.float32)])
+def test_tiles_reach_past_the_edges_of_a_member_and_not_into_the_next(card, width, dtype):
+    """The second member is all NaN."""
+    case = Case(BLOCK, hidden=21, batch=5, steps=3, width=width, dtype=dtype, ensemble=2, device=KNOWN[card])
+    first, (weights, x, *rest) = case.problem()
+    results = interpret(case.run, first, (weights, x * np.nan, *rest))
+    assert max(case.errors([first], results).values()) < 1e-3
+
+
 def check_paired(case):
     launches = [each.params for each in _launches(jax.make_jaxpr(case.run)(*case.problem()).jaxpr)]
     assert {each["name"] for each in launches if each["meshes"][0].num_threads == PairedTiles.warpgroups} >= PRODUCTS
@@ -64,16 +74,25 @@ def test_paired_tiles_with_padded_rows_and_gates_in_both_directions_of_an_ensemb
 
 @pytest.mark.parametrize("k", [64, 320])
 def test_paired_tiles_cover_bands_of_unequal_width(k):
-    product = tiles_for(dataclasses.replace(TINY_HOPPER, multiprocessors=3), PAIRED_ROWS, k, 1)
+    product = tiles_for(dataclasses.replace(TINY_HOPPER, multiprocessors=3), PAIRED_ROWS, k, 1, store_bound=True)
     left, right = (random_array(size, k, seed=size).astype(np.float16) for size in (2 * PAIRED_ROWS, 35 * TILE_N))
-    assert product.order(2, 35).band == 18
+    order = product.order(2, 35)
+    assert order.band == 18
 
-    def windows(refs, row, column):
-        return Window(refs[:1], row * PAIRED_ROWS), Window(refs[1:], column * TILE_N)
+    def kernel(left, right, out, scratch):
+        def windows(n):
+            row, column = order.locate(n)
+            return Window([left], row * PAIRED_ROWS), Window([right], column * TILE_N)
 
-    def multiply(*operands):
-        return product.matrix("product", (len(left), len(right)), operands, windows, lambda *given: given[-1])
+        def finish(n, multiply):
+            row, column = order.locate(n)
+            product.store(scratch, out.at[span(row, PAIRED_ROWS), span(column, TILE_N)], multiply())
 
+        product.run(scratch, order.count(), windows, finish)
+
+    multiply = product.launch(
+        kernel, "product", order.blocks, jax.ShapeDtypeStruct((len(left), len(right)), np.float32)
+    )
     assert relative_error(interpret(multiply, left, right), left.astype(np.float64) @ right.T) < 1e-6
 
 

@@ -41,10 +41,14 @@ def _sources(geometry: RegisterGeometry) -> int:
     return geometry.blocks * geometry.backward_slices
 
 
+def _tile_sequences(geometry: RegisterGeometry) -> int:
+    return BATCH_TILE * geometry.thread_sequences // 2
+
+
 def buffer_words(geometry: RegisterGeometry, backward: bool) -> int:
-    """What a block receives at a step: h, or `units * BATCH_TILE` float32 for each source and batch tile."""
+    """What a block receives at a step: h, or a float32 for each source, sequence and unit."""
     if backward:
-        return _sources(geometry) * geometry.batch_tiles * geometry.units * BATCH_TILE
+        return _sources(geometry) * geometry.batch_tiles * geometry.units * _tile_sequences(geometry)
     return geometry.terms * term_words(geometry)
 
 
@@ -86,7 +90,7 @@ class Exchange(abc.ABC):
     def scatter(
         self, microbatch: int, step: Step, source: Lanes, batch_tile: int, unit: ptx.Offset, sums: Sequence[Lanes]
     ) -> None:
-        """Sends the partial sums of `unit` and the next to their block: both for one sequence, then for the other."""
+        """Sends the partial sums of `unit` and the next to their block: both for one sequence, then for any other."""
 
     @abc.abstractmethod
     def collect(self, microbatch: int, step: Step) -> Sequence[Lanes]:
@@ -125,18 +129,23 @@ class Exchange(abc.ABC):
         """The block that owns a pair of units, and the place for its partial sums there."""
         geometry = self.geometry
         (block, first), (blocks, units) = divide(unit.base, geometry.units), divmod(unit.offset, geometry.units)
-        index = source * (geometry.batch_tiles * geometry.units * BATCH_TILE) + _in_tile(first, 2 * self.coords.pair)
-        return ptx.Offset(block, blocks), ptx.Offset(index, (batch_tile * geometry.units + units) * BATCH_TILE)
+        sequences, place = _tile_sequences(geometry), self._in_tile(first, 2 * self.coords.pair)
+        index = source * (geometry.batch_tiles * geometry.units * sequences) + place
+        return ptx.Offset(block, blocks), ptx.Offset(index, (batch_tile * geometry.units + units) * sequences)
 
     def _inbox(self) -> tuple[Lanes, list[list[int]]]:
         """The partial sums that the thread's slice adds up: an index, and the offsets for each batch tile."""
         warp, coords, count = self.warp, self.coords, self.geometry.batch_tiles
-        tile_words = self.geometry.units * BATCH_TILE
-        first = warp.slice * (count * tile_words) + _in_tile(warp.group * GROUP + 2 * coords.pair, coords.row)
+        tile_words = self.geometry.units * _tile_sequences(self.geometry)
+        first = warp.slice * (count * tile_words) + self._in_tile(warp.group * GROUP + 2 * coords.pair, coords.row)
         sources = range(0, _sources(self.geometry), self.geometry.slices)
         return first, [[(s * count + n) * tile_words for s in sources] for n in range(count)]
 
+    def _in_tile(self, unit: Lanes, column: Lanes) -> Lanes:
+        """The place of a pair of units' sums for a column's sequence, free of bank conflicts.
 
-def _in_tile(unit: Lanes, sequence: Lanes) -> Lanes:
-    """The place of a pair of units' sums for one sequence, swizzled against bank conflicts."""
-    return unit * BATCH_TILE + 2 * (sequence ^ (unit & 4))
+        A warp's sends must leave no gaps, which would slow them more than the bytes saved.
+        """
+        if self.geometry.thread_sequences == 1:
+            return unit * (BATCH_TILE // 2) + (column & -2)
+        return unit * BATCH_TILE + 2 * (column ^ (unit & 4))

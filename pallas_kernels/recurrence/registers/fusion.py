@@ -1,18 +1,14 @@
 """When a recurrence projects its own input. Fitted to whole forward calls on an H200."""
 
 from pallas_kernels.cells import GATES
-from pallas_kernels.geometry import FRAGMENT, RegisterGeometry
+from pallas_kernels.geometry import RegisterGeometry
 from pallas_kernels.layer import Layer
+from pallas_kernels.matmul.operands import stored_width
 
 _FEWEST_STEPS = 32  # over which to spread the load of W
 _FEWEST_UNITS = 448  # of a step, for each multiprocessor: with far fewer, the projection's own kernel costs less
 _MOST_FEATURES = 64  # twice as many lengthen most steps by more than they save
 _OTHER_REGISTERS = 88  # that a step of the standard cell needs besides R and W
-
-
-def features(width: int) -> int:
-    """The input's width, padded."""
-    return -(-width // FRAGMENT) * FRAGMENT
 
 
 def keeps_w_in_shared_memory(geometry: RegisterGeometry) -> bool:
@@ -22,7 +18,7 @@ def keeps_w_in_shared_memory(geometry: RegisterGeometry) -> bool:
 
 def pays(layer: Layer, width: int) -> bool:
     """Whether the longer steps cost less than writing the gates and reading them back."""
-    geometry, device, k = layer.geometry, layer.options.device, features(width)
+    geometry, device, k = layer.geometry, layer.options.device, stored_width(width)
     if not (isinstance(geometry, RegisterGeometry) and _is_for_many_sequences(geometry)):
         return False
     if layer.steps < _FEWEST_STEPS or layer.batch < geometry.sequences or k > min(geometry.hidden, _MOST_FEATURES):

@@ -9,15 +9,16 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool, Float, Int
 
 from pallas_kernels import ptx
 from pallas_kernels.cells import GATES
 from pallas_kernels.geometry import FRAGMENT
+from pallas_kernels.handover import HandedOver
 from pallas_kernels.indexing import divide
 from pallas_kernels.layer import Layer, Weights
 from pallas_kernels.matmul import operands
-from pallas_kernels.matmul.operands import PIECE, Operand
+from pallas_kernels.matmul.operands import PIECE, Operand, stored_width
 from pallas_kernels.ptx import VECTOR, WARP, Lanes, Ref
 from pallas_kernels.recurrence.masking import Lengths, ThreadTimeline
 from pallas_kernels.recurrence.registers import fusion
@@ -40,21 +41,18 @@ class Unprojected(NamedTuple):
         cls,
         layer: Layer,
         weights: Weights,
-        x: Float[Array, "ensemble rows input"],
+        x: Float[Array, "ensemble _ _ input"] | HandedOver,
+        lengths: Int[Array, "ensemble batch"] | None,
         resets: Bool[Array, "ensemble _ _"] | None,
     ) -> "Unprojected":
-        rows, columns = pl.cdiv(x.shape[1], WARP) * WARP, layer.directions * layer.stored_hidden * GATES
-        padded = rows, columns, fusion.features(x.shape[2])
-        prepared = operands.prepare(weights.w, weights.b, x, padded, layer.hidden, layer.options.cell, terms=1)
+        rows, columns = pl.cdiv(layer.batch * layer.steps, WARP) * WARP, layer.directions * layer.stored_hidden * GATES
+        prepared = operands.prepare(weights, x, lengths, (rows, columns, stored_width(x.shape[3])), layer.options)
         return cls(*prepared, None if resets is None else resets.reshape(-1, 1).astype(jnp.int32))
 
     @property
     def step_words(self) -> int:
         """Those of a row of x."""
         return self.x.terms[0].shape[1] // 2
-
-    def x_inv_scale(self, layer: Layer) -> Float[Array, "ensemble rows"]:
-        return self.x.inv_scale.reshape(layer.ensemble, -1)[:, : layer.batch * layer.steps]
 
 
 class InputRing:
@@ -113,7 +111,7 @@ class InputRing:
         padding = coords.member * (inputs.x.inv_scale.shape[0] // layer.ensemble - layer.batch * layer.steps)
         for done in range(0, self._steps, at_once):
             step, copies = first + done + ahead, ahead < self._steps - done if done + at_once > self._steps else None
-            row, live = padding + timeline.row(step), timeline.live(step)
+            row, live = timeline.row(step), timeline.live(step)
             start = self._slot(step) + sequence * self._stride
             column, index = PIECE * coords.pair, start + VECTOR * coords.pair
             for k in range(0, 2 * inputs.step_words, FRAGMENT):
@@ -121,7 +119,7 @@ class InputRing:
                 ptx.start_copy(inputs.x.terms[0], row, source, ring, target, VECTOR, live, copies)
             spare = start + inputs.step_words - (sequence & 1) * (self._stride - 1)
             leads = coords.pair == 0 if copies is None else copies & (coords.pair == 0)
-            ptx.start_copy(inputs.x.inv_scale, row, 0, ring, spare, 1, live, leads)
+            ptx.start_copy(inputs.x.inv_scale, padding + row, 0, ring, spare, 1, live, leads)
             if inputs.resets is not None:
                 row, flagged = timeline.locate_reset(step)
                 ptx.start_copy(inputs.resets, row, 0, ring, spare + _RESETS, 1, flagged, leads)

@@ -11,7 +11,7 @@ from pallas_kernels.cells import GATES
 from pallas_kernels.geometry import FRAGMENT
 from pallas_kernels.layer import Layer
 from pallas_kernels.ptx import VECTOR, Lanes, Ref
-from pallas_kernels.recurrence.launch import Loop
+from pallas_kernels.recurrence.launch import Loop, carry_ahead
 from pallas_kernels.recurrence.masking import Lengths
 from pallas_kernels.recurrence.registers.gates import Gates
 from pallas_kernels.recurrence.registers.input_ring import InputRing, Unprojected
@@ -104,21 +104,14 @@ class SharedProjector(Projector):
 
     def read(self, step: Step) -> Iterator[Gates]:
         self._ring.advance(step + 1)
-        return iter([self._next])
+        return iter([self.next])
 
     def refill(self, step: Step) -> None:
-        self._next = self._project(0, step + 1)
+        self.next = self._project(0, step + 1)
 
     def carry_through(self, loop: Loop) -> Loop:
         self._ring.advance(jnp.int32(0))
-        first = self._project(0, jnp.int32(0))
-
-        def run_step(step: Step, state: tuple[Any, Gates]) -> tuple[Any, Gates]:
-            others, self._next = state
-            others = loop.step(step, others)
-            return others, self._next
-
-        return Loop(lambda: (loop.begin(), first), loop.steps, run_step, lambda steps, state: loop.end(steps, state[0]))
+        return carry_ahead(loop, self, self._project(0, jnp.int32(0)))
 
     def _keep(self, weights: Iterator[Sequence[Lanes]], vectors: Iterator[Sequence[Lanes]]) -> None:
         """A thread reads back only what it stored. The four that share a unit store the same scales and biases."""

@@ -20,7 +20,8 @@ from pallas_kernels.layer import Layer
 from pallas_kernels.ptx import VECTOR, Lanes, splat
 from pallas_kernels.recurrence.coordinates import Coordinates
 from pallas_kernels.recurrence.launch import Memory, Needs
-from pallas_kernels.recurrence.masking import Lengths, Track
+from pallas_kernels.recurrence.masking import Lengths
+from pallas_kernels.recurrence.schedule import BackwardInputs
 from pallas_kernels.recurrence.shared import team
 from pallas_kernels.recurrence.shared.backward import BulkBackward, Sent
 from pallas_kernels.recurrence.shared.product import PIECE, Sums
@@ -48,10 +49,8 @@ class CutBackward(BulkBackward):
         words = 2 * cls.buffer_words(geometry) + geometry.senders * _inbox_words(geometry)
         return team.needs(layer, columns.reshape(len(gates), -1, geometry.hidden), [1.0] * _CUTS, words)
 
-    def __init__(
-        self, coords: Coordinates, memory: Memory, lengths: Lengths | None, reads: Callable[[Track], Any]
-    ) -> None:
-        super().__init__(coords, memory, lengths, reads)
+    def __init__(self, coords: Coordinates, memory: Memory, lengths: Lengths | None, inputs: BackwardInputs) -> None:
+        super().__init__(coords, memory, lengths, inputs)
         geometry, self._cut = self._geometry, divide(coords.block, _CUTS)[1]
         self._senders = geometry.senders // _CUTS
         self._first_item = self._cut * self._senders

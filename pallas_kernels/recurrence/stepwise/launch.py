@@ -1,6 +1,5 @@
 """Launches a recurrence a step at a time, with a product between any two launches."""
 
-import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -13,7 +12,7 @@ from pallas_kernels import ptx
 from pallas_kernels.layer import Layer
 from pallas_kernels.ptx import WARPGROUP, Lanes, Ref
 from pallas_kernels.recurrence.coordinates import Coordinates
-from pallas_kernels.recurrence.launch import Body, Memory, Needs, run_teams
+from pallas_kernels.recurrence.launch import Loop, Memory, Work, run_blocks
 from pallas_kernels.recurrence.stepwise.product import Left, StepProduct
 from pallas_kernels.recurrence.stepwise.team import TRACK_OFFSETS, Workspace
 
@@ -26,22 +25,24 @@ class Between(NamedTuple):
     first_step: int
 
 
-def launch_steps[Inputs, Outputs](
-    body: Body[Inputs, Outputs], layer: Layer, name: str, needs: Needs, inputs: Inputs, outputs: Outputs
-) -> tuple[Outputs, None]:
+def launch_steps[Outputs](work: Work, name: str, outputs: Outputs) -> tuple[Outputs, None]:
     """`launch`, as one launch more than the layer has steps. No team can stall."""
+    body, layer, needs, inputs = work
     product, left, first_step = needs.weights
-    kernel = functools.partial(_kernel, body, layer, first_step)
+
+    def kernel(operands: Any, results: Any) -> None:
+        (numbers, inputs, sums), (left, outputs, states) = operands, results
+        coords = Coordinates(layer)
+        loop = body(coords, Memory(None, Workspace(sums, left), None), inputs, outputs)
+        take_turn(coords, loop, states, numbers[0], first_step)
 
     @jax.jit  # lowered once
-    def run(number: Int[Array, ""], inputs: Inputs, sums: Array, results: Any) -> Any:
-        return run_teams(kernel, layer, name, layer.teams, (number[None], inputs, sums), results)
+    def run(number: Int[Array, ""], inputs: Any, sums: Array, results: Any) -> Any:
+        blocks = layer.teams * layer.geometry.blocks
+        return run_blocks(kernel, layer, name, blocks, (number[None], inputs, sums), results)
 
-    # For each track, a flag or a scale, and two units' state, h and sums for the peepholes.
-    words = len(TRACK_OFFSETS) * (1 + 2 * (2 + layer.options.cell.peepholes))
-    states = jax.ShapeDtypeStruct((layer.teams * layer.geometry.blocks, words * WARPGROUP), jnp.float32)
     sums, outputs, states = jax.tree.map(
-        lambda like: lax.empty(like.shape, like.dtype), (product.out_type, outputs, states)
+        lambda like: lax.empty(like.shape, like.dtype), (product.out_type, outputs, kept_states(layer))
     )
     first = run(jnp.int32(0), inputs, sums, (left, outputs, states))
     _, outputs, _ = lax.fori_loop(
@@ -50,19 +51,23 @@ def launch_steps[Inputs, Outputs](
     return outputs, None
 
 
-def _kernel(body: Body, layer: Layer, first_step: int, operands: Any, results: Any) -> None:
-    (numbers, inputs, sums), (left, outputs, states) = operands, results
-    coords, number = Coordinates(layer), numbers[0]
-    loop = body(coords, Memory(None, Workspace(sums, left), None), inputs, outputs)
+def kept_states(layer: Layer) -> jax.ShapeDtypeStruct:
+    """For each of a thread's tracks, room for a flag or a scale, and two units' state, h and sums for the peepholes."""
+    words = len(TRACK_OFFSETS) * (1 + 2 * (2 + layer.options.cell.peepholes))
+    return jax.ShapeDtypeStruct((layer.teams * layer.geometry.blocks, words * WARPGROUP), jnp.float32)
+
+
+def take_turn(coords: Coordinates, loop: Loop, states: Ref, number: Int[Array, ""], first_step: int) -> None:
+    """One of a block's turns, which are one more than the steps. The first begins the loop, and the last ends it."""
     kept = _KeptState(coords, states, jax.eval_shape(loop.begin))
     pl.when(number == 0)(lambda: kept.store(loop.begin()))
     step, steps = number + first_step, loop.steps()
     state = lax.fori_loop(jnp.maximum(step, 0), jnp.minimum(step + 1, steps), loop.step, kept.load())
-    lax.cond(number == layer.steps, lambda: loop.end(steps, state), lambda: kept.store(state))
+    lax.cond(number == coords.layer.steps, lambda: loop.end(steps, state), lambda: kept.store(state))
 
 
 class _KeptState:
-    """A thread's state between launches. A block has a row of the matrix, and a flag is kept as a float."""
+    """A thread's state between turns. A block has a row of the matrix, and a flag is kept as a float."""
 
     def __init__(self, coords: Coordinates, matrix: Ref, like: Any) -> None:
         self._leaves, self._tree = jax.tree.flatten(like)

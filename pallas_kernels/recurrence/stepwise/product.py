@@ -37,18 +37,17 @@ class StepProduct:
     each cut's sums below the last one's.
 
     Attributes:
-        terms: Each set's weights below the last one's: `[k, columns]` if `k_first`, and else `[columns, k]`.
+        terms: Each set's weights below the last one's.
     """
 
-    terms: Sequence[Float[Array, "_ _"]]
+    terms: Sequence[Float[Array, "columns k"]]
     inv_scale: Float[Array, " columns"]
-    k_first: bool
     layer: Layer
 
     @classmethod
-    def of(cls, layer: Layer, weights: Float[Array, "sets _ _"], k_first: bool, gains: Any = 1.0) -> "StepProduct":
-        terms, inv_scale = scaling.split(weights, 1 if k_first else 2, layer.geometry.terms)
-        return cls([term.reshape(-1, weights.shape[2]) for term in terms], (inv_scale * gains).ravel(), k_first, layer)
+    def of(cls, layer: Layer, weights: Float[Array, "sets columns k"], gains: Any = 1.0) -> "StepProduct":
+        terms, inv_scale = scaling.split(weights, 2, layer.geometry.terms)
+        return cls([term.reshape(-1, weights.shape[2]) for term in terms], (inv_scale * gains).ravel(), layer)
 
     def zero_left(self, scaled: bool) -> Left:
         rows = self._sets * set_rows(self.layer)
@@ -73,8 +72,7 @@ class StepProduct:
 
         def windows(n: Number) -> tuple[Window, Window]:
             k = (n * cuts + cut) * tiles.k
-            start = (column * TILE_N, weight_set * self._k + k) if self.k_first else (columns * TILE_N, k)
-            return Window(left.terms, row * _TILE_ROWS, k), Window(right, *start)
+            return Window(left.terms, row * _TILE_ROWS, k), Window(right, columns * TILE_N, k)
 
         def add(n: Number, total: Sums) -> Sums:
             if left.inv_scales is None:
@@ -105,7 +103,7 @@ class StepProduct:
     @property
     def _tiles(self) -> Tiles:
         device, panel = self.layer.options.device, self._k // self.layer.geometry.blocks
-        return tiles_for(device, _TILE_ROWS, panel, len(self.terms), (False, self.k_first), running_total=True)
+        return tiles_for(device, _TILE_ROWS, panel, len(self.terms), running_total=True)
 
     @property
     def _count(self) -> int:

@@ -66,7 +66,7 @@ def _parse(texts):
         operands = [each[1:-1].split(", ") if each[0] == "{" else each for each in re.findall(r"\{.*?\}|[^, ]+", rest)]
         name, *modifiers = opcode.split(".")
         labels[label] = len(statements)
-        if opcode != ".reg":
+        if opcode not in (".reg", ".global"):
             statements.append((guard, name, modifiers, operands))
     return statements, labels
 
@@ -294,6 +294,13 @@ class _Threads:
         values = self.of_active(self.get(value, self.type))
         for content, which, pieces in self.memory.locate(self.addresses(address), self.type.itemsize):
             function.at(content.view(self.type), pieces, values[which])
+
+    def do_atom(self, target, address, value):
+        """Only an exchange with a variable of the kernel's own, which here lasts for one launch."""
+        assert self.modifiers[1] == "exch" and np.count_nonzero(self.active) == 1
+        variables = self.cluster.device_memory.variables
+        self.set(target, variables.get(address, self.get("0", U32)))
+        variables[address] = self.get(value, U32)
 
     def do_mapa(self, target, address, block):
         self.set(target, self.get(address, U32) & (1 << RANK_SHIFT) - 1 | self.get(block, U32) << RANK_SHIFT)

@@ -10,7 +10,7 @@ from jax.extend.core import Literal
 
 from interpreter import instructions
 from interpreter.hardware import Barrier, Wait, spoil, until
-from pallas_kernels.ptx.assembly import AsTile, split_registers
+from pallas_kernels.ptx.assembly import AsTile, Print, join_fragments, split_fragments, split_registers
 
 
 def _broadcast(x, *, shape, broadcast_dimensions, **_):
@@ -158,21 +158,35 @@ def do_inline_mgpu(warpgroup, *operands, mgpu_fn, **_):
     if mgpu_fn is split_registers:
         (tile,) = operands
         return list(tile.reshape(len(tile) // 64, 4, 2, 8, -1, 4, 2).transpose(0, 4, 2, 6, 1, 3, 5).reshape(-1, 128))
+    if mgpu_fn is split_fragments:
+        words = np.ascontiguousarray(*operands).view(np.int32)
+        return list(words.reshape(4, 2, 8, -1, 4).transpose(3, 1, 0, 2, 4).reshape(-1, 128))
+    if mgpu_fn is join_fragments:
+        return [np.reshape(operands, (-1, 2, 4, 8, 4)).transpose(2, 1, 3, 0, 4).reshape(64, -1).view(np.float16)]
+    if isinstance(mgpu_fn, Print):
+        return print(f"{mgpu_fn.line}\n" * np.count_nonzero(*operands), end="")
     return instructions.run(warpgroup, mgpu_fn, operands)
 
 
 # References
 
 
-def _views(refs, trees, leaves):
-    """The part of each reference that its transforms pick. Tiling and swizzling are the compiler's business."""
+def _views(refs, trees, leaves, clipped=False):
+    """The part of each reference that its transforms pick. Tiling and swizzling are the compiler's business.
+
+    A `clipped` slice of the first may reach past its end, and gives what there is.
+    """
     leaves, views = iter(leaves), []
     for view, tree in zip(refs, trees, strict=True):
         for transform in tree.unflatten([next(leaves) for _ in range(tree.num_leaves)]) if tree else ():
             if hasattr(transform, "indices"):
-                view = view[(*map(_index, transform.indices, view.shape), ...)]
+                view = view[
+                    (*map(functools.partial(_index, clipped and not views), transform.indices, view.shape), ...)
+                ]
             elif hasattr(transform, "permutation"):
                 view = view.transpose(transform.permutation)
+            elif hasattr(transform, "offset"):  # one member of a union
+                view = view[transform.offset :].view(transform.dtype).reshape(transform.shape)
             elif hasattr(transform, "tiling"):
                 view = view.reshape(*view.shape[:-4], *np.multiply(view.shape[-4:-2], transform.tiling))
             else:
@@ -182,9 +196,11 @@ def _views(refs, trees, leaves):
     return views
 
 
-def _index(index, size):
+def _index(clipped, index, size):
     start, count = (index.start, index.size) if isinstance(index, pl.Slice) else (index, 1)
-    assert 0 <= start <= size - count, f"{index} is out of bounds for {size} elements"
+    assert start >= 0 and (start + count <= size or (clipped and count > 1)), (
+        f"{index} is out of bounds for {size} elements"
+    )
     return slice(start, start + count) if isinstance(index, pl.Slice) else index
 
 
@@ -215,7 +231,9 @@ class _TmaBarrier(Barrier):
 
 def do_copy_gmem_to_smem(_, source, target, barrier, *leaves, **parameters):
     trees = [parameters[f"{name}_transforms_treedef"] for name in ("src", "dst", "barrier")]
-    source, target, barrier = _views([source, target, barrier], trees, leaves)
+    source, target, barrier = _views([source, target, barrier], trees, leaves, clipped=True)
+    assert source.strides[0] % 16 == source.ctypes.data % 16 == 0, "TMA needs rows that start at multiples of 16 bytes"
+    source = np.pad(source, [(0, missing) for missing in np.subtract(target.shape, source.shape)])
     barrier.item().copies[barrier.item().phase].append((spoil(target), source))
     barrier.item().count(arrivals=1)
 
@@ -252,6 +270,7 @@ def do_wait_smem_to_gmem(warpgroup, *, n, **_):
 
 
 def do_wgmma_ref(warpgroup, sums, a, b, *leaves, **trees):
+    """A left operand in registers is a value, and stays as it is."""
     sums, a, b = _views([sums, a, b], [trees[f"{name}_transforms_tree"] for name in ("acc", "a", "b")], leaves)
     warpgroup.products.start(lambda: np.add(sums, a.astype(np.float64) @ b.astype(np.float64), out=sums))
     warpgroup.products.commit()

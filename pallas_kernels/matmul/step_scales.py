@@ -1,0 +1,130 @@
+"""One scale along the steps that a weight's gradient adds up.
+
+A step's term has the scale of its group of dz times that of its x or h. On its way to the tensor cores, dz is
+multiplied by the scale of the group's largest term over its own. Such products can leave float32's range, so they are
+sums of exponents.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from itertools import batched
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Float, Int
+
+from pallas_kernels import ptx
+from pallas_kernels.indexing import divide
+from pallas_kernels.matmul.history import GROUP_COLUMNS, exponents, for_boxes
+from pallas_kernels.matmul.order import Number
+from pallas_kernels.matmul.tiles import Block, Box, Stage, Tiles
+from pallas_kernels.ptx import WARP, Lanes, splat
+from pallas_kernels.scaling import SMALLEST, exponent, power_of_two
+
+_NOTHING = -1000  # stands for the exponent of zero, which marks an operand that counts for nothing
+_LEAST = int(np.log2(SMALLEST))
+
+type _Biases = Sequence[Sequence[Lanes]]
+"""For each block, the sums so far of the thread's two rows."""
+
+
+class Place(NamedTuple):
+    """A tile's set, first step, first group and column. `operand` is 0 for x and 1 for h."""
+
+    weight_set: Number
+    step: Number
+    group: Number
+    column: Number
+    operand: Number
+
+
+class StepScales(NamedTuple):
+    """The inverse scales of dz and of what it meets, and for x, h and the bias each group's largest term's exponent."""
+
+    dz: Float[Array, "sets groups steps"]
+    read: Float[Array, "sets operands steps"]
+    largest: Sequence[Int[Array, "sets groups"]]
+
+    @classmethod
+    def of(cls, dz: Float[Array, "sets groups steps"], read: Float[Array, "sets operands steps"]) -> "StepScales":
+        """The operands are x, and each direction's h."""
+        own = exponent(dz.astype(jnp.float32)).reshape(len(dz), read.shape[1] - 1, -1, dz.shape[2])
+        others = _or_nothing(exponent(read))[:, :, None]
+        terms, least = (own + others[:, :1], own + others[:, 1:], own), (np.int32(_NOTHING // 2),) * 3
+        largest = lax.reduce(terms, least, lambda *both: tuple(map(jnp.maximum, *both)), [3])
+        return cls(for_boxes(dz), for_boxes(read), [each.reshape(dz.shape[:2]) for each in largest])
+
+    @staticmethod
+    def box_shapes(tiles: Tiles) -> tuple[tuple[int, int], ...]:
+        return (tiles.rows // GROUP_COLUMNS, tiles.stage_k), (1, tiles.stage_k)
+
+    def boxes(self, place: Place, direction: Number) -> tuple[Box, Box]:
+        return (
+            Box(self.dz, place.weight_set, lambda k: (place.group, place.step + k)),
+            Box(self.read, place.weight_set, lambda k: (place.operand * (1 + direction), place.step + k)),
+        )
+
+
+def _or_nothing(exponent: Int[Array, "*steps"]) -> Int[Array, "*steps"]:
+    return jnp.where(exponent < _LEAST, _NOTHING, exponent)
+
+
+class ToLargestStep:
+    """A `Rescale`. A lane finds the factors of two of a stage's steps, and passes them to the rest of the warp.
+
+    It also adds up dz for the biases, in a product with their factors. The tiles of a row's `columns` take turns at it.
+    """
+
+    def __init__(
+        self, tiles: Tiles, scales: StepScales, place: Place, columns: int, store: Callable[[Sequence[Lanes]], None]
+    ) -> None:
+        self._stage_k, self._column, self._columns, self._store = tiles.stage_k, place.column, columns, store
+        self._lane = ptx.thread_index() & (WARP - 1)
+        self._groups = [divide(row, GROUP_COLUMNS)[0] for row in tiles.thread_rows()[::2]]
+        groups = [jnp.minimum(place.group + each, scales.dz.shape[1] - 1) for each in self._groups]
+        by_x, by_h, self._largest_for_bias = (
+            [ptx.load(largest, place.weight_set, group)[0] for group in groups] for largest in scales.largest
+        )
+        self._largest = [jnp.where(place.operand == 0, *each) for each in zip(by_x, by_h, strict=True)]
+
+    def begin(self) -> _Biases:
+        return [[splat(0, jnp.float32)] * 2] * len(self._groups)
+
+    def stage(self, stage: Stage, biases: _Biases, use: Callable[[int, Block], None]) -> _Biases:
+        words = self._stage_k // 2
+        own = [exponents(stage.read(0, group * words + (self._lane & (words - 1)))) for group in self._groups]
+        others = list(map(_or_nothing, exponents(stage.read(1, self._lane & (words - 1)))))
+        factors = [
+            ptx.pack([power_of_two(a + b - largest) for a, b in zip(each, others, strict=True)])
+            for each, largest in zip(own, self._largest, strict=True)
+        ]
+        turn = divide(divide(stage.k, self._stage_k)[0], self._columns)[1] == self._column
+        biases = lax.cond(
+            turn, lambda: list(map(self._add_up, stage.blocks, own, self._largest_for_bias, biases)), lambda: biases
+        )
+        for block, (terms, (word,)) in enumerate(zip(stage.blocks, factors, strict=True)):
+            eighths = (ptx.shuffle(word, 4 * n + (self._lane & 3)) for n in range(self._stage_k // 8))
+            by_fragment = [[first, first, second, second] for first, second in batched(eighths, 2)]
+            use(block, [list(map(ptx.multiply_packed, term, by_fragment)) for term in terms])
+        return biases
+
+    def _add_up(self, terms: Block, own: Sequence[Lanes], largest: Lanes, totals: Sequence[Lanes]) -> list[Lanes]:
+        """Each eighth of the steps has its factors in a column of its own, where its lanes hold them."""
+        (word,) = ptx.pack([power_of_two(each - largest) for each in own])
+        right = [jnp.where(self._lane >> 2 == n, word, 0) for n in range(self._stage_k // 8)]
+        (sums,) = ptx.mma([[each for term in terms[::-1] for each in zip(term, batched(right, 2), strict=True)]])
+        return [total + first + second for total, (first, second) in zip(totals, batched(sums, 2), strict=True)]
+
+    def end(self, biases: _Biases) -> None:
+        sums = []
+        for totals, largest in zip(biases, self._largest_for_bias, strict=True):
+            for total in totals:
+                total += ptx.shuffle_xor(total, 1)
+                sums.append((total + ptx.shuffle_xor(total, 2)) * power_of_two(largest))
+        self._store(sums)
+
+    def undo(self) -> Iterator[tuple[Lanes, Lanes]]:
+        """For each of the thread's rows, two factors of the inverse of its sums' scale."""
+        for largest in self._largest:
+            yield from [(power_of_two(largest >> 1), power_of_two(largest - (largest >> 1)))] * 2
