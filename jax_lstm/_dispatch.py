@@ -113,9 +113,8 @@ def run_layer(
     out_dtype = jnp.dtype(out_dtype)
     if isinstance(choice, Kernels):
         possible = layer.proj is None and Handover.is_possible(config.hidden_size, choice.options, carry is not None)
-        launch = Launch(
-            config, choice.options, out_dtype, choice.portable, Handover(*chained * possible), choice.geometry is None
-        )
+        handover, single_step = Handover(*chained) if possible else Handover(), choice.geometry is None
+        launch = Launch(config, choice.options, out_dtype, choice.portable, handover, single_step)
         run = fused_layer if layer.proj is None else projected_layer
         with jax.disable_jit(False):  # or every call would compile the kernels anew
             return run(layer, x, carry, seq_lengths, resets, launch=launch)

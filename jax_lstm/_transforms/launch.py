@@ -35,8 +35,7 @@ class Launch:
     """All that is static about a layer on the kernels.
 
     A `portable` one takes the scan wherever the kernels cannot serve, and a `single_step` does for all derivatives.
-    `groups` counts the axes of its ensemble
-    and of its batch.
+    `groups` counts the axes of its ensemble and of its batch.
     """
 
     config: Config

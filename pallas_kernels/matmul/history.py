@@ -39,7 +39,7 @@ def exponents(word: Lanes) -> list[Lanes]:
     return [scaling.exponent(lax.bitcast_convert_type(each, jnp.float32)) for each in (word << 16, word)]
 
 
-class Read(NamedTuple):
+class StepOperands(NamedTuple):
     """The terms of what each step read, with zeros in the padding. Behind a reset, h is the one that was dropped."""
 
     x: Sequence[Float[Array, "ensemble _ _ stored"]]
@@ -50,7 +50,7 @@ class Read(NamedTuple):
 class History(NamedTuple):
     """What a layer's steps read, and all that decides h's scale."""
 
-    read: Read
+    operands: StepOperands
     h0: Float[Array, "ensemble directions batch hidden"] | None
     lengths: Int[Array, "ensemble batch"] | None
     resets: Bool[Array, "ensemble _ _"] | None
@@ -60,7 +60,7 @@ class History(NamedTuple):
 
         An infinity's products are not finite at any scale, so it leaves the scale to the others.
         """
-        stacked = jnp.concatenate([self.read.x_inv_scale[..., None], self._h_inv_scales(layer)], axis=3)
+        stacked = jnp.concatenate([self.operands.x_inv_scale[..., None], self._h_inv_scales(layer)], axis=3)
         return jnp.where(stacked < scaling.INFINITE, stacked, 0.0)
 
     def _h_inv_scales(self, layer: Layer) -> Float[Array, "ensemble _ _ directions"]:

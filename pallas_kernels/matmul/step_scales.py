@@ -1,7 +1,7 @@
 """One scale along the steps that a weight's gradient adds up.
 
 A step's term has the scale of its group of dz times that of its x or h. On its way to the tensor cores, dz is
-multiplied by the scale of the group's largest term over its own. Such products can leave float32's range, so they are
+brought to the scale of the group's largest term. Such products of scales can leave float32's range, so they are
 sums of exponents.
 """
 

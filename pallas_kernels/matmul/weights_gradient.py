@@ -81,7 +81,7 @@ def weights_gradient(dz: Cotangents, history: History, width: int, parts: int, l
         outer = layer.steps if layer.options.time_major else 1
         return array.reshape(layer.ensemble, outer, parts, rows // outer, -1).swapaxes(1, 2).reshape(sets, rows, -1)
 
-    left, x, h = jax.tree.map(by_sets, (dz.terms, history.read.x, history.read.h))
+    left, x, h = jax.tree.map(by_sets, (dz.terms, history.operands.x, history.operands.h))
     scales = StepScales.of(*(by_sets(each).swapaxes(1, 2) for each in (dz.inv_scales, history.inv_scales(layer))))
     counts = [(GATES - blocks.count(None)) * hidden for blocks in (cell.input_rows, cell.recurrent_rows)]
     shapes = (counts[0], width), (counts[1], hidden), (sizes.column_tiles * GATES, hidden)

@@ -41,7 +41,7 @@ OTHER_BYTES = 2 << 10  # the barriers, and the stages' alignment
 class Rings(NamedTuple):
     """For each term of both operands and each box a ring of stages, and for each stage a barrier.
 
-    A ring's rows are one swizzle wide, so an operand that is `k_first` has a panel for each 64 rows or columns.
+    A ring's rows are one swizzle wide, so an operand that is `k_first` has a strip for each 64 rows or columns.
     """
 
     left: Sequence[Ref]
@@ -53,23 +53,23 @@ class Rings(NamedTuple):
     def of(cls, tiles: Tiles, stages: int) -> "Rings":
         left, right = (
             [_two_views((stages * count, size // count, TILE_K))] * tiles.terms
-            for size, count in zip((tiles.rows, TILE_N), _panels(tiles), strict=True)
+            for size, count in zip((tiles.rows, TILE_N), _strips(tiles), strict=True)
         )
         boxes = [plgpu.SMEM((stages, *shape), jnp.bfloat16) for shape in tiles.boxes]
-        copies = tiles.terms * sum(_panels(tiles)) + len(boxes)
+        copies = tiles.terms * sum(_strips(tiles)) + len(boxes)
         return cls(left, right, boxes, plgpu.Barrier(num_arrivals=copies, num_barriers=stages))
 
     def fill(self, tiles: Tiles, windows: Sequence[Any], part: Number, stage: Number) -> None:
         """Starts to copy a part of the contraction into a stage."""
 
-        def copy(rings: Sequence[Ref], panels: int, k_first: bool, window: Window) -> None:
-            for (term, (_, ring)), panel in itertools.product(zip(window.terms, rings, strict=True), range(panels)):
-                index = pl.ds(window.start + panel * TILE_K, ring.shape[1]), pl.ds(window.k + part * TILE_K, TILE_K)
+        def copy(rings: Sequence[Ref], strips: int, k_first: bool, window: Window) -> None:
+            for (term, (_, ring)), strip in itertools.product(zip(window.terms, rings, strict=True), range(strips)):
+                index = pl.ds(window.start + strip * TILE_K, ring.shape[1]), pl.ds(window.k + part * TILE_K, TILE_K)
                 source = term.at[*[window.matrix] * (window.matrix is not None), *(index[::-1] if k_first else index)]
-                plgpu.copy_gmem_to_smem(source, ring.at[stage * panels + panel], self.full.at[stage])
+                plgpu.copy_gmem_to_smem(source, ring.at[stage * strips + strip], self.full.at[stage])
 
         for n, rings in enumerate((self.left, self.right)):
-            windows[n].visit(functools.partial(copy, rings, _panels(tiles)[n], tiles.k_first[n]))
+            windows[n].visit(functools.partial(copy, rings, _strips(tiles)[n], tiles.k_first[n]))
         for (matrices, matrix, corner), ring in zip(windows[2:], self.boxes, strict=True):
             source = matrices.at[matrix, *map(pl.ds, corner(part * TILE_K), ring.shape[1:])]
             plgpu.copy_gmem_to_smem(source, ring.at[stage], self.full.at[stage])
@@ -98,7 +98,7 @@ class Rings(NamedTuple):
         def load(own: int) -> Block:
             block = own + warpgroup * (tiles.own_rows // BLOCK_ROWS)
             views = (
-                ring.at[stage * _panels(tiles)[0] + block].T
+                ring.at[stage * _strips(tiles)[0] + block].T
                 if tiles.k_first[0]
                 else ring.at[stage, span(block, BLOCK_ROWS)]
                 for ring in lefts
@@ -106,10 +106,10 @@ class Rings(NamedTuple):
             return [ptx.to_fragments(plgpu.load(view, layout=tiles.layout)) for view in views]
 
         def use(block: int, terms: Block) -> None:
-            left, panels = list(map(ptx.from_fragments, terms)), _panels(tiles)[1]
-            for (m, n), panel in itertools.product(tiles.term_pairs(), range(panels)):
-                part = sums.at[span(block, BLOCK_ROWS), span(panel, TILE_K)]
-                plgpu.wgmma(part, left[m], rights[n].at[stage * panels + panel])
+            left, strips = list(map(ptx.from_fragments, terms)), _strips(tiles)[1]
+            for (m, n), strip in itertools.product(tiles.term_pairs(), range(strips)):
+                part = sums.at[span(block, BLOCK_ROWS), span(strip, TILE_K)]
+                plgpu.wgmma(part, left[m], rights[n].at[stage * strips + strip])
 
         def read(box: int, word: Lanes) -> Lanes:
             first = stage * (math.prod(tiles.boxes[box]) // 2)
@@ -199,7 +199,7 @@ def _two_views(shape: tuple[int, int, int]) -> Any:
     return plgpu.RefUnion(swizzled(shape, jnp.float16), untiled)
 
 
-def _panels(tiles: Tiles) -> list[int]:
+def _strips(tiles: Tiles) -> list[int]:
     """Those of a stage's left operand, and of its right."""
     return [size // TILE_K if k_first else 1 for size, k_first in zip((tiles.rows, TILE_N), tiles.k_first, strict=True)]
 
