@@ -70,11 +70,14 @@ def _holding(hidden: int, options: Options, task: Task) -> tuple[Geometry, ...]:
     if options.device.has_wgmma:
         bulk += _wgmma(hidden, options, _bulk_class(task))
     bulk = [each for each in bulk if has_bulk and _fits(each, options, task)]
-    # Half a batch tile shortens the cell, which is a small part of a step that crosses device memory and slices.
-    halves = [
-        each for each in in_registers if each.sequences == BATCH_TILE and (each.kind != "wide" or each.slices == 1)
-    ]
-    return *in_registers, *bulk, *(dataclasses.replace(each, thread_sequences=1) for each in halves)
+    halves = (dataclasses.replace(each, thread_sequences=1) for each in in_registers if _halves(each, options, task))
+    return *in_registers, *bulk, *halves
+
+
+def _halves(geometry: RegisterGeometry, options: Options, task: Task) -> bool:
+    """Half a batch tile shortens the cell, which is a small part of a step that crosses device memory and slices."""
+    spills = task == "backward" and geometry.short_of_registers and options.cell.registers > 0
+    return geometry.sequences == BATCH_TILE and (geometry.kind != "wide" or geometry.slices == 1) and not spills
 
 
 def _streaming(hidden: int, options: Options, task: Task) -> tuple[Geometry, ...]:
