@@ -11,6 +11,7 @@ from assembler import PLUGIN, PTXAS, assemble
 from layers import Case, check
 from narrow import is_fused, narrow, widest
 
+from pallas_kernels import Handover
 from pallas_kernels.device import KNOWN
 from pallas_kernels.geometry import BulkGeometry, RegisterGeometry
 
@@ -97,8 +98,9 @@ def test_a_small_batch_launches_the_projection():
 def test_the_widest_inputs_spill_nothing(label, cell):
     """With every mask, in a pass that saves. Smaller teams than these have registers to spare."""
     cases = [case for case in widest(KNOWN[label], cell) if case.geometry.hidden > 64]
+    cases += [dataclasses.replace(case, handover=Handover(gives=True)) for case in cases[-1:]]
     spilled = {}
     for case in cases:
         (kernel,) = assemble(case.device, functools.partial(case.infer, save=True), *case.problem(), named="forward")
-        spilled[str(case)] = kernel.spilled_bytes
+        spilled[str(case), case.handover] = kernel.spilled_bytes
     assert cases and not any(spilled.values()), spilled

@@ -25,19 +25,23 @@ _SHARED_RING_STEPS = 16  # a row for every four threads of sixteen warps
 
 class _Shared(NamedTuple):
     ring: Ref
+    scales_and_biases: Ref
     weights: Ref = None
-    scales_and_biases: Ref = None
 
 
 class Projector:
-    """A `GateSource` with W in registers, which multiplies while the step waits for h."""
+    """A `GateSource` with W in registers, which multiplies while the step waits for h.
+
+    W's scales and the biases are in shared memory. A thread reads back only what it stored, and the four that share
+    a unit store the same.
+    """
 
     refills_late = False
 
     @staticmethod
     def shared_words(layer: Layer, step_words: int, others: Any) -> _Shared:
         """`step_words` are those of a row of x."""
-        return _Shared(InputRing.words(layer, step_words, _RING_STEPS))
+        return _Shared(InputRing.words(layer, step_words, _RING_STEPS), 2 * layer.geometry.threads)
 
     def __init__(self, warp: Warp, shared: _Shared, lengths: Lengths | None, inputs: Unprojected) -> None:
         self._warp, self._shared, self._k = warp, shared, 2 * inputs.step_words
@@ -50,8 +54,10 @@ class Projector:
             rows = [(gate + n) * self._k + half for gate in (0, 2) for half in (0, _DEPTH // 2) for n in (0, 1)]
             return ptx.load(inputs.w.terms[0], row, 2 * coords.pair, [first + each for each in rows], 2, real)
 
+        self._keep(map(operands, range(0, self._k, _DEPTH)))
         vectors = (ptx.load(each, row, 0, width=GATES, when=real) for each in (inputs.w.inv_scale, inputs.bias))
-        self._keep(map(operands, range(0, self._k, _DEPTH)), vectors)
+        values = [value for each in vectors for value in each]
+        ptx.store_shared(shared.scales_and_biases, coords.thread & -GATES, values, [0, warp.geometry.threads])
 
     def read(self, step: Step) -> Iterator[Gates]:
         self._ring.advance(step)
@@ -66,14 +72,15 @@ class Projector:
     def carry_through(self, loop: Loop) -> Loop:
         return loop
 
-    def _keep(self, weights: Iterator[Sequence[Lanes]], vectors: Iterator[Sequence[Lanes]]) -> None:
-        self._held_weights, self._held_vectors = list(weights), list(vectors)
+    def _keep(self, weights: Iterator[Sequence[Lanes]]) -> None:
+        self._held_weights = list(weights)
 
     def _weights(self, product: int) -> Sequence[Lanes]:
         return self._held_weights[product]
 
     def _scales_and_biases(self) -> Sequence[Sequence[Lanes]]:
-        return self._held_vectors
+        index, offsets = self._warp.coords.thread & -GATES, [0, self._warp.geometry.threads]
+        return list(batched(ptx.load_shared(self._shared.scales_and_biases, index, offsets, GATES), GATES))
 
     def _project(self, microbatch: int, step: Step) -> Gates:
         sums: list[Sequence[Lanes]] = []
@@ -100,7 +107,7 @@ class SharedProjector(Projector):
     @staticmethod
     def shared_words(layer: Layer, step_words: int, others: Any) -> _Shared:
         threads = layer.geometry.threads
-        return _Shared(InputRing.words(layer, step_words, _SHARED_RING_STEPS), threads * step_words, 2 * threads)
+        return _Shared(InputRing.words(layer, step_words, _SHARED_RING_STEPS), 2 * threads, threads * step_words)
 
     def read(self, step: Step) -> Iterator[Gates]:
         self._ring.advance(step + 1)
@@ -113,21 +120,13 @@ class SharedProjector(Projector):
         self._ring.advance(jnp.int32(0))
         return carry_ahead(loop, self, self._project(0, jnp.int32(0)))
 
-    def _keep(self, weights: Iterator[Sequence[Lanes]], vectors: Iterator[Sequence[Lanes]]) -> None:
-        """A thread reads back only what it stored. The four that share a unit store the same scales and biases."""
-        thread, threads = self._warp.coords.thread, self._warp.geometry.threads
+    def _keep(self, weights: Iterator[Sequence[Lanes]]) -> None:
         for product, words in enumerate(weights):
-            ptx.store_shared(self._shared.weights, VECTOR * thread, words, self._offsets(product))
-        values = [value for each in vectors for value in each]
-        ptx.store_shared(self._shared.scales_and_biases, thread & -GATES, values, [0, threads])
+            ptx.store_shared(self._shared.weights, VECTOR * self._warp.coords.thread, words, self._offsets(product))
 
     def _weights(self, product: int) -> Sequence[Lanes]:
         index = VECTOR * self._warp.coords.thread
         return ptx.load_shared(self._shared.weights, index, self._offsets(product), VECTOR, jnp.int32)
-
-    def _scales_and_biases(self) -> Sequence[Sequence[Lanes]]:
-        index, offsets = self._warp.coords.thread & -GATES, [0, self._warp.geometry.threads]
-        return list(batched(ptx.load_shared(self._shared.scales_and_biases, index, offsets, GATES), GATES))
 
     def _offsets(self, product: int) -> list[int]:
         return [(2 * product + n) * VECTOR * self._warp.geometry.threads for n in (0, 1)]
