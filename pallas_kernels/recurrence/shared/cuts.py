@@ -54,8 +54,8 @@ class CutBackward(BulkBackward):
         geometry, self._cut = self._geometry, divide(coords.block, _CUTS)[1]
         self._senders = geometry.senders // _CUTS
         self._first_item = self._cut * self._senders
-        fragments = (8 if coords.layer.options.cell.registers else 14) // geometry.groups  # as registers are left
-        self._ahead = (_AHEAD if geometry.wgmma else min(_AHEAD, fragments)) // geometry.own_groups
+        fragments = 8 if coords.layer.options.cell.registers else 14  # as registers are left
+        self._ahead = min(_AHEAD, fragments if geometry.wgmma else fragments // geometry.groups) // geometry.own_groups
 
     def _collect[Result](self, step: Step, then: Callable[[], Result]) -> tuple[list[Sequence[Lanes]], Result]:
         def add(first: Any, sender: int, sent: Sent, sums: Sums) -> Sums:
