@@ -55,7 +55,7 @@ def test_two_at_once(shape):
             outputs.append(jax.block_until_ready(run(*arguments))[1])
             overlaps.append(len(in_flight) == 2)
             in_flight.remove(seed)
-        return max(relative_error(np.asarray(y)[-1:], expected) for y in outputs)
+        return relative_error([np.asarray(y)[-1:] for y in outputs], [expected] * len(outputs))
 
     together = threading.Barrier(2)
     with ThreadPoolExecutor(2) as pool:
@@ -89,7 +89,7 @@ def test_a_team_that_gives_up_says_so_once_and_the_result_is_still_right(shape, 
     case = Case(for_both_passes(geometry), hidden, batch, STEPS, device=card())
     arguments, run = case.problem(), jax.jit(case.run)
     for _ in range(2):
-        assert max(case.errors(arguments, run(*arguments), stalled=True).values()) < TF32
+        assert all(error < TF32 for error in case.errors(arguments, run(*arguments), stalled=True).values())
     ctypes.CDLL(None).fflush(None)
     assert capfd.readouterr().out.count(WARNING) == 2, "once for each pass"
     assert relative_error(gradients(*problem(shape)), answer(*problem(shape))) < TF32

@@ -54,7 +54,7 @@ def error_of(path, node, observed):
     error = relative_error(output, y[-1].swapaxes(1, 2).reshape(output.shape))
     print(f"{node}: {error:.1e}")
     if stack.runtime_inputs:
-        error = max(error, relative_error(final, (np.concatenate(c), np.concatenate(h))))
+        error = np.maximum(error, relative_error(final, (np.concatenate(c), np.concatenate(h))))
     return error
 
 

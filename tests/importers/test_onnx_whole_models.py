@@ -111,7 +111,7 @@ def test_against_onnxruntime(data, speech, name):
         outputs = jax.jit(lambda params, inputs, static=static: apply(params, inputs | static))(params, inputs)
         errors += [relative_error(outputs[output.name], array) for output, array in expected]
     print(f"{name}: {max(errors):.1e}")
-    assert max(errors) < ROUNDED.get(name, 1e-4)
+    assert np.max(errors) < ROUNDED.get(name, 1e-4)
 
 
 def test_sileros_sample_rate_must_be_static(data, speech):

@@ -51,7 +51,7 @@ def test_tiles_reach_past_the_edges_of_a_member_and_not_into_the_next(card, widt
     case = Case(BLOCK, hidden=21, batch=5, steps=3, width=width, dtype=dtype, ensemble=2, device=KNOWN[card])
     first, (weights, x, *rest) = case.problem()
     results = interpret(case.run, first, (weights, x * np.nan, *rest))
-    assert max(case.errors([first], results).values()) < 1e-3
+    assert all(error < 1e-3 for error in case.errors([first], results).values())
 
 
 def check_paired(case):
