@@ -38,7 +38,7 @@ def _forward_kernels(launch: Launch, save: bool, inputs: Inputs) -> tuple[Output
 def _backward_kernels(launch: Launch, inputs: Inputs, tape: Tape, cotangents: Outputs, parts: int) -> Inputs:
     (x, weights, carry, lengths, resets), (dcarry, dy) = inputs, cotangents
     dweights, dx, dcarry, _ = pallas_kernels.backward(
-        weights, x, carry, lengths, resets, tape, dy, dcarry, options=launch.options, parts=parts
+        weights, x, carry, lengths, resets, tape, on_gpu(dy), dcarry, options=launch.options, parts=parts
     )
     return Inputs(dx, dweights, carry and tuple(dcarry), None, None)
 

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import jax
 from jax.extend.core import Primitive
@@ -11,6 +11,7 @@ from jaxtyping import Array, Shaped
 
 from jax_lstm._refusals import cannot_run
 from jax_lstm._transforms.launch import Launch
+from jax_lstm._transforms.precompile import precompile
 
 
 def by_platform[T](launch: Launch, kernels: Callable[[], T], elsewhere: Callable[[], T]) -> T:
@@ -19,8 +20,13 @@ def by_platform[T](launch: Launch, kernels: Callable[[], T], elsewhere: Callable
 
 
 def on_gpu(array: Shaped[Array, "*shape"]) -> Shaped[Array, "*shape"]:
-    """The identity, which refuses with a remedy to be lowered for any other device."""
+    """The identity, which marks a program that has kernels. It refuses, with a remedy, any other device."""
     return _on_gpu.bind(array)
+
+
+def _accept(ctx: mlir.LoweringRuleContext, array: Any) -> list[Any]:
+    precompile(ctx.module_context)
+    return [array]
 
 
 def _refuse(*_: object) -> NoReturn:
@@ -31,4 +37,4 @@ _on_gpu = Primitive("on_gpu")
 _on_gpu.def_impl(functools.partial(xla.apply_primitive, _on_gpu))
 _on_gpu.def_abstract_eval(lambda array: array)
 mlir.register_lowering(_on_gpu, _refuse)
-mlir.register_lowering(_on_gpu, lambda _, array: [array], platform="cuda")
+mlir.register_lowering(_on_gpu, _accept, platform="cuda")

@@ -1,0 +1,83 @@
+"""A program's kernels are compiled side by side, before XLA comes to them."""
+
+import functools
+import re
+import threading
+
+import jax
+import jax.numpy as jnp
+import pytest
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from problems import answer, outputs, problem, solve
+
+from jax_lstm._transforms import precompile
+from reference import relative_error
+
+small = functools.partial(problem, hidden=32, direction="forward", extras=())
+
+
+def lower(function, *arguments):
+    return jax.jit(lambda *each: function(*each)).trace(*arguments).lower(lowering_platforms=("cuda",))
+
+
+def names(kernels):
+    return sorted(re.search(rb"lstm_([a-z]+)_mosaic_gpu", dict(each)["module"])[1].decode() for each in kernels)
+
+
+@pytest.fixture(name="compiled")
+def recorded_compilations(monkeypatch):
+    """The kernels that a process with a GPU would compile."""
+    kernels = []
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    monkeypatch.setattr(precompile, "_compile", kernels.append)
+    return kernels
+
+
+def test_a_gradients_kernels_are_all_compiled_at_once_and_before_lowering_returns(compiled, monkeypatch):
+    together = threading.Barrier(6, timeout=60)
+    monkeypatch.setattr(precompile.os, "cpu_count", lambda: together.parties)
+    monkeypatch.setattr(precompile, "_compile", lambda kernel: (together.wait(), compiled.append(kernel)))
+    lower(solve, small())
+    assert names(compiled) == ["backward", "dw", "dx", "forward", "operands", "projection"]
+
+
+def test_a_backward_pass_in_a_program_of_its_own_is_compiled_too(compiled):
+    p = small()
+    results, pull_back = jax.eval_shape(lambda x: jax.vjp(lambda x: outputs(p._replace(x=x)), x), p.x)
+    lower(lambda pull_back, cotangents: pull_back(cotangents), pull_back, results)
+    assert "backward" in names(compiled) and "forward" not in names(compiled)
+
+
+def test_the_callers_own_kernels_and_later_programs_are_left_alone(compiled):
+    def copy(source, target):
+        target[...] = source[...]
+
+    theirs, row = plgpu.kernel(copy, out_type=jax.ShapeDtypeStruct((128,), jnp.float32)), jnp.zeros(128)
+    lower(lambda p, row: (outputs(p), theirs(row)), small(), row)
+    lower(theirs, row)
+    assert names(compiled) == ["forward", "operands", "projection"]
+
+
+def test_nothing_is_compiled_for_an_export_or_beside_the_persistent_cache(compiled, tmp_path):
+    unchecked = [jax.export.DisabledSafetyCheck.custom_call("mosaic_gpu_v2")]
+    jax.export.export(jax.jit(lambda p: outputs(p)), platforms=["cuda"], disabled_checks=unchecked)(p := small())
+    with jax._src.config.compilation_cache_dir(str(tmp_path)):
+        lower(outputs, p)
+    assert not compiled
+
+
+def test_a_kernels_own_program_has_the_same_custom_call(compiled, monkeypatch):
+    def calls(lowered):
+        return set(re.findall(r"mhlo.backend_config = \{kernel_hash = .*?, uses_xla\w+ = \w+", lowered.as_text()))
+
+    expected = calls(lower(outputs, small()))
+    monkeypatch.undo()
+    assert len(expected) == 3 and set().union(*(calls(precompile._program(each)) for each in compiled)) == expected
+
+
+@pytest.mark.gpu
+def test_the_gpus_compiler_takes_each_kernel_alone():
+    precompile._compile.cache_clear()
+    p = small(steps=13)
+    assert relative_error(jax.jit(solve)(p), answer(p)) < 2e-3
+    assert precompile._compile.cache_info().currsize == 6
