@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from pallas_kernels import ptx, scaling
-from pallas_kernels.geometry import GROUP, BulkGeometry, CutGeometry
+from pallas_kernels.geometry import BulkGeometry, CutGeometry
 from pallas_kernels.indexing import divide
 from pallas_kernels.layer import Layer
 from pallas_kernels.ptx import VECTOR, Lanes, splat
@@ -24,6 +24,7 @@ from pallas_kernels.recurrence.masking import Lengths
 from pallas_kernels.recurrence.schedule import BackwardInputs
 from pallas_kernels.recurrence.shared import team
 from pallas_kernels.recurrence.shared.backward import BulkBackward, Sent
+from pallas_kernels.recurrence.shared.layout import BackwardColumns
 from pallas_kernels.recurrence.shared.product import PIECE, Sums
 from pallas_kernels.recurrence.shared.team import LINE
 from pallas_kernels.timeline import Step
@@ -42,12 +43,10 @@ class CutBackward(BulkBackward):
 
     @classmethod
     def needs(cls, layer: Layer, r: Float[Array, "ensemble directions rows hidden"], step_words: int) -> Needs:
-        geometry, gates = layer.geometry, cls._by_gates(layer, r)
+        geometry = layer.geometry
         assert isinstance(geometry, BulkGeometry)
-        pooled = gates.reshape(len(gates), _CUTS, geometry.hidden, -1, _CUTS, geometry.groups, GROUP)
-        columns = jnp.einsum("sckpogu->spcgouk", pooled)  # by pool, cut, group, owner and unit
         words = 2 * cls.buffer_words(geometry) + geometry.senders * _inbox_words(geometry)
-        return team.needs(layer, columns.reshape(len(gates), -1, geometry.hidden), [1.0] * _CUTS, words)
+        return team.needs(layer, r, BackwardColumns(layer, _CUTS), words)
 
     def __init__(self, coords: Coordinates, memory: Memory, lengths: Lengths | None, inputs: BackwardInputs) -> None:
         super().__init__(coords, memory, lengths, inputs)

@@ -1,8 +1,4 @@
-"""A bulk block's product with `mma`. It holds its weights in shared memory, and reads the rest at every step.
-
-Its row of the weights' matrix has the pieces that it holds, in the order of their use, then each column's inverse
-scale, and then the pieces that it streams.
-"""
+"""A bulk block's product with `mma`. It holds its weights in shared memory, and reads the rest at every step."""
 
 import operator
 from collections.abc import Callable, Sequence
@@ -12,11 +8,9 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float, Int
 
-from pallas_kernels import ptx, scaling
-from pallas_kernels.geometry import FRAGMENT, GROUP, BulkGeometry
-from pallas_kernels.layer import Layer
+from pallas_kernels import ptx
+from pallas_kernels.geometry import GROUP, BulkGeometry
 from pallas_kernels.ptx import VECTOR, WARP, Lanes, Ref, splat
 from pallas_kernels.recurrence.coordinates import Coordinates
 from pallas_kernels.recurrence.shared.pipeline import pipelined_sum
@@ -27,12 +21,6 @@ _STREAM_REGISTERS = {1: 128, 2: 96}  # by terms: for the sums, and for streamed 
 
 type Sums = Sequence[Sequence[Lanes]]
 """For each accumulator of eight columns, a thread's two columns in one sequence and then in the other."""
-
-
-def by_groups(layer: Layer, blocks: Float[Array, "sets blocks hidden hidden"]) -> Float[Array, "sets rows hidden"]:
-    """The rows of `Layer.pad_weights` group by group, and within a group block by block."""
-    hidden = layer.geometry.hidden
-    return blocks.reshape(*blocks.shape[:2], -1, GROUP, hidden).swapaxes(1, 2).reshape(len(blocks), -1, hidden)
 
 
 class Fragment(NamedTuple):
@@ -61,23 +49,8 @@ class BlockProduct:
     A fragment's number comes as a value and a constant.
     """
 
-    piece_order = 0, 2, 1
-    """The order of a piece's axes: its columns, its four 8x8 matrices, and the four words in a column of one."""
-
-    @classmethod
-    def lay_out(
-        cls, geometry: BulkGeometry, columns: Float[Array, "sets columns k"], gains: Sequence[float]
-    ) -> tuple[Int[Array, "blocks words"], int]:
-        """Each block's row, and how many of its words the block holds."""
-        blocks, fragments = len(columns) * geometry.blocks, columns.shape[2] // FRAGMENT
-        terms, inv_scale = scaling.split(columns, 2, geometry.terms)
-        halves = jnp.stack(terms).reshape(geometry.terms, blocks, -1, GROUP, fragments, VECTOR, 4, 2)
-        piece_axes = ((3, 5, 6)[axis] for axis in cls.piece_order)
-        pieces = lax.bitcast_convert_type(halves, jnp.int32).transpose(1, 4, 0, 2, *piece_axes)
-        gained = inv_scale.reshape(-1, len(gains), GROUP) * jnp.float32(gains)[None, :, None]
-        held = fragments * (geometry.hidden - geometry.streamed) // geometry.hidden
-        parts = [each.reshape(blocks, -1) for each in (pieces[:, :held], gained.view(jnp.int32), pieces[:, held:])]
-        return jnp.concatenate(parts, axis=1), parts[0].shape[1] + parts[1].shape[1]
+    piece_offsets: tuple[int, ...] = (0,)
+    """Where a piece has the threads' words. At one offset each thread's four lie together."""
 
     def __init__(self, coords: Coordinates, matrix: Ref, held: Ref, accumulators: int) -> None:
         assert isinstance(coords.layer.geometry, BulkGeometry)

@@ -6,7 +6,7 @@ from typing import Any
 
 from pallas_kernels import ptx
 from pallas_kernels.indexing import divide
-from pallas_kernels.ptx import WARPGROUP, Ref
+from pallas_kernels.ptx import WARP, WARPGROUP, Ref
 from pallas_kernels.recurrence.coordinates import Coordinates
 from pallas_kernels.recurrence.shared.product import PIECE, BlockProduct, Fragment, Items, Sums
 
@@ -16,7 +16,7 @@ _TURNS = 1  # the first of two named barriers, at each of which one warpgroup wa
 class WgmmaProduct(BlockProduct):
     """The two warpgroups take turns, so that one multiplies while the other runs the cell and waits for its team."""
 
-    piece_order = 1, 0, 2
+    piece_offsets = tuple(range(0, PIECE, WARP))
 
     def __init__(self, coords: Coordinates, matrix: Ref, held: Ref, accumulators: int) -> None:
         super().__init__(coords, matrix, held, accumulators)
