@@ -39,8 +39,12 @@ class Timeline:
 
     def output_row(self, step: Step) -> Int[Array, "..."]:
         """The row of a live step, and after the last the rows of the padding."""
+        return self._first + self.time(step) * self._stride
+
+    def time(self, step: Step) -> Step:
+        """That of `output_row`."""
         left = self.last_step - step
-        return self._first + jnp.where((self._reverse != 0) & (left >= 0), left, step) * self._stride
+        return jnp.where((self._reverse != 0) & (left >= 0), left, step)
 
     @property
     def last_step(self) -> Step:

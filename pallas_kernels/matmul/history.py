@@ -25,7 +25,7 @@ class Cotangents(NamedTuple):
     """
 
     terms: Sequence[Float[Array, "steps columns"]]
-    inv_scales: Float[Array, "steps groups"]
+    inv_scales: Float[Array, "ensemble groups rows"]
 
 
 def for_boxes(inv_scales: Float[Array, "*matrices rows steps"]) -> Float[Array, "stack rows padded"]:

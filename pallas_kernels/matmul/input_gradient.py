@@ -48,11 +48,10 @@ def input_gradient(
         term = jnp.pad(term, ((0, 0), (0, 0), (0, layer.stored_hidden - layer.hidden), (0, -width % TILE_N)))
         return term.reshape(len(term), GATES, -1, 2, term.shape[3]).swapaxes(1, 2).reshape(ensemble, k, -1)
 
-    largest = dz.inv_scales.astype(jnp.float32).max(axis=1)[None]
-    by_group = for_boxes(dz.inv_scales.reshape(ensemble, rows, -1).swapaxes(1, 2))
+    largest = dz.inv_scales.astype(jnp.float32).max(axis=1).reshape(1, -1)
     w_inv_scale = jnp.pad(w_inv_scale, ((0, 0), (0, -width % TILE_N)))
     terms = [term.reshape(ensemble, rows, k) for term in dz.terms]
-    inputs = _Inputs(terms, by_group, largest, list(map(as_columns_of_dz, w_terms)), w_inv_scale)
+    inputs = _Inputs(terms, for_boxes(dz.inv_scales), largest, list(map(as_columns_of_dz, w_terms)), w_inv_scale)
     out = jax.ShapeDtypeStruct((ensemble * rows, width), dtype)
     launch = tiles.launch(functools.partial(_kernel, tiles, order), "lstm_dx", order.blocks, out)
     return launch(inputs).reshape(*layer.sequence_shape, width)

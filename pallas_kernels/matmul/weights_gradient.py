@@ -82,7 +82,8 @@ def weights_gradient(dz: Cotangents, history: History, width: int, parts: int, l
         return array.reshape(layer.ensemble, outer, parts, rows // outer, -1).swapaxes(1, 2).reshape(sets, rows, -1)
 
     left, x, h = jax.tree.map(by_sets, (dz.terms, history.operands.x, history.operands.h))
-    scales = StepScales.of(*(by_sets(each).swapaxes(1, 2) for each in (dz.inv_scales, history.inv_scales(layer))))
+    inv_scales = dz.inv_scales.swapaxes(1, 2), history.inv_scales(layer)
+    scales = StepScales.of(*(by_sets(each).swapaxes(1, 2) for each in inv_scales))
     counts = [(GATES - blocks.count(None)) * hidden for blocks in (cell.input_rows, cell.recurrent_rows)]
     shapes = (counts[0], width), (counts[1], hidden), (sizes.column_tiles * GATES, hidden)
     out = [jax.ShapeDtypeStruct((sets * cuts * layer.directions * m, n), jnp.float32) for m, n in shapes]

@@ -41,7 +41,7 @@ class ThreadTimeline(Timeline):
 
     def __init__(self, coords: Coordinates, lengths: Lengths | None, in_team: Lanes) -> None:
         layer = coords.layer
-        sequence = coords.part * layer.geometry.sequences + in_team
+        self.sequence = sequence = coords.part * layer.geometry.sequences + in_team
         self.coords, self._ragged, self.exists = coords, lengths is not None, sequence < layer.batch
         length: Any = layer.steps
         if lengths is not None:
@@ -50,6 +50,11 @@ class ThreadTimeline(Timeline):
 
     def output_row(self, step: Step) -> Lanes:
         return super().output_row(step) if self._ragged else self.row(step)
+
+    def time(self, step: Step) -> Step:
+        if self._ragged:
+            return super().time(step)
+        return jnp.where(self._reverse != 0, self.coords.layer.steps - 1 - step, step)
 
     def if_live(self, step: Step, value: Lanes, otherwise: Lanes | float) -> Lanes:
         """Selects, and never multiplies, so that a NaN in the padding goes nowhere."""
