@@ -154,8 +154,8 @@ class BulkGeometry(Geometry):
     Attributes:
         warps: A block's sets of two batch tiles, each served by one warp of each slice.
         groups: A block's groups of units.
-        slices: With one, a warp computes every group. With one for each group, it multiplies a slice of the
-            contraction for all groups and computes its own, which is the shorter step for few sequences.
+        slices: With one, a warp computes every group. With more, it multiplies a slice of the contraction for all
+            groups and computes one, if one is left. That is the shorter step for few sequences.
         terms: The float16 terms of an operand.
         streamed: The units of the contraction whose weights do not fit, and are read from device memory at every step.
         wgmma: Whether two warpgroups take turns at Hopper's product, which reads the weights once for four warps.
@@ -172,7 +172,8 @@ class BulkGeometry(Geometry):
     cuts = 1
 
     def __post_init__(self) -> None:
-        assert self.slices in (1, self.groups) and self.hidden % self.granule == self.streamed % self.granule == 0
+        assert self.slices == 1 or self.slices % self.groups == 0
+        assert self.hidden % self.granule == self.streamed % self.granule == 0
         assert not self.wgmma or (self.warps, self.slices, self.terms, self.streamed) == (8, 1, 1, 0)
 
     @property
@@ -187,12 +188,17 @@ class BulkGeometry(Geometry):
     @property
     def own_groups(self) -> int:
         """The groups that a warp computes."""
-        return self.groups // self.slices
+        return self.groups // self.block_senders
+
+    @property
+    def block_senders(self) -> int:
+        """The warps of a block that compute units of the same sequences."""
+        return min(self.slices, self.groups)
 
     @property
     def senders(self) -> int:
-        """The warps of a team that serve the same sequences."""
-        return self.blocks * self.slices
+        """Those of the whole team."""
+        return self.blocks * self.block_senders
 
     @property
     def unit_bytes(self) -> int:

@@ -21,6 +21,7 @@ from pallas_kernels.geometry import (
     StepwiseGeometry,
 )
 from pallas_kernels.layer import Options
+from pallas_kernels.ptx import WARPGROUP
 
 _LEAST_SHARED_BYTES = 99 << 10  # a block's, for which every schedule and every tile has a size
 _BULK_FROM = 257  # hidden units: below that, a team on chip serves any batch as fast
@@ -55,6 +56,8 @@ def candidates(hidden: int, options: Options, task: Task) -> tuple[Geometry, ...
     stepwise = StepwiseGeometry(_blocks(hidden, StepwiseGeometry.units, 1), options.terms)
     if not holding:
         return *_streaming(hidden, options, task), stepwise
+    if isinstance(holding[0], BulkGeometry):
+        return *holding, *filter(_streams_to_make_room, _streaming(hidden, options, task))
     return (*holding, stepwise) if options.highest and holding[0].stalls else holding
 
 
@@ -63,8 +66,8 @@ def _holding(hidden: int, options: Options, task: Task) -> tuple[Geometry, ...]:
     on_chip = [each for each in _on_chip(hidden, options.terms) if _fits(each, options, task)]
     in_registers = on_chip or [each for each in _wide(hidden, options.terms) if _fits(each, options, task)]
     has_bulk = not options.highest and (hidden >= _BULK_FROM or not on_chip)
-    # Two slices shorten the forward pass's product by less than their sum costs.
-    bulk = [each for each in _bulk(hidden, 1, BulkGeometry) if each.slices != 2 or task == "backward"]
+    # With more warps than tensor cores, two slices shorten the forward pass's product by less than their sum costs.
+    bulk = [each for each in _bulk(hidden, 1, BulkGeometry) if task == "backward" or each.slices != 2 or each.warps < 3]
     if task == "backward" and hidden >= _CUTS_FROM:
         bulk += (each for each in _bulk(hidden, 1, CutGeometry) if each.own_groups <= 2)  # as registers are left
     if options.device.has_wgmma:
@@ -80,7 +83,7 @@ def _halves(geometry: RegisterGeometry, options: Options, task: Task) -> bool:
     return geometry.sequences == BATCH_TILE and (geometry.kind != "wide" or geometry.slices == 1) and not spills
 
 
-def _streaming(hidden: int, options: Options, task: Task) -> tuple[Geometry, ...]:
+def _streaming(hidden: int, options: Options, task: Task) -> tuple[BulkGeometry, ...]:
     """Bulk teams that hold as much of the weights as they can."""
 
     def fill(geometry: BulkGeometry) -> BulkGeometry:
@@ -91,6 +94,11 @@ def _streaming(hidden: int, options: Options, task: Task) -> tuple[Geometry, ...
     # With cuts, a warp streams the weights for all of a sender's groups at once, and has registers for one.
     loadable = (each for each in filled if each.cuts == 1 or each.own_groups == 1)
     return tuple(each for each in loadable if _fits(each, options, task))
+
+
+def _streams_to_make_room(geometry: BulkGeometry) -> bool:
+    """For few sequences, the slices' sums are worth the room of some weights."""
+    return geometry.slices > 1 and geometry.threads == WARPGROUP and 0 < geometry.streamed <= geometry.hidden // 4
 
 
 def _bulk_class(task: Task) -> type[BulkGeometry]:
@@ -128,7 +136,8 @@ def _wide(hidden: int, terms: int) -> Iterator[RegisterGeometry]:
 
 def _bulk(hidden: int, terms: int, make: type[BulkGeometry]) -> Iterator[BulkGeometry]:
     for groups, warps in itertools.product(range(1, _BULK_GROUPS // terms + 1), range(1, 9)):
-        for slices in {1, groups if warps * groups <= 8 else 1}:
+        # A slice for each of two groups would leave half of the tensor cores idle.
+        for slices in {1, groups if warps * groups <= 8 else 1, 4 if (warps, groups) == (1, 2) else 1}:
             multiple = math.lcm(FRAGMENT * slices, GROUP * groups * make.cuts)
             yield make(_blocks(hidden, GROUP * groups, multiple), warps, groups, slices, terms)
 

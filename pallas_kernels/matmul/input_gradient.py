@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -48,13 +49,19 @@ def input_gradient(
         term = jnp.pad(term, ((0, 0), (0, 0), (0, layer.stored_hidden - layer.hidden), (0, -width % TILE_N)))
         return term.reshape(len(term), GATES, -1, 2, term.shape[3]).swapaxes(1, 2).reshape(ensemble, k, -1)
 
-    largest = dz.inv_scales.astype(jnp.float32).max(axis=1).reshape(1, -1)
+    largest = _largest(dz.inv_scales).reshape(1, -1)
     w_inv_scale = jnp.pad(w_inv_scale, ((0, 0), (0, -width % TILE_N)))
     terms = [term.reshape(ensemble, rows, k) for term in dz.terms]
     inputs = _Inputs(terms, for_boxes(dz.inv_scales), largest, list(map(as_columns_of_dz, w_terms)), w_inv_scale)
     out = jax.ShapeDtypeStruct((ensemble * rows, width), dtype)
     launch = tiles.launch(functools.partial(_kernel, tiles, order), "lstm_dx", order.blocks, out)
     return launch(inputs).reshape(*layer.sequence_shape, width)
+
+
+def _largest(inv_scales: Float[Array, "ensemble groups rows"]) -> Float[Array, "ensemble rows"]:
+    """XLA takes a maximum of some arrays in a third of the time of one along a short leading axis."""
+    parts = jnp.split(inv_scales, math.gcd(inv_scales.shape[1], 8), axis=1)
+    return functools.reduce(jnp.maximum, parts).astype(jnp.float32).max(axis=1)
 
 
 def _kernel(tiles: Tiles, order: Order, inputs: _Inputs, out: Ref, scratch: Any) -> None:

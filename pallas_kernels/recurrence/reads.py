@@ -19,18 +19,24 @@ from pallas_kernels.ptx import VECTOR, Lanes, Ref
 from pallas_kernels.recurrence.masking import Track
 from pallas_kernels.timeline import Step
 
+_SECTOR = 32  # bytes
+
 type Locate = Callable[[Step], tuple[Lanes, Lanes]]
 """For a step, the matrix row that a thread reads, and whether it exists. Zeros come where it does not."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Read:
-    """What a thread needs of a matrix at every step: `words` words from each of the `columns`."""
+    """What a thread needs of a matrix at every step: `words` words from each of the `columns`.
+
+    The thread with the next two units reads `stride` columns further on, or the same if that is zero.
+    """
 
     matrix: Ref
     locate: Locate
     columns: Sequence[ptx.Column]
     words: int
+    stride: int
 
 
 @jax.tree_util.register_dataclass
@@ -51,9 +57,9 @@ class StepInput:
 
     def read(self, locate: Locate, column: Any = 0, parts: int = 1) -> Read:
         """One of the equal `parts` of the thread's elements, in the widest accesses."""
-        words, stride = self.words // parts, VECTOR * self.elements // self.words
-        further = [column.plus(n * stride) for n in range(1, words // VECTOR)]
-        return Read(self.matrix, locate, [column, *further], min(words, VECTOR))
+        words, spacing = self.words // parts, VECTOR * self.elements // self.words
+        further = [column.plus(n * spacing) for n in range(1, words // VECTOR)]
+        return Read(self.matrix, locate, [column, *further], min(words, VECTOR), self.elements * (self.elements > 1))
 
 
 def fetch(reads: Any, step: Step) -> Any:
@@ -67,6 +73,22 @@ def fetch(reads: Any, step: Step) -> Any:
         return done[key]
 
     return jax.tree.map(load, reads)
+
+
+def prefetch_groups(reads: Any, step: Step, pair: Lanes, groups: int) -> None:
+    """Brings into the L2 cache what a warp will `fetch` for adjacent groups, given the `Read`s of the first.
+
+    A group's four threads name the four sectors of a line, since each line of each instruction costs a request.
+    """
+    for read in jax.tree.leaves(reads):
+        (row, exists), first, sector = read.locate(step), read.columns[0], _SECTOR // read.matrix.dtype.itemsize
+        if not read.stride:
+            ptx.prefetch(read.matrix, row, first, exists)
+            continue
+        span, column = 4 * read.stride * groups, first.base + first.offset + pair * (sector - read.stride)
+        for start in range(0, span, 4 * sector):
+            wanted = exists if span - start >= 4 * sector else exists & (pair * sector < span - start)
+            ptx.prefetch(read.matrix, row, jnp.minimum(column + start, read.matrix.shape[1] - 1), wanted)
 
 
 def step_words(inputs: Sequence[StepInput | None]) -> int:

@@ -35,15 +35,17 @@ def options(highest=False, device=DEVICE, cell="lstm"):
 
 @functools.cache
 def planned(device=DEVICE, cell="lstm", streaming=False):
-    """For each task, every geometry that some shape gets: one whose weights the chip holds, or a larger one."""
+    """For each task, every geometry that some shape gets: one whose weights the chip holds, or one of the others."""
     batches = [2**power * factor // 2 for power in range(1, 15) for factor in (2, 3)]
     geometries = {task: set() for task in TASKS}
     for each in (options(highest, device, cell) for highest in (False, True)):
-        sizes = held(each)
-        if streaming:  # past the largest bulk team, which has 32 units on each multiprocessor
-            sizes = range(sizes[-1] + 32, 32 * (device.multiprocessors + 2), 32)
+        sizes = fitting = held(each)
+        if streaming:  # to past the largest bulk team, which has 32 units on each multiprocessor
+            sizes = range(fitting[len(fitting) // 2], 32 * (device.multiprocessors + 2), 32)
         for hidden, batch, task in itertools.product(sizes, batches, TASKS):
-            geometries[task].add(pallas_kernels.plan(hidden, batch, 1, each, task))
+            geometry = pallas_kernels.plan(hidden, batch, 1, each, task)
+            if streaming == (hidden > fitting[-1] or getattr(geometry, "streamed", 0) > 0):
+                geometries[task].add(geometry)
     return geometries
 
 

@@ -106,9 +106,9 @@ def test_the_products(devices, cell):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("devices", "cell"), list(targets()))
-def test_the_launch_that_redoes_a_pass(devices, cell):
+def test_the_launches_before_and_after_a_bulk_teams(devices, cell):
     case = Case(BulkGeometry(16, 1, 1), 126 if cell == "gru" else 128, batch=17, steps=3, device=devices[0], cell=cell)
-    assert not spills(case, "backward", ["redo"])
+    assert not spills(case, "backward", ["layout", "redo"])
 
 
 @pytest.mark.slow

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 
 import jax
 import jax.numpy as jnp
@@ -96,11 +97,11 @@ def test_a_small_batch_launches_the_projection():
 @pytest.mark.parametrize("cell", ["lstm", "gru", "onnx"])
 @pytest.mark.parametrize("label", ["H100", "L4"])
 def test_the_widest_inputs_spill_nothing(label, cell):
-    """With every mask, in a pass that saves. Smaller teams than these have registers to spare."""
+    """With every mask. Smaller teams than these have registers to spare."""
     cases = [case for case in widest(KNOWN[label], cell) if case.geometry.hidden > 64]
     cases += [dataclasses.replace(case, handover=Handover(gives=True)) for case in cases[-1:]]
     spilled = {}
-    for case in cases:
-        (kernel,) = assemble(case.device, functools.partial(case.infer, save=True), *case.problem(), named="forward")
-        spilled[str(case), case.handover] = kernel.spilled_bytes
+    for case, save in itertools.product(cases, (False, True)):
+        (kernel,) = assemble(case.device, functools.partial(case.infer, save=save), *case.problem(), named="forward")
+        spilled[str(case), case.handover, save] = kernel.spilled_bytes
     assert cases and not any(spilled.values()), spilled

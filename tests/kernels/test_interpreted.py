@@ -47,6 +47,19 @@ def test_a_bulk_team_with_more_operands_than_it_loads_ahead():
     check(Case(BulkGeometry(9, 1, 4), hidden=288, batch=3, steps=2, direction="forward"))
 
 
+def test_slices_that_have_no_group_only_multiply():
+    check(Case(CutGeometry(8, 1, 2, slices=4), hidden=125, batch=17, steps=3, direction="reverse"))
+
+
+@pytest.mark.parametrize(
+    ("geometry", "hidden"), [(BulkGeometry(4, 1, 3), 90), (BulkGeometry(4, 1, 2), 56), (BulkGeometry(4, 1, 2), 64)]
+)
+def test_halved_gates_have_the_scale_of_their_own_tile(geometry, hidden):
+    """The first two have blocks whose units lie in two tiles."""
+    device = dataclasses.replace(DEVICE, l2_bytes=0)
+    check(Case(geometry, hidden, batch=9, steps=3, masked=False, device=device), backward=False)
+
+
 def test_warpgroups_take_turns_at_wgmma():
     """Both have sequences, and a cut has two senders."""
     check(Case(CutGeometry(8, 8, 2, wgmma=True), hidden=125, batch=70, steps=3, direction="reverse"))

@@ -23,7 +23,8 @@ def test_every_size_that_the_chip_holds_gets_a_team_that_fits_the_device(device,
         hidden, batch, sets = (round(size) for size in np.exp(rng.uniform(0, np.log([largest, 100_000, 8]))))
         geometry = plan(hidden, batch, sets, chosen, str(rng.choice(TASKS)))
         assert hidden <= geometry.hidden < 2 * hidden + 64 and geometry.terms == 1 + highest
-        assert not getattr(geometry, "streamed", 0) and (highest or not isinstance(geometry, StepwiseGeometry))
+        assert getattr(geometry, "streamed", 0) <= geometry.hidden / 4
+        assert highest or not isinstance(geometry, StepwiseGeometry)
         assert geometry.blocks <= (device.max_cluster if geometry.clustered else device.multiprocessors)
         assert device.has_wgmma or not getattr(geometry, "wgmma", False)
 
@@ -51,6 +52,13 @@ def test_many_sequences_of_a_large_layer_get_the_fastest_product_that_the_chip_h
     hopper, ampere = (plan(1000, 512, 1, options(device=KNOWN[card]), task) for card in ("H100", "A100"))
     assert hopper.wgmma and not ampere.wgmma and hopper.cuts == ampere.cuts == (4 if task == "backward" else 1)
     assert isinstance(plan(1000, 512, 1, options(highest=True), task), StepwiseGeometry)
+
+
+@pytest.mark.parametrize("task", TASKS)
+@pytest.mark.parametrize(("hidden", "streams"), [(1100, False), (1500, False), (1750, True), (2000, True)])
+def test_few_sequences_of_a_large_layer_keep_four_warps_busy(hidden, streams, task):
+    geometry = plan(hidden, 8, 1, options(), task)
+    assert geometry.warps * geometry.slices == 4 and bool(geometry.streamed) == streams
 
 
 def test_few_sequences_get_short_steps_and_many_get_full_blocks():

@@ -11,11 +11,12 @@ from interpreter import interpret
 from layers import Case, check
 from schedules import options
 
-from pallas_kernels import plan
+from pallas_kernels import Weights, plan
 from pallas_kernels.device import KNOWN
 from pallas_kernels.geometry import RegisterGeometry
 from pallas_kernels.matmul.chips import rows_for, tiles_for
 from pallas_kernels.matmul.paired import PAIRED_ROWS, PairedTiles
+from pallas_kernels.matmul.projection import project
 from pallas_kernels.matmul.tiles import TILE_N, Window, span
 from reference import random_array, relative_error
 
@@ -52,6 +53,16 @@ def test_tiles_reach_past_the_edges_of_a_member_and_not_into_the_next(card, widt
     first, (weights, x, *rest) = case.problem()
     results = interpret(case.run, first, (weights, x * np.nan, *rest))
     assert all(error < 1e-3 for error in case.errors([first], results).values())
+
+
+@pytest.mark.parametrize(
+    ("batch", "steps", "halved"), [(64, 1000, True), (64, 10, False), (4, 16_000, False)], ids=["large", "short", "few"]
+)
+def test_gates_are_halved_where_they_outgrow_the_cache_and_a_step_has_many(batch, steps, halved):
+    shapes = (1, 2048, 8), (1, 2048, 512), (1, 2048), (batch, steps, 8)
+    w, r, b, x = (jax.ShapeDtypeStruct((1, *shape), np.float32) for shape in shapes)
+    gates = project.eval_shape(Weights(w, r, b), x, None, options()).gates
+    assert gates.dtype == (jnp.float16 if halved else jnp.float32)
 
 
 def check_paired(case):

@@ -19,6 +19,7 @@ from pallas_kernels.recurrence.registers.warps import Warp
 from pallas_kernels.timeline import Step
 
 _DEPTH = 16  # the features of one `mma`
+_FULL = 160  # registers of R and W that leave none to spare
 _RING_STEPS = 8  # in each half: a few microseconds
 _SHARED_RING_STEPS = 16  # a row for every four threads of sixteen warps
 
@@ -97,6 +98,18 @@ class Projector:
             for n, x_inv_scale in enumerate(x_inv_scales)
         ]
         return Gates(projected, resets)
+
+
+class HoldingProjector(Projector):
+    """Keeps the scales and biases in registers where it can. Their loads cost two microbatches a tenth of a step."""
+
+    def __init__(self, warp: Warp, shared: _Shared, lengths: Lengths | None, inputs: Unprojected) -> None:
+        super().__init__(warp, shared, lengths, inputs)
+        has_room = warp.geometry.weight_registers + self._k // 2 < _FULL
+        self._held_vectors = super()._scales_and_biases() if has_room else None
+
+    def _scales_and_biases(self) -> Sequence[Sequence[Lanes]]:
+        return self._held_vectors or super()._scales_and_biases()
 
 
 class SharedProjector(Projector):

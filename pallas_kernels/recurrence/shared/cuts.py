@@ -86,9 +86,10 @@ class CutBackward(BulkBackward):
         part, cut = geometry.own_groups * PIECE, splat(1, jnp.int32) * self._cut
         own = [value for accumulator in sums[::_CUTS] for value in accumulator]
         for owner in range(_CUTS):
-            column = home + (owner - cut) * (geometry.slices * inbox) + ((cut ^ owner) - 1) * part
+            column = home + (owner - cut) * (geometry.block_senders * inbox) + ((cut ^ owner) - 1) * part
+            posts = self._if_sending(cut != owner)
             for group, accumulator in enumerate(sums[owner::_CUTS]):
-                ptx.post(self._workspace, self._row, ptx.Offset(column, group * PIECE), accumulator, tag, cut != owner)
+                ptx.post(self._workspace, self._row, ptx.Offset(column, group * PIECE), accumulator, tag, posts)
             values = (value for accumulator in sums[owner::_CUTS] for value in accumulator)
             own = [jnp.where(cut == owner, *pair) for pair in zip(values, own, strict=True)]
 
