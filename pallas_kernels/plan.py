@@ -21,7 +21,6 @@ from pallas_kernels.geometry import (
     StepwiseGeometry,
 )
 from pallas_kernels.layer import Options
-from pallas_kernels.ptx import WARPGROUP
 
 _LEAST_SHARED_BYTES = 99 << 10  # a block's, for which every schedule and every tile has a size
 _BULK_FROM = 257  # hidden units: below that, a team on chip serves any batch as fast
@@ -98,7 +97,8 @@ def _streaming(hidden: int, options: Options, task: Task) -> tuple[BulkGeometry,
 
 def _streams_to_make_room(geometry: BulkGeometry) -> bool:
     """For few sequences, the slices' sums are worth the room of some weights."""
-    return geometry.slices > 1 and geometry.threads == WARPGROUP and 0 < geometry.streamed <= geometry.hidden // 4
+    four_warps = (geometry.warps, geometry.groups, geometry.slices) in ((1, 2, 4), (2, 2, 2))
+    return four_warps and 0 < geometry.streamed <= geometry.hidden // 4
 
 
 def _bulk_class(task: Task) -> type[BulkGeometry]:
