@@ -15,7 +15,7 @@ from pallas_kernels.geometry import BulkGeometry, CutGeometry, RegisterGeometry
 CASES = [
     Case(RegisterGeometry("block", 1, 1), hidden=21, batch=11, steps=4, direction="reverse", width=70),
     Case(RegisterGeometry("block", 1, 1, terms=2, thread_sequences=1), hidden=20, batch=3, steps=3, time_major=True),
-    Case(RegisterGeometry("block", 1, 2), hidden=64, batch=2, steps=2, direction="forward", masked=False),
+    Case(RegisterGeometry("block", 1, 2), hidden=64, batch=2, steps=2, masked=False),
     Case(RegisterGeometry("block", 1, 4), hidden=127, batch=9, steps=6, direction="reverse"),
     Case(BulkGeometry(1, 2, 4), hidden=29, batch=19, steps=3, direction="forward"),
 ]
@@ -45,6 +45,15 @@ def test_blocks_exchange_their_results(geometry):
 
 def test_a_bulk_team_with_more_operands_than_it_loads_ahead():
     check(Case(BulkGeometry(9, 1, 4), hidden=288, batch=3, steps=2, direction="forward"))
+
+
+def test_a_bulk_teams_weights_take_their_scale_from_the_whole_contraction():
+    """The last unit's row and column are the largest, and another warp lays them out than the first's."""
+    case = Case(BulkGeometry(4, 1, 2), hidden=64, batch=3, steps=2, direction="forward", masked=False)
+    ((weights, *rest),) = case.problem()
+    (layer,), sizes = weights.layers, np.where(np.arange(64) == 63, 1, 1 / 64).astype(np.float32)
+    r = layer.r * np.maximum(np.tile(sizes, 4)[:, None], sizes)
+    check(case, [(dataclasses.replace(weights, layers=(dataclasses.replace(layer, r=r),)), *rest)])
 
 
 def test_slices_that_have_no_group_only_multiply():
