@@ -91,14 +91,15 @@ def _streaming(hidden: int, options: Options, task: Task) -> tuple[BulkGeometry,
 
     filled = map(fill, _bulk(hidden, options.terms, _bulk_class(task)))
     # With cuts, a warp streams the weights for all of a sender's groups at once, and has registers for one.
-    loadable = (each for each in filled if each.cuts == 1 or each.own_groups == 1)
+    # More slices than groups would spill there.
+    loadable = (each for each in filled if each.cuts == 1 or each.slices == each.groups)
     return tuple(each for each in loadable if _fits(each, options, task))
 
 
 def _streams_to_make_room(geometry: BulkGeometry) -> bool:
     """For few sequences, the slices' sums are worth the room of some weights."""
-    four_warps = (geometry.warps, geometry.groups, geometry.slices) in ((1, 2, 4), (2, 2, 2))
-    return four_warps and 0 < geometry.streamed <= geometry.hidden // 4
+    few = geometry.groups == 2 and geometry.slices > 1 and geometry.warps <= 2
+    return few and 0 < geometry.streamed <= geometry.hidden // 4
 
 
 def _bulk_class(task: Task) -> type[BulkGeometry]:
@@ -137,7 +138,7 @@ def _wide(hidden: int, terms: int) -> Iterator[RegisterGeometry]:
 def _bulk(hidden: int, terms: int, make: type[BulkGeometry]) -> Iterator[BulkGeometry]:
     for groups, warps in itertools.product(range(1, _BULK_GROUPS // terms + 1), range(1, 9)):
         # A slice for each of two groups would leave half of the tensor cores idle.
-        for slices in {1, groups if warps * groups <= 8 else 1, 4 if (warps, groups) == (1, 2) else 1}:
+        for slices in {1, groups if warps * groups <= 8 else 1, 4 if (warps, groups, terms) == (1, 2, 1) else 1}:
             multiple = math.lcm(FRAGMENT * slices, GROUP * groups * make.cuts)
             yield make(_blocks(hidden, GROUP * groups, multiple), warps, groups, slices, terms)
 

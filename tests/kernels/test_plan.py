@@ -56,9 +56,9 @@ def test_many_sequences_of_a_large_layer_get_the_fastest_product_that_the_chip_h
 
 @pytest.mark.parametrize("task", TASKS)
 @pytest.mark.parametrize(("hidden", "streams"), [(1100, False), (1500, False), (1750, True), (2000, True)])
-def test_few_sequences_of_a_large_layer_keep_four_warps_busy(hidden, streams, task):
+def test_few_sequences_of_a_large_layer_get_slices(hidden, streams, task):
     geometry = plan(hidden, 8, 1, options(), task)
-    assert geometry.warps * geometry.slices == 4 and bool(geometry.streamed) == streams
+    assert bool(geometry.streamed) == streams and geometry.slices == (2 if streams and geometry.cuts > 1 else 4)
 
 
 def test_few_sequences_get_short_steps_and_many_get_full_blocks():
