@@ -23,7 +23,7 @@ from pallas_kernels.matmul.tiles import TILE_K, TILE_N, Tiles, Window, span
 from pallas_kernels.ptx import Ref
 
 _L2_SHARE = 0.48  # float32 gates that take more of the cache would not stay in it
-_STEP_SHARE = 1 / 512  # a step with fewer takes longer to unpack them than it saves on their bytes
+_STEP_SHARE = 1 / 512  # with fewer, a cluster's step takes longer to unpack them than it saves on their bytes
 _SATURATED = 2.0**24  # a halved gate past this may become infinite, and takes no precision from its neighbours
 
 
@@ -52,7 +52,8 @@ def project(
     column_tiles = pl.cdiv(directions * GATES * whole_groups(hidden), TILE_N)
     columns = column_tiles * TILE_N
     gate_bytes, steps = 4 * ensemble * rows * columns, x.shape[1 if options.time_major else 2]
-    halve = options.stores_float16 and gate_bytes >= max(_L2_SHARE, steps * _STEP_SHARE) * device.l2_bytes
+    least_share = max(_L2_SHARE, steps * _STEP_SHARE * (device.max_cluster > 1))
+    halve = options.stores_float16 and gate_bytes >= least_share * device.l2_bytes
     dtype, tile_rows = (jnp.dtype(jnp.float16), 128) if halve else (jnp.dtype(jnp.float32), 64)
     tile_rows = rows_for(device, terms, (ensemble, rows, columns), width, tile_rows)
     product = tiles_for(device, tile_rows, pl.cdiv(width, TILE_K) * TILE_K, terms, dtype=dtype, store_bound=True)

@@ -56,12 +56,14 @@ def test_tiles_reach_past_the_edges_of_a_member_and_not_into_the_next(card, widt
 
 
 @pytest.mark.parametrize(
-    ("batch", "steps", "halved"), [(64, 1000, True), (64, 10, False), (4, 16_000, False)], ids=["large", "short", "few"]
+    ("card", "batch", "steps", "halved"),
+    [("H100", 64, 1000, True), ("H100", 64, 10, False), ("H100", 4, 16_000, False), ("A100", 4, 16_000, True)],
+    ids=["large", "short", "few", "few without clusters"],
 )
-def test_gates_are_halved_where_they_outgrow_the_cache_and_a_step_has_many(batch, steps, halved):
+def test_gates_are_halved_where_they_outgrow_the_cache_and_a_step_has_many(card, batch, steps, halved):
     shapes = (1, 2048, 8), (1, 2048, 512), (1, 2048), (batch, steps, 8)
     w, r, b, x = (jax.ShapeDtypeStruct((1, *shape), np.float32) for shape in shapes)
-    gates = project.eval_shape(Weights(w, r, b), x, None, options()).gates
+    gates = project.eval_shape(Weights(w, r, b), x, None, options(device=KNOWN[card])).gates
     assert gates.dtype == (jnp.float16 if halved else jnp.float32)
 
 
