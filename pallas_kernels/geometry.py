@@ -172,7 +172,7 @@ class BulkGeometry(Geometry):
     cuts = 1
 
     def __post_init__(self) -> None:
-        assert self.slices == 1 or self.slices % self.groups == 0
+        assert self.slices == 1 or (self.groups > 1 and self.slices % self.groups == 0)
         assert self.hidden % self.granule == self.streamed % self.granule == 0
         assert not self.wgmma or (self.warps, self.slices, self.terms, self.streamed) == (8, 1, 1, 0)
 

@@ -23,7 +23,8 @@ def test_every_size_that_the_chip_holds_gets_a_team_that_fits_the_device(device,
         hidden, batch, sets = (round(size) for size in np.exp(rng.uniform(0, np.log([largest, 100_000, 8]))))
         geometry = plan(hidden, batch, sets, chosen, str(rng.choice(TASKS)))
         assert hidden <= geometry.hidden < 2 * hidden + 64 and geometry.terms == 1 + highest
-        assert getattr(geometry, "streamed", 0) <= geometry.hidden / 4
+        if getattr(geometry, "streamed", 0):
+            assert not highest and geometry.slices > 1 and geometry.streamed <= geometry.hidden / 4
         assert highest or not isinstance(geometry, StepwiseGeometry)
         assert geometry.blocks <= (device.max_cluster if geometry.clustered else device.multiprocessors)
         assert device.has_wgmma or not getattr(geometry, "wgmma", False)
