@@ -118,6 +118,13 @@ class Cluster:
     def warpgroups(self):
         return [each for block in self.blocks for each in block.warpgroups]
 
+    def free(self):
+        """Breaks the reference cycles. Python collects them late, and never those through an array of barriers."""
+        for block in self.blocks:
+            block.warpgroups.clear()
+        self.blocks.clear()
+        self.barriers.clear()
+
 
 class Block:
     def __init__(self, cluster, rank):

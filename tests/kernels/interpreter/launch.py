@@ -22,8 +22,9 @@ def launch(kernel, shapes, resident, rounds, *operands):
         array.flags.writeable = any(array is output for output in outputs)
         memory.add(number, array)
 
-    def start(position):
-        cluster = Cluster(memory, mesh.cluster)
+    grid = {position: Cluster(memory, mesh.cluster) for position in np.ndindex(*mesh.grid)}
+
+    def start(position, cluster):
         for block, place in zip(cluster.blocks, np.ndindex(*mesh.cluster), strict=True):
             for number in range(mesh.num_threads or 1):
                 names = *mesh.grid_names, *mesh.cluster_names, mesh.thread_name
@@ -31,9 +32,13 @@ def launch(kernel, shapes, resident, rounds, *operands):
                 warpgroup = Warpgroup(block, number, axes, mesh.grid)
                 yield warpgroup, _to_the_end(warpgroup, evaluate(warpgroup, jaxpr, refs))
 
-    with np.errstate(all="ignore"):
-        name, clusters = kernel["name"], (dict(start(position)) for position in np.ndindex(*mesh.grid))
-        _schedule(name, clusters, resident(name) if callable(resident) else resident, rounds)
+    try:
+        with np.errstate(all="ignore"):
+            name, clusters = kernel["name"], (dict(start(*each)) for each in grid.items())
+            _schedule(name, clusters, resident(name) if callable(resident) else resident, rounds)
+    finally:
+        for cluster in grid.values():
+            cluster.free()
     return outputs
 
 
