@@ -4,25 +4,25 @@ import importlib as _importlib
 import types as _types
 import typing as _typing
 
-from jax_lstm._activations import Activation as Activation
-from jax_lstm._config import GRUConfig as GRUConfig
-from jax_lstm._config import LSTMConfig as LSTMConfig
-from jax_lstm._functions import explain as explain
-from jax_lstm._functions import gru as gru
-from jax_lstm._functions import lstm as lstm
+from jax_lstm._core.activations import Activation as Activation
+from jax_lstm._core.config import GRUConfig as GRUConfig
+from jax_lstm._core.config import LSTMConfig as LSTMConfig
+from jax_lstm._core.functions import explain as explain
+from jax_lstm._core.functions import gru as gru
+from jax_lstm._core.functions import lstm as lstm
+from jax_lstm._core.weights import GRUWeights as GRUWeights
+from jax_lstm._core.weights import LayerWeights as LayerWeights
+from jax_lstm._core.weights import LSTMWeights as LSTMWeights
 from jax_lstm._importers.flax import from_flax as from_flax
 from jax_lstm._importers.keras import from_keras as from_keras
-from jax_lstm._importers.onnx.api import list_onnx as list_onnx
-from jax_lstm._importers.onnx.api import load_onnx as load_onnx
-from jax_lstm._importers.onnx.api import load_onnx_model as load_onnx_model
-from jax_lstm._importers.onnx.listing import OnnxStack as OnnxStack
-from jax_lstm._importers.onnx.recurrent import onnx_gru as onnx_gru
-from jax_lstm._importers.onnx.recurrent import onnx_lstm as onnx_lstm
 from jax_lstm._importers.torch import from_torch as from_torch
 from jax_lstm._importers.torch import to_torch as to_torch
-from jax_lstm._weights import GRUWeights as GRUWeights
-from jax_lstm._weights import LayerWeights as LayerWeights
-from jax_lstm._weights import LSTMWeights as LSTMWeights
+from jax_lstm._onnx.api import list_onnx as list_onnx
+from jax_lstm._onnx.api import load_onnx as load_onnx
+from jax_lstm._onnx.api import load_onnx_model as load_onnx_model
+from jax_lstm._onnx.listing import OnnxStack as OnnxStack
+from jax_lstm._onnx.recurrent import onnx_gru as onnx_gru
+from jax_lstm._onnx.recurrent import onnx_lstm as onnx_lstm
 
 if _typing.TYPE_CHECKING:
     from jax_lstm import linen as linen

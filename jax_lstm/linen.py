@@ -10,13 +10,14 @@ from jax.nn.initializers import Initializer
 from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray
 
-from jax_lstm import _call, _modules
-from jax_lstm._arguments import Implementation, Lengths, Precision
-from jax_lstm._config import Config, GRUConfig, LSTMConfig
-from jax_lstm._importers.onnx.api import load_onnx
-from jax_lstm._importers.onnx.listing import OnnxSource
-from jax_lstm._rnn.linen import RNN
-from jax_lstm._weights import GRUWeights, LayerWeights, LSTMWeights, Weights, check_weights, make_weights
+from jax_lstm._core.arguments import Implementation, Lengths, Precision
+from jax_lstm._core.call import Call, prepare
+from jax_lstm._core.config import Config, GRUConfig, LSTMConfig
+from jax_lstm._core.weights import GRUWeights, LayerWeights, LSTMWeights, Weights, check_weights, make_weights
+from jax_lstm._flax import modules
+from jax_lstm._flax.rnn.linen import RNN
+from jax_lstm._onnx.api import load_onnx
+from jax_lstm._onnx.listing import OnnxSource
 
 __all__ = ["GRU", "LSTM", "RNN"]
 
@@ -55,15 +56,15 @@ class _Stack(nn.Module):
     return_carry: bool = False
     dropout_rate: float = 0.0
     deterministic: bool | None = None
-    kernel_init: Initializer = _modules.KERNEL_INIT
-    recurrent_kernel_init: Initializer = _modules.RECURRENT_KERNEL_INIT
-    bias_init: Initializer = _modules.BIAS_INIT
+    kernel_init: Initializer = modules.KERNEL_INIT
+    recurrent_kernel_init: Initializer = modules.RECURRENT_KERNEL_INIT
+    bias_init: Initializer = modules.BIAS_INIT
     dtype: DTypeLike | None = None
     param_dtype: DTypeLike | None = None
     _source: _Source | None = dataclasses.field(default=None, repr=False)
 
     def __post_init__(self) -> None:
-        _modules.check_options(self.precision, self.implementation, self.dropout_rate, self.dtype, self.param_dtype)
+        modules.check_options(self.precision, self.implementation, self.dropout_rate, self.dtype, self.param_dtype)
         given, fixed = self._sizes(self._plain_config(input_size=1)), self._sizes(self._config(input_size=1))
         if given != fixed:
             raise ValueError(f"The config fixes {fixed}, got {given}.")
@@ -72,7 +73,7 @@ class _Stack(nn.Module):
     @classmethod
     def from_config(cls, config: Config, **options: Any) -> Self:
         """A module of this config with fresh weights, to train or to apply to a restored checkpoint."""
-        _modules.check_config(config, cls._config_class)
+        modules.check_config(config, cls._config_class)
         return cls(**cls._sizes(config), _source=_Source(config), **options)
 
     @classmethod
@@ -121,13 +122,13 @@ class _Stack(nn.Module):
     def initialize_carry(self, rng: PRNGKeyArray | None, input_shape: Sequence[int]) -> Any:
         """The default carry for an input of `input_shape`, or for `(batch, features)`. `rng` is unused."""
         dtype = self.dtype or self.param_dtype
-        return _modules.initial_carry(self._config(input_size=1), input_shape, self.time_major, dtype)
+        return modules.initial_carry(self._config(input_size=1), input_shape, self.time_major, dtype)
 
     @nn.nowrap
     def to_weights(self, variables: Mapping[str, Any]) -> Any:
         """The weights in this module's variables, or in its own subtree of a larger model's parameters."""
         params = nn.meta.unbox(variables.get("params", variables))
-        names = [_modules.layer_name(index) for index in range(self.num_layers)]
+        names = [modules.layer_name(index) for index in range(self.num_layers)]
         if missing := [name for name in names if name not in params]:
             raise ValueError(
                 f"The parameters have no {missing[0]}, only {list(params)}. "
@@ -143,14 +144,14 @@ class _Stack(nn.Module):
     @nn.nowrap
     def _plain_config(self, input_size: int) -> Config:
         sizes = input_size, self.features, self.num_layers, self.bidirectional
-        return _modules.plain_config(
+        return modules.plain_config(
             self._config_class, *sizes, **{name: getattr(self, name) for name in self._cell_options}
         )
 
     @classmethod
     def _sizes(cls, config: Config) -> dict[str, Any]:
         """The attributes that a config decides."""
-        shared = dict(zip(("features", "num_layers", "bidirectional"), _modules.sizes(config), strict=True))
+        shared = dict(zip(("features", "num_layers", "bidirectional"), modules.sizes(config), strict=True))
         return shared | {name: getattr(config, name) for name in cls._cell_options}
 
     @nn.compact
@@ -175,29 +176,29 @@ class _Stack(nn.Module):
         seq_lengths: Lengths | None,
         resets: ArrayLike | None,
         mask: ArrayLike | None,
-    ) -> _call.Call:
-        x = _modules.module_input(x, self.dtype, self.time_major)
-        if self.has_variable("params", extra := _modules.layer_name(self.num_layers)):
+    ) -> Call:
+        x = modules.module_input(x, self.dtype, self.time_major)
+        if self.has_variable("params", extra := modules.layer_name(self.num_layers)):
             raise ValueError(f"The parameters hold {extra}, but this module has {self.num_layers} layer(s).")
-        params: dict[str, _modules.LayerParams] = {}
+        params: dict[str, modules.LayerParams] = {}
         for index in range(self.num_layers):
-            name = _modules.layer_name(index)
+            name = modules.layer_name(index)
             # `param` would trace the init hook again in every `apply`, only to compare shapes, as `prepare` does.
             if self.has_variable("params", name):
                 params[name] = self.get_variable("params", name)
             else:
                 params[name] = self.param(name, self._init_layer, index, x.shape[-1])
         weights = self.to_weights(params)
-        return _call.prepare(
+        return prepare(
             weights, x, initial_carry, seq_lengths, resets, self.time_major, self.precision, self.implementation, mask
         )
 
     @nn.nowrap
-    def _init_layer(self, key: PRNGKeyArray, index: int, input_size: int) -> _modules.LayerParams:
+    def _init_layer(self, key: PRNGKeyArray, index: int, input_size: int) -> modules.LayerParams:
         if self._source is not None and self._source.layers is not None:
-            return _modules.packed_params(self._source.layers[index], self.precision, self.param_dtype)
+            return modules.packed_params(self._source.layers[index], self.precision, self.param_dtype)
         initializers = self.kernel_init, self.recurrent_kernel_init, self.bias_init
-        return _modules.fresh_params(key, self._config(input_size), index, initializers, self.param_dtype)
+        return modules.fresh_params(key, self._config(input_size), index, initializers, self.param_dtype)
 
 
 class LSTM(_Stack):

@@ -8,13 +8,14 @@ from jax.nn.initializers import Initializer
 from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Bool, Float
 
-from jax_lstm import _call, _modules
-from jax_lstm._arguments import Implementation, Lengths, Precision
-from jax_lstm._config import Config, GRUConfig, LSTMConfig
-from jax_lstm._importers.onnx.api import load_onnx
-from jax_lstm._importers.onnx.listing import OnnxSource
-from jax_lstm._rnn.nnx import RNN
-from jax_lstm._weights import GRUWeights, LayerWeights, LSTMWeights, Weights, check_weights, make_weights
+from jax_lstm._core.arguments import Implementation, Lengths, Precision
+from jax_lstm._core.call import prepare
+from jax_lstm._core.config import Config, GRUConfig, LSTMConfig
+from jax_lstm._core.weights import GRUWeights, LayerWeights, LSTMWeights, Weights, check_weights, make_weights
+from jax_lstm._flax import modules
+from jax_lstm._flax.rnn.nnx import RNN
+from jax_lstm._onnx.api import load_onnx
+from jax_lstm._onnx.listing import OnnxSource
 
 __all__ = ["GRU", "LSTM", "RNN"]
 
@@ -22,7 +23,7 @@ __all__ = ["GRU", "LSTM", "RNN"]
 class _Layer(nnx.Module):
     """One layer's parameters, under the names that they have in `LayerWeights`."""
 
-    def __init__(self, params: _modules.LayerParams) -> None:
+    def __init__(self, params: modules.LayerParams) -> None:
         self.names = tuple(sorted(params))
         for name, array in params.items():
             setattr(self, name, nnx.Param(array))
@@ -47,9 +48,9 @@ class _Stack(nnx.Module):
         return_carry: bool = False,
         dropout_rate: float = 0.0,
         deterministic: bool = False,
-        kernel_init: Initializer = _modules.KERNEL_INIT,
-        recurrent_kernel_init: Initializer = _modules.RECURRENT_KERNEL_INIT,
-        bias_init: Initializer = _modules.BIAS_INIT,
+        kernel_init: Initializer = modules.KERNEL_INIT,
+        recurrent_kernel_init: Initializer = modules.RECURRENT_KERNEL_INIT,
+        bias_init: Initializer = modules.BIAS_INIT,
         dtype: DTypeLike | None = None,
         param_dtype: DTypeLike | None = None,
         rngs: nnx.Rngs | None = None,
@@ -57,12 +58,12 @@ class _Stack(nnx.Module):
         _config: Config | None = None,
         _layers: Sequence[LayerWeights] | None = None,
     ) -> None:
-        _modules.check_options(precision, implementation, dropout_rate, dtype, param_dtype)
+        modules.check_options(precision, implementation, dropout_rate, dtype, param_dtype)
         if proj_size and (_config or self._config_class is not LSTMConfig):
             raise TypeError("proj_size is an option of LSTM(in_features, hidden_features), or a field of LSTMConfig.")
         sizes = in_features, hidden_features, num_layers, bidirectional
         fields: dict[str, Any] = {"proj_size": proj_size} if proj_size else {}
-        self.config = _config or _modules.plain_config(self._config_class, *sizes, **fields)
+        self.config = _config or modules.plain_config(self._config_class, *sizes, **fields)
         self.precision = precision
         self.implementation = implementation
         self.time_major = time_major
@@ -75,18 +76,18 @@ class _Stack(nnx.Module):
         initializers = kernel_init, recurrent_kernel_init, bias_init
         for index in range(num_layers):
             if _layers is not None:
-                params = _modules.packed_params(_layers[index], precision, param_dtype)
+                params = modules.packed_params(_layers[index], precision, param_dtype)
             elif rngs is not None:
-                params = _modules.fresh_params(rngs.params(), self.config, index, initializers, param_dtype)
+                params = modules.fresh_params(rngs.params(), self.config, index, initializers, param_dtype)
             else:
                 raise TypeError("Fresh weights need random numbers: pass rngs=nnx.Rngs(seed).")
-            setattr(self, _modules.layer_name(index), _Layer(params))
+            setattr(self, modules.layer_name(index), _Layer(params))
 
     @classmethod
     def from_config(cls, config: Config, **options: Any) -> Self:
         """A module of this config with fresh weights, to train or to restore a checkpoint into."""
-        _modules.check_config(config, cls._config_class)
-        return cls(config.input_size, *_modules.sizes(config), _config=config, **options)
+        modules.check_config(config, cls._config_class)
+        return cls(config.input_size, *modules.sizes(config), _config=config, **options)
 
     @classmethod
     def from_weights(cls, weights: Weights, **options: Any) -> Self:
@@ -119,16 +120,16 @@ class _Stack(nnx.Module):
         def dropout(y: Array) -> Array:
             return self.dropout(y, deterministic=deterministic, rngs=rngs)
 
-        x = _modules.module_input(x, self.dtype, self.time_major)
+        x = modules.module_input(x, self.dtype, self.time_major)
         options = self.time_major, self.precision, self.implementation, mask
         drops = self.dropout.rate and not (self.dropout.deterministic if deterministic is None else deterministic)
-        call = _call.prepare(self._weights(), x, initial_carry, seq_lengths, resets, *options)
+        call = prepare(self._weights(), x, initial_carry, seq_lengths, resets, *options)
         carry, y = call.run(dropout if drops else None)
         return (carry, y) if (self.return_carry if return_carry is None else return_carry) else y
 
     def initialize_carry(self, input_shape: Sequence[int], rngs: nnx.Rngs | None = None) -> Any:
         """The default carry for an input of `input_shape`, or for `(batch, features)`. `rngs` is unused."""
-        return _modules.initial_carry(self.config, input_shape, self.time_major, self.dtype or self.param_dtype)
+        return modules.initial_carry(self.config, input_shape, self.time_major, self.dtype or self.param_dtype)
 
     def to_weights(self) -> Any:
         """The current parameters, with the config."""
@@ -136,7 +137,7 @@ class _Stack(nnx.Module):
 
     # A call uses this private twin: `nnx.tabulate` prints what public methods return, and fails on a dataclass.
     def _weights(self) -> Any:
-        layers = (getattr(self, _modules.layer_name(index)) for index in range(self.config.num_layers))
+        layers = (getattr(self, modules.layer_name(index)) for index in range(self.config.num_layers))
         arrays = ({name: getattr(layer, name)[...] for name in layer.names} for layer in layers)
         return make_weights(tuple(LayerWeights(**each) for each in arrays), self.config)
 

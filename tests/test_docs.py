@@ -69,7 +69,7 @@ def test_links(page):
         assert not anchor or anchor in anchors(target), f"{file}#{anchor}"
 
 
-@pytest.mark.parametrize("name", ["linen", "nnx", "_rnn.linen", "_rnn.nnx"])
+@pytest.mark.parametrize("name", ["linen", "nnx", "_flax.rnn.linen", "_flax.rnn.nnx"])
 def test_docstring_examples(name):
     results = doctest.testmod(importlib.import_module(f"jax_lstm.{name}"))
     assert results.attempted and not results.failed

@@ -6,8 +6,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
-from jax_lstm._config import Config
-from jax_lstm._weights import Carry
+from jax_lstm._core.config import Config
+from jax_lstm._core.weights import Carry
 
 type Units = Float[Array, "directions batch hidden"]
 type Gates = Float[Array, "directions batch gates"]

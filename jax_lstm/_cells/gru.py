@@ -4,8 +4,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from jax_lstm._cells.gates import CANDIDATE, GATE, Gates, Step, clip_and_activate, product
-from jax_lstm._config import GRUConfig
-from jax_lstm._weights import Carry, LayerWeights
+from jax_lstm._core.config import GRUConfig
+from jax_lstm._core.weights import Carry, LayerWeights
 
 
 def make_step(config: GRUConfig, layer: LayerWeights, precision: lax.Precision | None) -> Step:

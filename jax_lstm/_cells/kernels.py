@@ -1,6 +1,6 @@
 """The kernels' form of each cell."""
 
-from jax_lstm._config import Config, GRUConfig
+from jax_lstm._core.config import Config, GRUConfig
 from pallas_kernels import cells
 
 

@@ -4,8 +4,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from jax_lstm._cells.gates import CANDIDATE, GATE, OUTPUT, Gates, Step, Units, activate, clip_and_activate, product
-from jax_lstm._config import LSTMConfig
-from jax_lstm._weights import Carry, LayerWeights
+from jax_lstm._core.config import LSTMConfig
+from jax_lstm._core.weights import Carry, LayerWeights
 
 
 def make_step(config: LSTMConfig, layer: LayerWeights, precision: lax.Precision | None) -> Step:

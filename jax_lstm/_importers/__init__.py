@@ -1,1 +1,1 @@
-"""Weights from other libraries and from ONNX files."""
+"""Weights from PyTorch, Keras and Flax."""

@@ -12,8 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jax_lstm._config import Config, GRUConfig, LSTMConfig
-from jax_lstm._weights import LayerWeights, check_weights, make_weights, state_dtype
+from jax_lstm._core.config import Config, GRUConfig, LSTMConfig
+from jax_lstm._core.weights import LayerWeights, check_weights, make_weights, state_dtype
 
 type AnyArray = np.ndarray | Array
 

@@ -4,11 +4,11 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from jax_lstm._activations import Activation
-from jax_lstm._config import Config
+from jax_lstm._core.activations import Activation
+from jax_lstm._core.config import Config
+from jax_lstm._core.weights import LayerWeights
 from jax_lstm._importers.arrays import AnyArray, as_weights, config_of, join_directions
 from jax_lstm._importers.notices import warn
-from jax_lstm._weights import LayerWeights
 
 
 @dataclasses.dataclass(frozen=True)

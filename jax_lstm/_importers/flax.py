@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 
-from jax_lstm._activations import Activation
+from jax_lstm._core.activations import Activation
 from jax_lstm._importers.arrays import AnyArray, as_array, namespace, one_direction
 from jax_lstm._importers.cells import Cell, Layer, stack
 from jax_lstm._importers.functions import concatenates, draws_zeros, identify

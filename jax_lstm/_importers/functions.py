@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_lstm._activations import Activation
+from jax_lstm._core.activations import Activation
 from jax_lstm._importers.arrays import as_numpy
 
 # The functions of Keras and of jax.nn that ONNX has too, with their constants there.

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jax_lstm._activations import Activation
+from jax_lstm._core.activations import Activation
 from jax_lstm._importers.arrays import AnyArray, as_array, as_numpy, namespace, one_direction
 from jax_lstm._importers.cells import Cell, Layer, stack
 from jax_lstm._importers.functions import identify

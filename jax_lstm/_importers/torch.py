@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from jax_lstm._core.weights import Weights, check_weights
 from jax_lstm._importers.arrays import (
     AnyArray,
     as_array,
@@ -17,7 +18,6 @@ from jax_lstm._importers.arrays import (
 )
 from jax_lstm._importers.notices import warn, warn_unread
 from jax_lstm._importers.torch_keys import PARAMETER, layer_entries
-from jax_lstm._weights import Weights, check_weights
 
 _DIRECTIONS = ("", "_reverse")
 _UNDO = (

@@ -7,7 +7,7 @@ import jax
 from jax.custom_derivatives import SymbolicZero, zero_from_primal
 from jaxtyping import Array
 
-from jax_lstm._refusals import leave_kernels
+from jax_lstm._core.refusals import leave_kernels
 from jax_lstm._transforms import passes
 from jax_lstm._transforms.axes import Arrays
 from jax_lstm._transforms.bits import from_bits, to_bits

@@ -5,9 +5,9 @@ from collections.abc import Callable
 
 import jax
 
-from jax_lstm._scan import scan_layer
+from jax_lstm._core.scan import scan_layer
+from jax_lstm._core.weights import LayerWeights
 from jax_lstm._transforms.launch import Inputs, Launch, Outputs
-from jax_lstm._weights import LayerWeights
 
 
 def scan_forward(launch: Launch, inputs: Inputs) -> Outputs:

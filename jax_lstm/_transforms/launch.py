@@ -7,7 +7,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int
 
 import pallas_kernels
-from jax_lstm._config import Config
+from jax_lstm._core.config import Config
 from jax_lstm._transforms.axes import SUMMED, Groups, RowAxes
 from pallas_kernels import Weights
 

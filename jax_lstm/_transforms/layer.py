@@ -7,7 +7,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
-from jax_lstm._refusals import SYMBOLIC, leave_kernels
+from jax_lstm._core.refusals import SYMBOLIC, leave_kernels
+from jax_lstm._core.weights import LayerWeights
 from jax_lstm._transforms.axes import Groups
 from jax_lstm._transforms.derivatives import differentiable
 from jax_lstm._transforms.early_vmap import with_early_vmap
@@ -15,7 +16,6 @@ from jax_lstm._transforms.fallback import scan_forward
 from jax_lstm._transforms.launch import Inputs, Launch, Outputs, States
 from jax_lstm._transforms.sharding import align
 from jax_lstm._transforms.vmap import fold
-from jax_lstm._weights import LayerWeights
 from pallas_kernels import Weights
 
 

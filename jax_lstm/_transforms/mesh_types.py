@@ -1,15 +1,14 @@
-"""Adjustments to what JAX's types say about mesh axes. None moves any data; JAX's private names are all here."""
+"""Adjustments to what JAX's types say about mesh axes. None moves any data."""
 
 import contextlib
 from collections.abc import Callable, Iterable
 
 import jax
-from jax._src.config import _check_vma
-from jax._src.core import remove_explicit_mesh_axis_names
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 from jaxtyping import Array, Shaped
 
+from jax_lstm._private import check_vma, remove_explicit_mesh_axis_names
 from jax_lstm._transforms.axes import Arrays
 
 # The identity, typed as if its result were the same on every device. `lax.pcast` only casts the other way.
@@ -36,7 +35,7 @@ def without_varying_types(function: Callable[[Arrays], Arrays]) -> Callable[[Arr
     def wrapper(inputs: Arrays) -> Arrays:
         if not jax.sharding.get_abstract_mesh().manual_axes:
             return function(inputs)
-        with _check_vma(False):
+        with check_vma(False):
             outputs = function(jax.tree.map(_forget_varying.bind, inputs))
         return vary_like(outputs, inputs)
 

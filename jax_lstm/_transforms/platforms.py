@@ -9,7 +9,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import mlir, xla
 from jaxtyping import Array, Shaped
 
-from jax_lstm._refusals import cannot_run
+from jax_lstm._core.refusals import cannot_run
 from jax_lstm._transforms.launch import Launch
 from jax_lstm._transforms.precompile import precompile
 

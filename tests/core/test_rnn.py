@@ -14,7 +14,7 @@ import pytest
 from flax import nnx
 
 import jax_lstm
-from jax_lstm import _dispatch
+from jax_lstm._core import dispatch
 from reference import random_array, reference_lstm, relative_error
 
 KEY = jax.random.key(0)
@@ -229,7 +229,7 @@ def test_other_cells_are_left_to_flax(cpu, monkeypatch, library, make_cell, opti
         ours("mosaic")(params, x)
 
     monkeypatch.setattr(jax, "local_devices", lambda **_: [types.SimpleNamespace(platform="gpu")])
-    _dispatch.warn_once.cache_clear()
+    dispatch.warn_once.cache_clear()
     with pytest.warns(UserWarning, match=reason) as caught:
         for _ in range(2):
             jax.eval_shape(ours(None), params, x)

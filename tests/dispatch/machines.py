@@ -5,7 +5,7 @@ import types
 import jax
 import pytest
 
-from jax_lstm._refusals import warn_once
+from jax_lstm._core.refusals import warn_once
 
 HOPPER = types.SimpleNamespace(platform="gpu", device_kind="NVIDIA H100", compute_capability="9.0", core_count=114)
 AMPERE = types.SimpleNamespace(platform="gpu", device_kind="NVIDIA A100", compute_capability="8.0", core_count=108)

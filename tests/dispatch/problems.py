@@ -8,7 +8,7 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
 import jax_lstm
-from jax_lstm._activations import STANDARD_ACTIVATIONS, Activation
+from jax_lstm._core.activations import STANDARD_ACTIVATIONS, Activation
 from reference import random_array, random_carry, random_weights, reference_gradients, reference_lstm
 
 HARD = (Activation("hardsigmoid"), Activation("tanh"), Activation("softsign"))

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 
-from jax_lstm._proj_size import projected_layer
+from jax_lstm._core.proj_size import projected_layer
 from jax_lstm._transforms import fused_layer, passes
 from jax_lstm._transforms.fallback import scan_backward, scan_forward
 from jax_lstm._transforms.vmap import map_parts

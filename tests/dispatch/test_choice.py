@@ -10,8 +10,8 @@ from problems import answer, outputs, problem, solve
 from stand_in import stand_in  # noqa: F401
 
 import jax_lstm
-from jax_lstm import _dispatch
-from jax_lstm._activations import STANDARD_ACTIVATIONS, Activation
+from jax_lstm._core import dispatch
+from jax_lstm._core.activations import STANDARD_ACTIVATIONS, Activation
 from reference import random_array, random_weights, relative_error
 
 X = jax.ShapeDtypeStruct((2, 9, 5), np.float32)
@@ -105,9 +105,9 @@ def test_few_steps_take_the_scan_path_without_a_warning(kernels, machine, time_m
         trace(random_weights(), x, time_major=time_major, **options)
         return jax_lstm.explain(random_weights(), x, time_major=time_major, **options).partition(":")[0]
 
-    assert path(_dispatch.FEW_STEPS) == "xla"
+    assert path(dispatch.FEW_STEPS) == "xla"
     assert kernels.traced == []
-    assert path(_dispatch.FEW_STEPS + 1) == "mosaic"
+    assert path(dispatch.FEW_STEPS + 1) == "mosaic"
     assert path(1, implementation="mosaic") == "mosaic"
 
 
@@ -119,7 +119,7 @@ def test_the_standard_activations_spelled_out_run_on_the_kernels(machine):
 def test_the_kernels_are_planned_for_the_gpu_at_hand(machine):
     machine(HOPPER)
     options = {"time_major": False, "highest": True, "implementation": None, "weights_dtype": np.float32}
-    choice = _dispatch.choose(random_weights().config, X, **options)
+    choice = dispatch.choose(random_weights().config, X, **options)
     assert (choice.options.device.multiprocessors, choice.options.highest) == (114, True)
 
 

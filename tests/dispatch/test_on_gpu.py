@@ -13,7 +13,7 @@ import pytest
 from jax.sharding import AxisType
 from problems import CELLS, answer, outputs, place, problem, row_specs, share, solve, stack, with_gradients
 
-from jax_lstm._refusals import warn_once
+from jax_lstm._core.refusals import warn_once
 from reference import relative_error
 
 pytestmark = pytest.mark.gpu

@@ -7,7 +7,7 @@ from interpreter import interpret
 from problems import problem, stack
 from stand_in import StandIn
 
-from jax_lstm import _dispatch
+from jax_lstm._core import dispatch
 from jax_lstm._transforms import Launch, passes
 from jax_lstm._transforms.launch import Inputs
 from pallas_kernels import Weights
@@ -27,7 +27,7 @@ def test_the_stand_in_keeps_the_kernels_contract(cpu, monkeypatch, time_major, d
     config, (layer,), (dcarry, dy) = p.weights.config, p.weights.layers, p.cotangents
     inputs = Inputs(p.x.astype(dtype), Weights(layer.w, layer.r, layer.b), p.carry, p.lengths, p.resets)
     options = {"time_major": time_major, "highest": False, "implementation": "mosaic", "weights_dtype": jnp.float32}
-    launch = Launch(config, _dispatch.choose(config, jnp.zeros((4, 4, 2)), **options).options, dtype, portable=False)
+    launch = Launch(config, dispatch.choose(config, jnp.zeros((4, 4, 2)), **options).options, dtype, portable=False)
 
     def both_passes(forward, backward):
         outputs, tape = forward(launch, True, inputs)

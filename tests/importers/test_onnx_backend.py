@@ -14,8 +14,8 @@ import pytest
 from onnx_builder import Builder, assert_runs
 
 import jax_lstm
-from jax_lstm._importers.onnx.model.frame import NotStatic
-from jax_lstm._importers.onnx.operators.registry import OPERATORS
+from jax_lstm._onnx.operators.registry import OPERATORS
+from jax_lstm._onnx.runtime.frame import NotStatic
 from reference import random_array
 
 LISTED = sorted({*OPERATORS, "If", "Loop", "Scan", "LSTM", "GRU", "Identity"})

@@ -12,7 +12,7 @@ from onnx import numpy_helper
 from onnx_builder import BATCH, HIDDEN, INPUT, TIME, Builder, X, assert_runs, run
 
 import jax_lstm
-from jax_lstm._importers.onnx.model import recurrent
+from jax_lstm._onnx.runtime import recurrent
 from reference import random_array, relative_error
 
 FLOAT, INT32, INT64, STRING = (getattr(onnx.TensorProto, name) for name in ("FLOAT", "INT32", "INT64", "STRING"))

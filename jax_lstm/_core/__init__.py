@@ -1,0 +1,1 @@
+"""A call of an LSTM or a GRU: its config and weights, its arguments, and the choice of kernels or `lax.scan`."""

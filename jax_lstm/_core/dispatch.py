@@ -1,0 +1,163 @@
+"""Which implementation runs a layer, and why."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+from jaxtyping import Array, Bool, Float, Int
+
+import pallas_kernels
+from jax_lstm._cells.kernels import kernel_cell
+from jax_lstm._core.arguments import Implementation
+from jax_lstm._core.config import Config, GRUConfig
+from jax_lstm._core.proj_size import projected_layer
+from jax_lstm._core.refusals import SYMBOLIC, cannot_run, warn_once
+from jax_lstm._core.scan import scan_layer
+from jax_lstm._core.weights import Carry, LayerWeights
+from jax_lstm._transforms import Launch, fused_layer
+from pallas_kernels import Handover
+
+# Up to this many steps, loading the weights on chip costs more than keeping them there saves.
+FEW_STEPS = 2
+KERNEL_DTYPES = (jnp.float32, jnp.bfloat16, jnp.float16)
+
+
+@dataclasses.dataclass(frozen=True)
+class Scan:
+    """The choice of the scan path. It `warns` when a GPU was to run the call and the kernels cannot."""
+
+    time_major: bool
+    highest: bool
+    reason: str
+    warns: bool = False
+
+    def __str__(self) -> str:
+        return f"xla: lax.scan, because {self.reason}"
+
+
+@dataclasses.dataclass(frozen=True)
+class Kernels:
+    """The choice of the kernels. A `portable` call becomes a scan if it is compiled for a device other than a GPU.
+
+    A single step has no recurrence, and so no geometry.
+    """
+
+    options: pallas_kernels.Options
+    geometry: pallas_kernels.Geometry | None
+    portable: bool
+
+    def __str__(self) -> str:
+        return f"mosaic: {self.geometry or 'one product for the single step, with the cell as its epilogue'}"
+
+
+type Choice = Scan | Kernels
+
+
+def choose(
+    config: Config,
+    x: Float[Array, "batch time input"],
+    *,
+    time_major: bool,
+    highest: bool,
+    implementation: Implementation,
+    weights_dtype: DTypeLike,
+) -> Choice:
+    """Decides from shapes, dtypes and the device how the layers of a stack run, for an input that is not empty."""
+    scan = functools.partial(Scan, time_major, highest)
+    if implementation == "xla":
+        return scan('implementation="xla" asks for it')
+
+    steps, batch = x.shape[:2] if time_major else x.shape[1::-1]
+    gpus = _gpus(x)
+    if implementation is None and not gpus:
+        return scan("the call does not run on a GPU")
+    few = implementation is None and not jax.export.is_symbolic_dim(steps) and steps <= FEW_STEPS
+    if few and not (steps == 1 and _single_step_pays(config, batch)):
+        return scan(f"it is the faster for {FEW_STEPS} steps or fewer at these sizes")
+
+    device = pallas_kernels.device.read(gpus)
+    reason = device if isinstance(device, str) else _cell_refusal(config) or _dtype_refusal(x.dtype, weights_dtype)
+    if any(map(jax.export.is_symbolic_dim, (steps, batch))):
+        reason = SYMBOLIC
+    if reason is None:
+        assert not isinstance(device, str)
+        options = pallas_kernels.Options(config.reverse, time_major, highest, device, kernel_cell(config))
+        reason = pallas_kernels.refusal(options)
+    if reason is None:
+        geometry = None if few else pallas_kernels.plan(config.hidden_size, batch, config.directions, options)
+        return Kernels(options, geometry, portable=implementation is None)
+    if implementation is None:
+        return scan(reason, warns=not few)
+    raise cannot_run(reason)
+
+
+def run_layer(
+    choice: Choice,
+    layer: LayerWeights,
+    config: Config,
+    x: Float[Array, "batch time input"],
+    carry: Carry | None,
+    seq_lengths: Int[Array, " batch"] | None,
+    resets: Bool[Array, "batch time"] | None,
+    *,
+    out_dtype: DTypeLike,
+    chained: tuple[bool, bool],
+) -> tuple[Carry, Float[Array, "batch time output"]]:
+    """Runs one layer, in all its directions, as `choice` says.
+
+    `chained` says whether its input comes straight from the stack's layer before, and its output goes to the next.
+    """
+    out_dtype = jnp.dtype(out_dtype)
+    if isinstance(choice, Kernels):
+        possible = layer.proj is None and Handover.is_possible(config.hidden_size, choice.options, carry is not None)
+        handover, single_step = Handover(*chained) if possible else Handover(), choice.geometry is None
+        launch = Launch(config, choice.options, out_dtype, choice.portable, handover, single_step)
+        run = fused_layer if layer.proj is None else projected_layer
+        with jax.disable_jit(False):  # or every call would compile the kernels anew
+            return run(layer, x, carry, seq_lengths, resets, launch=launch)
+    if choice.warns:
+        warn_once(choice.reason)
+    time_major, highest = choice.time_major, choice.highest
+    return scan_layer(
+        layer, config, x, carry, seq_lengths, resets, time_major=time_major, highest=highest, out_dtype=out_dtype
+    )
+
+
+def refuse(reason: str, x: Array, implementation: Implementation) -> None:
+    """For a call that runs in Flax's own loop: the error or the warning that `implementation` asks for."""
+    if implementation == "mosaic":
+        raise cannot_run(reason)
+    if implementation is None and _gpus(x):
+        warn_once(reason)
+
+
+def _gpus(x: Float[Array, "batch time input"]) -> list[jax.Device]:
+    """The GPUs that may run a call on `x`: those that hold it, or any of this process's if it is being traced."""
+    if isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer):
+        devices: list[Any] = list(x.sharding.addressable_devices)
+    else:
+        devices = jax.local_devices()
+    return [device for device in devices if device.platform == "gpu"]
+
+
+def _single_step_pays(config: Config, batch: int) -> bool:
+    """A projection would have to be folded into the weights at every step."""
+    if jax.export.is_symbolic_dim(batch) or config.state_sizes[-1] != config.hidden_size:
+        return False
+    return pallas_kernels.single_step.pays(config.hidden_size, batch)
+
+
+def _cell_refusal(config: Config) -> str | None:
+    if isinstance(config, GRUConfig) and not config.reset_after:
+        return "the kernels do one recurrent product a step, and a GRU with reset_after=False needs two in a row"
+    return None
+
+
+def _dtype_refusal(input_dtype: DTypeLike, weights_dtype: DTypeLike) -> str | None:
+    for name, dtype in (("the input is", input_dtype), ("the weights are", weights_dtype)):
+        if jnp.dtype(dtype) not in KERNEL_DTYPES:
+            return f"the kernels take float32, bfloat16 and float16, and {name} {jnp.dtype(dtype)}"
+    return None

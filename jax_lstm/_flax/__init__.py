@@ -1,0 +1,1 @@
+"""What the Flax modules are built from."""

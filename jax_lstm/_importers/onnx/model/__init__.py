@@ -1,5 +1,0 @@
-"""A whole model as a JAX function.
-
-`load` gives each node a step, and a `Frame` runs the steps while JAX traces. A value is a NumPy array if it is known by
-then, as shapes are, and else JAX's.
-"""

@@ -1,0 +1,22 @@
+"""Every private name of JAX and Flax that this package uses. Flax is imported only when one of its names is needed."""
+
+from typing import Any
+
+from jax._src.config import _check_vma as check_vma
+from jax._src.core import remove_explicit_mesh_axis_names
+
+__all__ = ["check_vma", "in_filter", "linen_has_interceptors", "remove_explicit_mesh_axis_names"]
+
+
+def in_filter(collections: Any, name: str) -> bool:
+    """Whether one of linen's filters of variable collections selects this one."""
+    from flax.core.scope import in_filter
+
+    return in_filter(collections, name)
+
+
+def linen_has_interceptors() -> bool:
+    """Whether a call is inside `flax.linen.intercept_methods`."""
+    from flax.linen.module import _global_interceptor_stack
+
+    return bool(_global_interceptor_stack)
