@@ -2,6 +2,7 @@
 #
 #   make quickstart [ARGS="segmentation-3.0.onnx speech.wav"]
 #   make test [ARGS="pytest's arguments"] [JAX=0.11.2] [FLAX=0.12.10]
+#   make sweep [ARGS="pytest's arguments"]
 #   make lint
 
 PYTHON ?= $(or $(shell command -v python3.12),python3)
@@ -19,14 +20,16 @@ SET_UP := $(VENV)/set-up-$(JAX)-$(FLAX)-$(CUDA)
 # Later releases of PyTorch bring CUDA 13's libraries, which overwrite CUDA 12's cuDNN and hide its ptxas from JAX.
 PINS.test.cuda12 := 'torch<2.11'
 
-.PHONY: quickstart test lint
+.PHONY: quickstart test sweep lint
 
 quickstart: $(SET_UP).examples
 	$(BIN)/python examples/quickstart.py $(ARGS)
 
-# ARGS="-m ''" adds the slow tests.
-test: $(SET_UP).test $(if $(CUDA),,$(SET_UP).assembler)
-	$(BIN)/python -m pytest -m 'not slow' -n auto --maxprocesses 8 --dist worksteal $(ARGS)
+# ARGS="-m 'not sweep'" adds the slow tests.
+test: MARKERS := not slow and not sweep
+sweep: MARKERS := sweep
+test sweep: $(SET_UP).test $(if $(CUDA),,$(SET_UP).assembler)
+	$(BIN)/python -m pytest -m '$(MARKERS)' -n auto --maxprocesses 8 --dist worksteal $(ARGS)
 
 lint: $(SET_UP).test
 	$(BIN)/ruff check

@@ -1,9 +1,15 @@
+import gc
 import os
+import shutil
 from pathlib import Path
 
 # PyTorch, onnxruntime and the tests' subprocesses share the GPU with this process.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 os.environ.setdefault("KERAS_BACKEND", "jax")
+# The tests' arrays are tiny, so optimizing a function takes XLA far longer than running it.
+# The flag would also change a GPU's code.
+if not shutil.which("nvidia-smi"):
+    os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 # The idle threads of NumPy and PyTorch spin, on cores that the other workers need.
 if workers := os.environ.get("PYTEST_XDIST_WORKER_COUNT"):
     os.environ.setdefault("OMP_NUM_THREADS", str(max(1, os.cpu_count() // int(workers))))
@@ -14,6 +20,8 @@ import pytest
 from devices import has_kernels
 
 jax.config.update("jax_num_cpu_devices", 2)
+# Tracing makes millions of objects that live on, and by default Python looks for cycles after every 700.
+gc.set_threshold(100_000)
 
 
 def pytest_addoption(parser):

@@ -18,7 +18,9 @@ from unittest import mock
 
 import jax
 import jax.extend
+import pytest
 from jax.experimental.mosaic.gpu import core, utils
+from tracing import only_kernels
 
 # Without a GPU, `make test` puts the plugin and ptxas in the first of these, where JAX does not try to start them.
 ROOTS = [Path(sys.prefix, "assembler"), *map(Path, sys.path)]
@@ -26,6 +28,7 @@ PLUGIN, PTXAS = (
     next((path for root in ROOTS for path in sorted(root.glob(pattern))), None)
     for pattern in ("jax_plugins/xla_cuda*/xla_cuda_plugin.so", "nvidia/*/bin/ptxas")
 )
+needs_assembler = pytest.mark.skipif(not (PLUGIN and PTXAS), reason="needs the CUDA plugin and ptxas: run `make test`")
 
 _STATIC_BYTES = 1024  # Mosaic declares one byte of shared memory, and aligns the rest after it
 _DRIVER = """
@@ -46,7 +49,7 @@ class Kernel(NamedTuple):
 
 def assemble(device, function, *arguments, named=""):
     """The kernels of `function(*arguments)` whose names match. Raises if one is refused or needs too much memory."""
-    with _targeting(device):
+    with _targeting(device), only_kernels(named):
         equations = _launches(jax.make_jaxpr(function)(*arguments).jaxpr)
         modules = [_lower(each) for each in equations if re.search(named, each.params["name"])]
     return [_compile(module, device.capability) for module in modules]

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from interpreter import interpret
 from schedules import CELLS, DEVICE, TASKS, name
+from tracing import only_kernels
 
 import pallas_kernels
 from jax_lstm._cells.kernels import kernel_cell
@@ -132,9 +133,11 @@ class Case:
 
 
 def check(case, problem=None, *, resident=None, backward=True):
-    """Interprets a case, on its own problem or on another."""
+    """Interprets a case, on its own problem or on another. No team may stall, so the redo is left empty."""
     problem = problem or case.problem()
-    errors = case.errors(problem, interpret(case.run if backward else case.infer, *problem, resident=resident))
+    with only_kernels("^(?!.*redo)"):
+        results = interpret(case.run if backward else case.infer, *problem, resident=resident)
+    errors = case.errors(problem, results)
     assert all(error < (1e-6 if case.highest else 1e-3) for error in errors.values()), f"{case}: {errors}"
 
 

@@ -8,7 +8,7 @@ import itertools
 import pallas_kernels
 from jax_lstm import Activation
 from jax_lstm._cells.kernels import kernel_cell
-from pallas_kernels.geometry import CutGeometry, StepwiseGeometry
+from pallas_kernels.geometry import BulkGeometry, CutGeometry, RegisterGeometry, StepwiseGeometry
 from pallas_kernels.plan import _holding
 from reference import random_weights
 
@@ -90,8 +90,40 @@ def with_fewest_blocks(geometry):
 
 
 def family(geometry):
+    return str([kind(geometry), *_choices(geometry).values()])
+
+
+def _choices(geometry):
+    """The fields that change a kernel's code, and not only its size."""
     fields = dataclasses.asdict(geometry) | {"streamed": bool(getattr(geometry, "streamed", 0))}
-    return str([kind(geometry)] + [value for name, value in fields.items() if name not in ("blocks", "warps")])
+    return {name: value for name, value in fields.items() if name not in ("blocks", "warps")}
+
+
+def covering(geometries):
+    """A few of the geometries, among which each kind has every value of every field that it has among all."""
+    left, chosen = {each: {(kind(each), *choice) for choice in _choices(each).items()} for each in geometries}, []
+    while any(left.values()):
+        chosen.append(max(left, key=lambda each: (len(left[each]), -each.hidden)))
+        left = {each: choices - left[chosen[-1]] for each, choices in left.items()}
+    return chosen
+
+
+def tightest(device, cell, task):
+    """Of each kind of team and of product, the planned geometry that leaves a block the least room."""
+    kinds = collections.defaultdict(list)
+    for each in planned(device, cell)[task] | planned(device, cell, streaming=True)[task]:
+        kinds[kind(each), *map(_choices(each).get, ("terms", "wgmma", "streamed"))].append(each)
+    return sorted((max(each, key=_fullness) for each in kinds.values()), key=name)
+
+
+def _fullness(geometry):
+    """Registers first, then shared memory. Past 256 threads, each has fewer registers."""
+    registers = held = 0
+    if isinstance(geometry, RegisterGeometry):
+        registers = geometry.weight_registers * max(256, geometry.threads)
+    elif isinstance(geometry, BulkGeometry):
+        registers, held = geometry.own_groups, geometry.unit_bytes * (geometry.hidden - geometry.streamed)
+    return registers, held, size(geometry), name(geometry)
 
 
 def size(geometry):

@@ -7,18 +7,20 @@ import itertools
 
 import jax.numpy as jnp
 import pytest
-from assembler import PLUGIN, PTXAS, assemble
+from assembler import assemble, needs_assembler
 from layers import Case
-from schedules import CELLS, DEVICE, family, kind, name, options, schedules, size
+from schedules import CELLS, DEVICE, family, kind, name, options, schedules, size, tightest
 
 from pallas_kernels import Handover, plan
 from pallas_kernels.device import KNOWN
 from pallas_kernels.geometry import BulkGeometry, RegisterGeometry, StepwiseGeometry
 
-pytestmark = pytest.mark.skipif(not (PLUGIN and PTXAS), reason="needs JAX's CUDA plugin and ptxas: run `make test`")
-# Each chip of these gets the code of one that is assembled in full, so it is tried on a geometry of each kind.
+pytestmark = needs_assembler
+# Three generations, with three sizes of shared memory. The sweep has every other card.
+CHIPS = "A100", "H100", "RTX5090"
+# In the sweep, each chip of these gets the code of one that is assembled in full, and so a geometry of each kind.
 SAMPLED = (8, 7), (10, 3), (12, 1)
-# The other cells are assembled with clusters, and with neither clusters nor much shared memory.
+# It assembles the other cells with clusters, and with neither clusters nor much shared memory.
 WITH_EVERY_CELL = (9, 0), (8, 9)
 
 
@@ -26,21 +28,22 @@ def spills(case, task, named=None):
     """A line for each kernel that spills. Unless others are `named`, only the task's recurrence is assembled."""
     names = named or ["backward" if task == "backward" else "forward"]
     if kind(case.geometry) == "stepwise":
-        names = {*names, "forward", "step_product"}
+        names = [*names, "step_product"]
     function = case.run if task == "backward" else functools.partial(case.infer, save=task == "saving")
     kernels = assemble(case.device, function, *case.problem(), named="|".join(names))
     assert all(any(name in kernel.name for kernel in kernels) for name in names)
     return [f"{each.name}, {task}, {case}: {each.spilled_bytes} bytes" for each in kernels if each.spilled_bytes]
 
 
-def targets():
-    """A cell, and the devices that get the same code from the same geometry."""
+def targets(in_ci=()):
+    """A cell, and the devices that get the same code from the same geometry. Most are left to the sweep."""
     groups = collections.defaultdict(dict)
     for label, device in KNOWN.items():
         groups[device.capability, device.shared_bytes][label] = device
     for (capability, _), devices in groups.items():
         for cell in CELLS if capability in WITH_EVERY_CELL else ["lstm"]:
-            yield pytest.param(list(devices.values()), cell, id="-".join([*devices, cell]))
+            mark = pytest.mark.slow if cell == "lstm" and devices.keys() & in_ci else pytest.mark.sweep
+            yield pytest.param(list(devices.values()), cell, id="-".join([*devices, cell]), marks=mark)
 
 
 def largest_of_each_family(devices, cell, streaming):
@@ -65,13 +68,27 @@ def check_families(jobs, cell, **options):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("task", ["saving", "backward"])
+@pytest.mark.parametrize("label", CHIPS)
+def test_the_tightest_geometry_of_each_kind(label, task):
+    check_families([(each, task, KNOWN[label]) for each in tightest(KNOWN[label], "lstm", task)], "lstm")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("task", ["saving", "backward"])
+@pytest.mark.parametrize("cell", ["gru", "onnx"])
+def test_the_other_cells_on_the_tightest_teams_that_hold_their_weights_in_registers(cell, task):
+    geometries = [each for each in tightest(DEVICE, cell, task) if isinstance(each, RegisterGeometry)]
+    check_families([(each, task, DEVICE) for each in geometries if each.terms == 1], cell)
+
+
 @pytest.mark.parametrize("terms", [1, 2], ids=["tf32", "highest"])
 @pytest.mark.parametrize(("devices", "cell"), list(targets()))
 def test_every_family(devices, cell, terms):
     check_families([job for job in largest_of_each_family(devices, cell, False) if job[0].terms == terms], cell)
 
 
-@pytest.mark.slow
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("devices", "cell"),
     [
@@ -83,14 +100,13 @@ def test_every_family_that_streams(devices, cell):
     check_families(largest_of_each_family(devices, cell, True), cell)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(("devices", "cell"), list(targets()))
 def test_a_launch_for_each_step(devices, cell):
-    check_families([(StepwiseGeometry(5, terms), "backward", devices[0]) for terms in (1, 2)], cell)
+    jobs = itertools.product([StepwiseGeometry(5, terms) for terms in (1, 2)], ["saving", "backward"], devices[:1])
+    check_families(list(jobs), cell)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(("devices", "cell"), list(targets()))
+@pytest.mark.parametrize(("devices", "cell"), list(targets(in_ci=CHIPS)))
 def test_the_products(devices, cell):
     lines, small_cache = [], dataclasses.replace(devices[0], l2_bytes=0)
     for highest, device, dtype, width in [
@@ -104,14 +120,13 @@ def test_the_products(devices, cell):
     assert not lines, "\n".join(lines)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(("devices", "cell"), list(targets()))
+@pytest.mark.parametrize(("devices", "cell"), list(targets(in_ci=CHIPS)))
 def test_the_launches_before_and_after_a_bulk_teams(devices, cell):
     case = Case(BulkGeometry(16, 1, 1), 126 if cell == "gru" else 128, batch=17, steps=3, device=devices[0], cell=cell)
     assert not spills(case, "backward", ["layout", "redo"])
 
 
-@pytest.mark.slow
+@pytest.mark.sweep
 @pytest.mark.parametrize("label", ["H100", "A100"])
 def test_layers_that_hand_their_output_over(label):
     """They keep the last h in registers, which the others read back from their output."""
@@ -124,7 +139,13 @@ def test_layers_that_hand_their_output_over(label):
     check_families(fullest.values(), "lstm", handover=Handover(gives=True))
 
 
-@pytest.mark.parametrize("label", ["H100", *(pytest.param(each, marks=pytest.mark.slow) for each in ("A100", "L4"))])
+@pytest.mark.parametrize(
+    "label",
+    [
+        pytest.param("H100", marks=pytest.mark.smoke),
+        *(pytest.param(each, marks=pytest.mark.sweep) for each in ("A100", "L4")),
+    ],
+)
 def test_the_main_job(label):
     def case(task):
         geometry = plan(128, 32, 2, options(device=KNOWN[label]), task)

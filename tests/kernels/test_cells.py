@@ -68,6 +68,15 @@ def test_a_gru_that_first_changes_a_large_initial_h_at_a_later_step():
     check(case, [(dataclasses.replace(weights, layers=(layer,)), x, masks, cotangents)])
 
 
+def test_a_gru_whose_recurrent_product_is_too_large_for_float16_has_finite_gradients():
+    """The candidate saturates, so a slope of zero multiplies the product that was saved."""
+    case = Case(BLOCK, 30, batch=9, steps=3, direction="forward", cell="gru")
+    ((weights, x, masks, cotangents),) = case.problem()
+    (layer,) = weights.layers
+    layer = dataclasses.replace(layer, b_hn=layer.b_hn.at[0, :2].set(np.float32([1e6, -1e6])))
+    check(case, [(dataclasses.replace(weights, layers=(layer,)), x, masks, cotangents)])
+
+
 def test_kinks_coupled_gates_and_other_functions_in_each_direction():
     hard = Activation("hardsigmoid", alpha=0.6)
     activations = [

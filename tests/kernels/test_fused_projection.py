@@ -8,9 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from assembler import PLUGIN, PTXAS, assemble
+from assembler import assemble, needs_assembler
 from layers import Case, check
 from narrow import is_fused, narrow, widest
+from tracing import no_kernels
 
 from pallas_kernels import Handover
 from pallas_kernels.device import KNOWN
@@ -22,7 +23,8 @@ CLUSTER = narrow(RegisterGeometry("cluster", 2, 2, microbatches=2), 33, batch=16
 
 
 def projects_apart(case):
-    return "lstm_projection" in str(jax.make_jaxpr(case.infer)(*case.problem()))
+    with no_kernels():
+        return "lstm_projection" in str(jax.make_jaxpr(case.infer)(*case.problem()))
 
 
 @pytest.mark.parametrize(
@@ -93,7 +95,15 @@ def test_a_small_batch_launches_the_projection():
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(not (PLUGIN and PTXAS), reason="needs JAX's CUDA plugin and ptxas: run `make test`")
+@needs_assembler
+def test_the_largest_team_spills_nothing_with_its_widest_input():
+    *_, case = widest(KNOWN["H100"], "lstm")
+    (kernel,) = assemble(case.device, functools.partial(case.infer, save=True), *case.problem(), named="forward")
+    assert not kernel.spilled_bytes
+
+
+@pytest.mark.sweep
+@needs_assembler
 @pytest.mark.parametrize("cell", ["lstm", "gru", "onnx"])
 @pytest.mark.parametrize("label", ["H100", "L4"])
 def test_the_widest_inputs_spill_nothing(label, cell):

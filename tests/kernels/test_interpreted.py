@@ -6,11 +6,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from interpreter import interpret
 from layers import Case, check
-from schedules import DEVICE, family, name, schedules, with_fewest_blocks
+from schedules import DEVICE, covering, family, name, schedules, with_fewest_blocks
 
 from pallas_kernels.device import KNOWN
 from pallas_kernels.geometry import BulkGeometry, CutGeometry, RegisterGeometry
+from reference import reference_lstm, relative_error
 
 CASES = [
     Case(RegisterGeometry("block", 1, 1), hidden=21, batch=11, steps=4, direction="reverse", width=70),
@@ -29,6 +31,24 @@ TEAMS = [
     BulkGeometry(4, 3, 2, slices=2),
     CutGeometry(4, 1, 2),
 ]
+
+
+@pytest.mark.smoke
+def test_a_cluster_against_finite_differences():
+    """The reference's own gradients need PyTorch. This takes the loss's slope along a direction of x, and one of R."""
+    case = Case(RegisterGeometry("cluster", 2, 1), hidden=61, batch=5, steps=3, masked=False)
+    ((weights, x, _, cotangents),) = problem = case.problem()
+    forward, backward = interpret(case.run, *problem)
+    assert all(error < 1e-3 for error in case.errors(problem, [forward]).values())
+    (layer,), dx, dr = weights.layers, np.float64(backward.x[0]), np.float64(backward.weights.r[0, 0])
+
+    def loss(along_x, along_r):
+        moved = dataclasses.replace(layer, r=np.float64(layer.r) + along_r * dr)
+        outputs = reference_lstm(dataclasses.replace(weights, layers=(moved,)), x + along_x * dx)
+        return sum(map(np.vdot, jax.tree.leaves(outputs), jax.tree.leaves(cotangents)))
+
+    slopes = [(loss(*step) - loss(*-step)) / 2e-6 for step in 1e-6 * np.eye(2)]
+    assert relative_error([np.vdot(dx, dx), np.vdot(dr, dr)], slopes) < 1e-3
 
 
 @pytest.mark.parametrize("case", CASES, ids=str)
@@ -124,14 +144,15 @@ def test_a_forward_pass_that_saves_nothing(geometry):
     check(Case(geometry, geometry.hidden - 1, batch=5, steps=11, dtype=jnp.float16), backward=False)
 
 
-@pytest.mark.slow
+@pytest.mark.parametrize(
+    "pick",
+    [pytest.param(covering, marks=pytest.mark.slow, id="some"), pytest.param(list, marks=pytest.mark.sweep, id="all")],
+)
 @pytest.mark.parametrize("streaming", [False, True], ids=["holding", "streaming"])
-@pytest.mark.parametrize("terms", [1, 2], ids=["tf32", "highest"])
-def test_every_planned_family(terms, streaming):
+def test_the_planned_families(streaming, pick):
     cards = [KNOWN[card] for card in ("H100", "L4", "A100")]
     planned = {family(each): each for card in cards for each in schedules(min, card, streaming=streaming)}
-    geometries = [with_fewest_blocks(each) for each in planned.values() if each.terms == terms]
+    geometries = pick(map(with_fewest_blocks, planned.values()))
     assert geometries
     for each in geometries:
-        case = Case(each, each.hidden - 3, batch=min(each.sequences, 17), steps=3, direction="reverse")
-        check(case)
+        check(Case(each, each.hidden - 3, batch=min(each.sequences, 17), steps=3, direction="reverse"))

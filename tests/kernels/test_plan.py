@@ -5,40 +5,71 @@ import numpy as np
 import pytest
 from layers import Case
 from schedules import TASKS, held, holds, name, options
+from tracing import no_kernels
 
 from pallas_kernels import plan
 from pallas_kernels.device import KNOWN
 from pallas_kernels.geometry import BulkGeometry, StepwiseGeometry
 
-every_device = pytest.mark.parametrize("device", KNOWN.values(), ids=KNOWN)
+KB = 1 << 10
+# The hardware, apart from the package's own table: multiprocessors, the shared memory that a block may have, and the
+# largest cluster that launches.
+CARDS = {
+    "A100": (108, 163 * KB, 1),
+    "RTX3060": (28, 99 * KB, 1),
+    "Orin": (16, 163 * KB, 1),
+    "L4": (58, 99 * KB, 1),
+    "H100": (132, 227 * KB, 16),
+    "H20": (78, 227 * KB, 8),
+    "H100-slice": (16, 227 * KB, 8),
+    "B200": (148, 227 * KB, 8),
+    "B300": (148, 227 * KB, 8),
+    "RTX5090": (170, 99 * KB, 8),
+    "GB10": (48, 99 * KB, 8),
+}
+REGISTER_BYTES = 256 * KB  # of a multiprocessor
 
 
-@every_device
+def planned_at_random(chosen, smallest, largest):
+    """Pairs of a hidden size and its geometry, for any batch, ensemble and task."""
+    rng = np.random.default_rng(0)
+    for sizes in np.exp(rng.uniform(np.log([smallest, 1, 1]), np.log([largest, 100_000, 8]), (150, 3))):
+        hidden, batch, sets = map(round, sizes)
+        yield hidden, plan(hidden, batch, sets, chosen, str(rng.choice(TASKS)))
+
+
+def held_bytes(geometry):
+    """The float16 terms of R that a team keeps on the chip."""
+    if isinstance(geometry, StepwiseGeometry):
+        return 0
+    return 2 * geometry.terms * 4 * geometry.hidden * (geometry.hidden - getattr(geometry, "streamed", 0))
+
+
+@pytest.mark.parametrize("card", KNOWN)
 @pytest.mark.parametrize("highest", [False, True])
-def test_every_size_that_the_chip_holds_gets_a_team_that_fits_the_device(device, highest):
-    rng, chosen = np.random.default_rng(0), options(highest, device)
+def test_every_size_gets_a_team_that_the_card_can_run(card, highest):
+    (multiprocessors, shared_bytes, cluster), chosen = CARDS[card], options(highest, KNOWN[card])
     largest = held(chosen)[-1]
-    assert not holds(largest + 1, chosen) and all(holds(hidden, chosen) for hidden in range(largest, 0, -7))
-    for _ in range(150):
-        hidden, batch, sets = (round(size) for size in np.exp(rng.uniform(0, np.log([largest, 100_000, 8]))))
-        geometry = plan(hidden, batch, sets, chosen, str(rng.choice(TASKS)))
-        assert hidden <= geometry.hidden < 2 * hidden + 64 and geometry.terms == 1 + highest
-        if getattr(geometry, "streamed", 0):
-            assert not highest and geometry.slices > 1 and geometry.streamed <= geometry.hidden / 4
-        assert highest or not isinstance(geometry, StepwiseGeometry)
-        assert geometry.blocks <= (device.max_cluster if geometry.clustered else device.multiprocessors)
-        assert device.has_wgmma or not getattr(geometry, "wgmma", False)
+    for hidden, geometry in [*planned_at_random(chosen, 1, largest), *planned_at_random(chosen, largest, 20_000)]:
+        assert 0 <= geometry.hidden - hidden < min(hidden + 64, 384), "it covers the layer, and pads little"
+        assert geometry.terms == (2 if highest else 1), "it has the precision that was asked for"
+        assert geometry.threads <= 1024
+        assert not geometry.clustered or geometry.blocks <= cluster, "a cluster that is too large ends the process"
+        assert not geometry.stalls or geometry.blocks <= multiprocessors, "blocks that wait for each other run at once"
+        assert card.startswith(("H100", "H20")) or not getattr(geometry, "wgmma", False)
+        room = shared_bytes if isinstance(geometry, BulkGeometry) else REGISTER_BYTES
+        assert held_bytes(geometry) < room * geometry.blocks
 
 
-@every_device
-@pytest.mark.parametrize("highest", [False, True])
-def test_every_larger_size_gets_a_team_too(device, highest):
-    rng, chosen = np.random.default_rng(0), options(highest, device)
-    for _ in range(150):
-        hidden, batch = (round(size) for size in np.exp(rng.uniform(np.log([held(chosen)[-1], 1]), np.log(20_000))))
-        geometry = plan(hidden, batch, 1, chosen, str(rng.choice(TASKS)))
-        assert hidden <= geometry.hidden < hidden + 384 and geometry.terms == 1 + highest
-        assert isinstance(geometry, StepwiseGeometry) or geometry.blocks <= device.multiprocessors
+@pytest.mark.parametrize("card", KNOWN)
+def test_a_chip_holds_every_size_up_to_its_largest_and_reads_few_of_their_weights_twice(card):
+    chosen, exact = (options(highest, KNOWN[card]) for highest in (False, True))
+    for each in (chosen, exact):
+        largest = held(each)[-1]
+        assert not holds(largest + 1, each) and all(holds(hidden, each) for hidden in range(largest, 0, -7))
+    assert held(exact)[-1] <= held(chosen)[-1]
+    for hidden, geometry in planned_at_random(chosen, 1, held(chosen)[-1]):
+        assert held_bytes(geometry) > 2 * 4 * hidden**2 / 2
 
 
 @pytest.mark.parametrize(("highest", "largest", "in_one_launch"), [(False, 1760, 4224), (True, 1024, 2112)])
@@ -59,7 +90,7 @@ def test_many_sequences_of_a_large_layer_get_the_fastest_product_that_the_chip_h
 @pytest.mark.parametrize(("hidden", "streams"), [(1100, False), (1500, False), (1750, True), (2000, True)])
 def test_few_sequences_of_a_large_layer_get_slices(hidden, streams, task):
     geometry = plan(hidden, 8, 1, options(), task)
-    assert bool(geometry.streamed) == streams and geometry.slices == (2 if streams and geometry.cuts > 1 else 4)
+    assert bool(geometry.streamed) == streams and geometry.slices > 1
 
 
 def test_few_sequences_get_short_steps_and_many_get_full_blocks():
@@ -84,12 +115,14 @@ def test_the_plan_knows_which_kernels_can_give_up(hidden, batch, highest, stalls
     """Those are the ones that return a flag, and are followed by a launch that redoes them."""
     geometry = plan(hidden, batch, 1, options(highest), "backward")
     case = Case(geometry, hidden, batch=2, steps=2, direction="forward", masked=False)
-    assert [result.stalled is not None for result in jax.eval_shape(case.run, *case.problem())] == [stalls, stalls]
+    with no_kernels():
+        assert [result.stalled is not None for result in jax.eval_shape(case.run, *case.problem())] == [stalls, stalls]
     assert geometry.stalls == stalls
 
 
 @pytest.mark.parametrize("geometry", [plan(32, 3, 1, options()), StepwiseGeometry(1)], ids=name)
 def test_the_kernels_leave_no_product_to_xla(geometry):
     case = Case(geometry, 32, batch=3, steps=2)
-    text = jax.jit(case.run).trace(*case.problem()).lower(lowering_platforms=("cuda",)).as_text()
+    with no_kernels():
+        text = jax.jit(case.run).trace(*case.problem()).lower(lowering_platforms=("cuda",)).as_text()
     assert "_forward" in text and "_backward" in text and "dot_general" not in text

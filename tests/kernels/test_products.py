@@ -6,10 +6,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from assembler import PLUGIN, PTXAS, _launches, assemble
+from assembler import _launches, assemble, needs_assembler
 from interpreter import interpret
 from layers import Case, check
 from schedules import options
+from tracing import no_kernels
 
 from pallas_kernels import Weights, plan
 from pallas_kernels.device import KNOWN
@@ -68,7 +69,8 @@ def test_gates_are_halved_where_they_outgrow_the_cache_and_a_step_has_many(card,
 
 
 def check_paired(case):
-    launches = [each.params for each in _launches(jax.make_jaxpr(case.run)(*case.problem()).jaxpr)]
+    with no_kernels():
+        launches = [each.params for each in _launches(jax.make_jaxpr(case.run)(*case.problem()).jaxpr)]
     assert {each["name"] for each in launches if each["meshes"][0].num_threads == PairedTiles.warpgroups} >= PRODUCTS
     check(case)
 
@@ -109,7 +111,7 @@ def test_paired_tiles_cover_bands_of_unequal_width(k):
     assert relative_error(interpret(multiply, left, right), left.astype(np.float64) @ right.T) < 1e-6
 
 
-@pytest.mark.skipif(not (PLUGIN and PTXAS), reason="needs JAX's CUDA plugin and ptxas: run `make test`")
+@needs_assembler
 def test_paired_tiles_spill_nothing_and_start_with_the_registers_that_they_deal_out():
     """With fewer at the start, the consumers would wait for theirs for ever."""
     kernels = assemble(LARGE.device, LARGE.run, *LARGE.problem(), named="|".join(PRODUCTS))

@@ -46,7 +46,9 @@ def test_a_stall_in_the_first_of_several_launches_is_redone():
 
 
 def test_a_team_that_runs_together_is_not_redone(capsys):
-    check(Case(BulkGeometry(2, 1, 2), hidden=32, batch=1, steps=2, direction="forward"))
+    case = Case(BulkGeometry(2, 1, 2), hidden=32, batch=1, steps=2, direction="forward")
+    errors = case.errors(case.problem(), interpret(case.run, *case.problem()))
+    assert all(error < 1e-3 for error in errors.values()), errors
     assert not capsys.readouterr().out
 
 

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from assembler import PLUGIN, PTXAS, assemble
+from assembler import assemble, needs_assembler
 from layers import check
 from schedules import CELLS
 from single_step import TILES, SingleStep
@@ -59,9 +59,14 @@ def test_the_input_and_h_have_scales_of_their_own(x_size, h_size, r_size):
     check(SMALL, [(weights, x * np.float32(x_size), masks, cotangents)], backward=False)
 
 
-@pytest.mark.slow
-@pytest.mark.skipif(not (PLUGIN and PTXAS), reason="needs JAX's CUDA plugin and ptxas: run `make test`")
-@pytest.mark.parametrize("cell", ["lstm", "gru", "onnx"])
+@needs_assembler
+@pytest.mark.parametrize(
+    "cell",
+    [
+        pytest.param("lstm", marks=pytest.mark.slow),
+        *(pytest.param(each, marks=pytest.mark.sweep) for each in ("gru", "onnx")),
+    ],
+)
 @pytest.mark.parametrize(("card", "terms", "tile_rows"), TILES)
 def test_nothing_spills(card, terms, tile_rows, cell):
     case = SingleStep.of(terms, hidden=301, width=235, batch=700, device=KNOWN[card], tile_rows=tile_rows, cell=cell)
