@@ -2,7 +2,7 @@
 
 from typing import Literal, NamedTuple
 
-from pallas_kernels.cells import GATES
+from pallas_kernels.cell import MOST_GATES
 from pallas_kernels.device import Device
 from pallas_kernels.geometry import BulkGeometry, Geometry, RegisterGeometry, StepwiseGeometry
 
@@ -40,12 +40,12 @@ _BACKWARD = _Cycles(
     overlap=0.75,
     sent=0.3,
     posted=1.6,
-    operands=GATES,
+    operands=MOST_GATES,
     group=600,
     wait=5.5,
 )
 _COSTS = {"forward": _FORWARD, "saving": _FORWARD._replace(cell=200), "backward": _BACKWARD}
-_COMBINE = 30  # the slices' barrier, and again each of their batch tiles
+_COMBINE = 60  # the slices' barrier and their sum
 _EIGHT_SLICES = 220  # their longer sum, and a wait for twice the blocks
 _BULK_COMBINE = 400
 _WGMMA_OPERAND = 2.8  # a unit of the contraction, read for all of a block's sequences
@@ -76,7 +76,7 @@ def cycles(geometry: Geometry, batch: int, sets: int, task: Task, device: Device
 
 
 def _stepwise_cycles(geometry: Geometry, batch: int, sets: int, device: Device) -> float:
-    weights, rows = GATES * geometry.hidden**2, max(batch, _TILE_ROWS)
+    weights, rows = MOST_GATES * geometry.hidden**2, max(batch, _TILE_ROWS)
     product = weights * max(2 * geometry.terms * _DEVICE_BYTE, (2 * geometry.terms - 1) * rows * _TILE_FMA)
     work = sets * (product + _STEPWISE_UNIT * batch * geometry.hidden) / device.multiprocessors
     return max(_HOST_LAUNCHES, _LAUNCHES + work)
@@ -110,14 +110,14 @@ def _register_cycles(geometry: RegisterGeometry, teams: int, costs: _Cycles, dev
     capacity = max(1, multiprocessors * resident // geometry.blocks)
 
     products = costs.register * geometry.weight_registers * (1.5 if geometry.terms == 2 else 1)
-    work = geometry.warpgroups * (costs.cell * (1 + geometry.thread_sequences) / 3 + products * geometry.batch_tiles)
+    work = geometry.warpgroups * (costs.cell * (1 + geometry.thread_sequences) / 3 + products)
     if geometry.warpgroups == 4:
         work *= costs.overlap
     latency = costs.latency["unsliced" if geometry.kind == "wide" and geometry.slices == 1 else geometry.kind]
     if geometry.slices > 1:
-        work += _COMBINE * (1 + geometry.batch_tiles) + _EIGHT_SLICES * (geometry.slices == 8)
+        work += _COMBINE + _EIGHT_SLICES * (geometry.slices == 8)
     if geometry.kind == "wide" or geometry.blocks > 4:
-        work += geometry.hidden * geometry.batch_tiles * (costs.posted if geometry.kind == "wide" else costs.sent)
+        work += geometry.hidden * (costs.posted if geometry.kind == "wide" else costs.sent)
 
     def wave(teams: int) -> float:
         sharing = -(-teams * geometry.blocks // multiprocessors)

@@ -1,16 +1,11 @@
 """What a GPU offers the kernels."""
 
-import contextlib
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-import jax
-
-from pallas_kernels import ptx
-
 _KB, _MB = 1 << 10, 1 << 20
-_PORTABLE_CLUSTER = 8  # blocks, which CUDA guarantees wherever there are clusters
+PORTABLE_CLUSTER = 8  # blocks, which CUDA guarantees wherever there are clusters
 # A cluster lies within one of Hopper's eight GPCs. With more multiprocessors than this, one of them has sixteen.
 _FULL_HOPPER = 8 * 15
 
@@ -56,35 +51,17 @@ ARCHITECTURES = {
     (8, 6): (99 * _KB, 6 * _MB, 1),
     (8, 7): (163 * _KB, 4 * _MB, 1),
     (8, 9): (99 * _KB, 48 * _MB, 1),
-    (9, 0): (227 * _KB, 50 * _MB, _PORTABLE_CLUSTER),
-    (10, 0): (227 * _KB, 126 * _MB, _PORTABLE_CLUSTER),
-    (10, 3): (227 * _KB, 126 * _MB, _PORTABLE_CLUSTER),
-    (12, 0): (99 * _KB, 96 * _MB, _PORTABLE_CLUSTER),
-    (12, 1): (99 * _KB, 24 * _MB, _PORTABLE_CLUSTER),
+    (9, 0): (227 * _KB, 50 * _MB, PORTABLE_CLUSTER),
+    (10, 0): (227 * _KB, 126 * _MB, PORTABLE_CLUSTER),
+    (10, 3): (227 * _KB, 126 * _MB, PORTABLE_CLUSTER),
+    (11, 0): (227 * _KB, 32 * _MB, PORTABLE_CLUSTER),
+    (12, 0): (99 * _KB, 96 * _MB, PORTABLE_CLUSTER),
+    (12, 1): (99 * _KB, 24 * _MB, PORTABLE_CLUSTER),
 }
-
-# Cards for `emulate`: at least one of each architecture.
-KNOWN = {
-    "A100": Device.of((8, 0), 108),
-    "RTX3060": Device.of((8, 6), 28),
-    "Orin": Device.of((8, 7), 16),
-    "L4": Device.of((8, 9), 58),
-    "H100": Device.of((9, 0), 132),
-    "H20": Device.of((9, 0), 78),
-    "H100-slice": Device.of((9, 0), 16, partitioned=True),
-    "B200": Device.of((10, 0), 148),
-    "B300": Device.of((10, 3), 148),
-    "RTX5090": Device.of((12, 0), 170),
-    "GB10": Device.of((12, 1), 48),
-}
-
-_emulated: list[Device] = []
 
 
 def read(gpus: Sequence[Any]) -> Device | str:
     """The limits of the GPUs that may run a call, or why the kernels cannot. Without any, those of the default."""
-    if _emulated:
-        return _emulated[-1]
     kinds = sorted({gpu.device_kind for gpu in gpus})
     capabilities = {gpu.compute_capability for gpu in gpus}
     if len(capabilities) > 1 or len(kinds) > 1:
@@ -95,33 +72,3 @@ def read(gpus: Sequence[Any]) -> Device | str:
     if (capability := capabilities.pop()) not in known:
         return f"the kernels need compute capability {', '.join(known)}, and {kinds[0]} has {capability}"
     return Device.of(known[capability], min(gpu.core_count for gpu in gpus), partitioned="MIG" in kinds[0])
-
-
-def on_card(other: Device, card: Device) -> Device | None:
-    """Another GPU's limits with no more multiprocessors than a card has, if that has all else that they allow."""
-    if (
-        other.shared_bytes > card.shared_bytes
-        or other.max_cluster > card.max_cluster
-        or other.has_wgmma > card.has_wgmma
-    ):
-        return None
-    return dataclasses.replace(other, multiprocessors=min(other.multiprocessors, card.multiprocessors))
-
-
-@contextlib.contextmanager
-def emulate(name: str) -> Iterator[Device]:
-    """Calls that are traced and lowered inside get the plan and the source of one of the `KNOWN` cards.
-
-    The card at hand assembles that source, so Mosaic adds no instruction of a later architecture than its own.
-    """
-    card = read([each for each in jax.local_devices() if each.platform == "gpu"])
-    if isinstance(card, str) or (device := on_card(KNOWN[name], card)) is None:
-        raise ValueError(f"This GPU cannot run the kernels of the {name}: {card}")
-    _emulated.append(device)
-    jax.clear_caches()
-    try:
-        with ptx.lowering_for(min(device.capability, card.capability)):
-            yield device
-    finally:
-        _emulated.pop()
-        jax.clear_caches()

@@ -8,12 +8,13 @@ import dataclasses
 import math
 from typing import Literal
 
-from pallas_kernels.cells import GATES
+from pallas_kernels.cell import MOST_GATES
 from pallas_kernels.ptx import WARP, WARPGROUP
 
 BATCH_TILE = 8  # sequences: the columns of one `mma`
 GROUP = 8  # hidden units: with their gates, the rows of two `mma`s
 FRAGMENT = 32  # the contraction length of one load from shared memory
+CUTS = 4  # the blocks that pool their units in a `CutGeometry`
 
 
 def whole_groups(hidden: int) -> int:
@@ -69,9 +70,8 @@ class RegisterGeometry(Geometry):
         kind: Where the team exchanges h: in one block's shared memory, in a cluster's, or in device memory.
         blocks: The blocks of a team.
         warpgroups: The warpgroups of a block.
-        slices: The warps that share a group of units, each with a slice of the contraction.
-        batch_tiles: Those that are multiplied together. Each slice then computes the units of one.
-        microbatches: Sets of batch tiles that alternate, so that one is multiplied while the other's h travels.
+        slices: The warps that share a group of units, each with a slice of the contraction. All compute them.
+        microbatches: Batch tiles that alternate, so that one is multiplied while the other's h travels.
         terms: The float16 terms of an operand: one for TF32's precision, two for float32's.
         thread_sequences: Those of a thread's sums. With one, a batch tile is half empty and the step is shorter.
     """
@@ -80,15 +80,14 @@ class RegisterGeometry(Geometry):
     blocks: int
     warpgroups: int
     slices: int = 1
-    batch_tiles: int = 1
     microbatches: int = 1
     terms: int = 1
     thread_sequences: int = 2
 
     def __post_init__(self) -> None:
         assert (self.kind == "block") == (self.blocks == 1)
-        assert self.warps % self.slices == 0 and self.slices % self.batch_tiles == 0
-        assert self.blocks % self.replicas == 0 and self.hidden % (FRAGMENT * self.slices) == 0
+        assert self.warps % self.slices == 0
+        assert self.blocks % self.slices == 0 and self.hidden % (FRAGMENT * self.slices) == 0
 
     @property
     def threads(self) -> int:
@@ -100,7 +99,11 @@ class RegisterGeometry(Geometry):
 
     @property
     def sequences(self) -> int:
-        return BATCH_TILE * self.batch_tiles * self.microbatches * self.thread_sequences // 2
+        return self.tile_sequences * self.microbatches
+
+    @property
+    def tile_sequences(self) -> int:
+        return BATCH_TILE * self.thread_sequences // 2
 
     @property
     def clustered(self) -> bool:
@@ -116,14 +119,9 @@ class RegisterGeometry(Geometry):
         return self.warps // self.slices
 
     @property
-    def replicas(self) -> int:
-        """The warps that compute the same units of the same sequences."""
-        return self.slices // self.batch_tiles
-
-    @property
     def weight_registers(self) -> int:
-        """The registers that each thread gives to the weights."""
-        return self.terms * GATES * self.units * self.hidden // (2 * self.threads)
+        """The registers that each thread gives to the weights, at most."""
+        return self.terms * MOST_GATES * self.units * self.hidden // (2 * self.threads)
 
     @property
     def short_of_registers(self) -> bool:
@@ -179,7 +177,7 @@ class BulkGeometry(Geometry):
     @property
     def granule(self) -> int:
         """The fewest units of the contraction that give every slice whole fragments and whole senders."""
-        return math.lcm(FRAGMENT * self.slices, self.units * (GATES if self.wgmma else self.cuts))
+        return math.lcm(FRAGMENT * self.slices, self.units * (CUTS if self.wgmma else self.cuts))
 
     @property
     def threads(self) -> int:
@@ -203,7 +201,7 @@ class BulkGeometry(Geometry):
     @property
     def unit_bytes(self) -> int:
         """A block's weights for one unit of the contraction."""
-        return 2 * self.terms * GATES * self.units
+        return 2 * self.terms * MOST_GATES * self.units
 
     def partial_words(self, group_accumulators: int) -> int:
         """The shared memory in which the slices add up their sums."""
@@ -230,7 +228,7 @@ class CutGeometry(BulkGeometry):
     Four blocks pool their units, and each multiplies one cut of the contraction for all of them.
     """
 
-    cuts = GATES
+    cuts = CUTS
 
 
 @dataclasses.dataclass(frozen=True)
@@ -256,5 +254,15 @@ class StepwiseGeometry(Geometry):
 
 
 @dataclasses.dataclass(frozen=True)
-class SoloGeometry(StepwiseGeometry):
-    """One block takes the turns of all `blocks` of a stepwise team, in one launch. It redoes a pass that stalled."""
+class RedoGeometry(Geometry):
+    """The weights are in device memory, and products are float32. A warp has one group of units.
+
+    It redoes the sequences that another geometry could not finish. One cluster takes the turns of all the `blocks`.
+    """
+
+    blocks: int
+    terms: int = 1
+
+    threads = BATCH_TILE * WARP
+    units = BATCH_TILE * GROUP
+    sequences = BATCH_TILE

@@ -1,38 +1,56 @@
 """A layer's arguments and sizes."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float, Int
 
-from pallas_kernels.cells import LSTM, Cell
+from pallas_kernels import scaling
+from pallas_kernels.cell import Cell, Operands, derivative
 from pallas_kernels.device import Device
-from pallas_kernels.geometry import Geometry, whole_groups
+from pallas_kernels.geometry import Geometry, RedoGeometry, whole_groups
 
 type Carry = tuple[Float[Array, "ensemble directions batch hidden"], ...]
 """The cell's states, with h last."""
 
 
 class Weights(NamedTuple):
-    """Blocks of `hidden` rows, in the cell's order. `extra` has what else the cell takes for each unit."""
+    """Blocks of `hidden` rows, in the order of the cell's gates. The biases, one for each gate, may come in pieces."""
 
     w: Float[Array, "*ensemble directions rows input"]
     r: Float[Array, "*ensemble directions rows hidden"]
-    b: Float[Array, "*ensemble directions rows"]
-    extra: Float[Array, "*ensemble directions extra"] | None = None
+    b: tuple[Float[Array, "*ensemble directions rows"], ...]
+
+
+class Arguments(NamedTuple):
+    """What a layer reads. With `time_major`, time and batch change places.
+
+    Attributes:
+        carry: `None` stands for zeros.
+        operands: Each is `[directions, hidden]` for a unit, `[directions, batch, hidden]` for a row, `[batch, time]`
+            for a step and `[batch, time, directions * hidden]` for an element, after the ensemble's axis.
+    """
+
+    x: Float[Array, "*ensemble batch time input"]
+    weights: Weights
+    carry: Carry | None
+    operands: Operands[tuple[Array, ...]] = Operands((), (), (), ())
+    lengths: Int[Array, "*ensemble batch"] | None = None
+    resets: Bool[Array, "*ensemble batch time"] | None = None
 
 
 @dataclasses.dataclass(frozen=True)
 class Options:
-    """The static arguments of a layer. `reverse` has an entry for each direction."""
+    """The static arguments of a layer. `reverse` has an entry for each direction, or for each head."""
 
     reverse: tuple[bool, ...]
     time_major: bool
     highest: bool
     device: Device
-    cell: Cell = dataclasses.field(default_factory=LSTM)
+    cell: Cell
 
     @property
     def terms(self) -> int:
@@ -43,6 +61,23 @@ class Options:
     def stores_float16(self) -> bool:
         """Whether gates may wait in device memory as float16."""
         return self.cell.saturates and not self.highest
+
+    @property
+    def h_scale(self) -> float:
+        """What h is multiplied by to become float16."""
+        return scaling.BOUNDED_SCALE if self.cell.saturates else scaling.UNBOUNDED_SCALE
+
+    @property
+    def cell_registers(self) -> int:
+        """What the cell costs a thread beyond an LSTM."""
+        return derivative(self.cell).extra_registers
+
+    @property
+    def step_words(self) -> int:
+        """The most that a thread reads for two units at a step, in either pass."""
+        cell, states = self.cell, len(derivative(self.cell).saved_states)
+        gates = cell.slots * (1 if self.stores_float16 else 2)
+        return gates + 2 * (states + len(cell.outputs) + cell.operands.element) + cell.operands.step + 1
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,6 +90,18 @@ class Layer:
     hidden: int
     options: Options
     geometry: Geometry
+
+    @classmethod
+    def of(cls, arguments: Arguments, options: Options, plan: Callable[[int, int, int], Geometry]) -> "Layer":
+        """`plan` is given the hidden size, the batch and the sets of weights."""
+        (ensemble, directions, _, hidden), shape = arguments.weights.r.shape, arguments.x.shape
+        steps, batch = shape[1:3] if options.time_major else shape[2:0:-1]
+        return cls(ensemble, batch, steps, hidden, options, plan(hidden, batch, ensemble * directions))
+
+    @property
+    def for_redo(self) -> "Layer":
+        geometry = RedoGeometry(-(-self.hidden // RedoGeometry.units), self.options.terms)
+        return dataclasses.replace(self, geometry=geometry)
 
     @property
     def directions(self) -> int:
@@ -86,6 +133,11 @@ class Layer:
     @property
     def carry_shape(self) -> tuple[int, int, int, int]:
         return self.ensemble, self.directions, self.batch, self.hidden
+
+    def row(self, member: Any, sequence: Any, time: Any) -> Any:
+        """An element's row in a matrix that has one for each step."""
+        within = time * self.batch + sequence if self.options.time_major else sequence * self.steps + time
+        return member * (self.batch * self.steps) + within
 
     def per_step(self, columns: int, dtype: Any) -> jax.ShapeDtypeStruct:
         """A matrix with a row for each step, and `columns` for each direction."""

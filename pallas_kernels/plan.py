@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import Literal
 
 from pallas_kernels import cost
-from pallas_kernels.cells import GATES
+from pallas_kernels.cell import MOST_GATES, MOST_STATES, OPERATIONS, derivative
 from pallas_kernels.cost import Task
 from pallas_kernels.geometry import (
     BATCH_TILE,
@@ -34,8 +34,14 @@ _WIDE_GRANULE = 128  # hidden units, which a wide block's threads read at once
 
 def refusal(options: Options) -> str | None:
     """Why no geometry serves a layer, if none does. Its size is never the reason."""
-    if not math.isfinite(options.cell.h_bound):
-        return "the kernels scale h by its bound, and these activations leave it unbounded"
+    cell = options.cell
+    if cell.second_vector:
+        return "the kernels do one recurrent product a step, and a GRU with reset_after=False needs two in a row"
+    if len(cell.gates) > MOST_GATES or cell.states > MOST_STATES:
+        return f"the kernels take {MOST_GATES} gates and {MOST_STATES - 1} states, and this cell has more"
+    for program in (cell.program, derivative(cell).ahead, derivative(cell).behind):
+        if lacking := {each.name for each in program.operations.values()} - OPERATIONS:
+            return f"the kernels have no {min(lacking)}, which the step or its derivative uses"
     if options.device.shared_bytes < _LEAST_SHARED_BYTES:
         return f"the kernels need {_LEAST_SHARED_BYTES >> 10} KB of shared memory for a block, and this GPU has less"
     return None
@@ -78,7 +84,7 @@ def _holding(hidden: int, options: Options, task: Task) -> tuple[Geometry, ...]:
 
 def _halves(geometry: RegisterGeometry, options: Options, task: Task) -> bool:
     """Half a batch tile shortens the cell, which is a small part of a step that crosses device memory and slices."""
-    spills = task == "backward" and geometry.short_of_registers and options.cell.registers > 0
+    spills = task == "backward" and geometry.short_of_registers and options.cell_registers > 0
     return geometry.sequences == BATCH_TILE and (geometry.kind != "wide" or geometry.slices == 1) and not spills
 
 
@@ -114,25 +120,25 @@ def _blocks(hidden: int, units: int, multiple: int) -> int:
 
 
 def _on_chip(hidden: int, terms: int) -> Iterator[RegisterGeometry]:
-    for warpgroups, slices, batch_tiles, microbatches in (
-        *((warpgroups, 1, 1, 1) for warpgroups in (1, 2, 3, 4)),
-        *((warpgroups, 1, 1, 2) for warpgroups in (1, 2)),
-        *((2, 2, batch_tiles, 1) for batch_tiles in (1, 2)),
+    for warpgroups, slices, microbatches in (
+        (1, 1, 1),
+        (2, 1, 1),
+        (3, 1, 1),
+        (4, 1, 1),
+        (1, 1, 2),
+        (2, 1, 2),
+        (2, 2, 1),
     ):
         blocks = _blocks(hidden, GROUP * 4 * warpgroups // slices, FRAGMENT * slices)
         kind: Literal["block", "cluster"] = "block" if blocks == 1 else "cluster"
-        if batch_tiles * microbatches * terms <= 2 and (warpgroups <= 2 if kind == "cluster" else microbatches == 1):
-            yield RegisterGeometry(kind, blocks, warpgroups, slices, batch_tiles, microbatches, terms)
+        if microbatches * terms <= 2 and (warpgroups <= 2 if kind == "cluster" else microbatches == 1):
+            yield RegisterGeometry(kind, blocks, warpgroups, slices, microbatches, terms)
 
 
 def _wide(hidden: int, terms: int) -> Iterator[RegisterGeometry]:
-    for slices, batch_tiles, microbatches in (
-        *((slices, batch_tiles, 1) for slices in (2, 4, 8) for batch_tiles in (1, 2)),
-        (1, 1, 1),
-        *[(1, 1, 2)] * (terms == 1),
-    ):
+    for slices, microbatches in ((2, 1), (4, 1), (8, 1), (1, 1), *[(1, 2)] * (terms == 1)):
         blocks = _blocks(hidden, GROUP * 8 // slices, max(FRAGMENT * slices, _WIDE_GRANULE))
-        yield RegisterGeometry("wide", blocks, 2, slices, batch_tiles, microbatches, terms)
+        yield RegisterGeometry("wide", blocks, 2, slices, microbatches, terms)
 
 
 def _bulk(hidden: int, terms: int, make: type[BulkGeometry]) -> Iterator[BulkGeometry]:
@@ -151,8 +157,13 @@ def _wgmma(hidden: int, options: Options, make: type[BulkGeometry]) -> Iterator[
 
 def _weight_room(geometry: BulkGeometry, options: Options, task: Task) -> int:
     """The bytes of shared memory that are left for a block's weights."""
-    partial_bytes = 4 * geometry.partial_words(geometry.cuts if task == "backward" else GATES)
-    return options.device.shared_bytes - partial_bytes - _BULK_OTHER_BYTES
+    partial_bytes = 4 * geometry.partial_words(geometry.cuts if task == "backward" else MOST_GATES)
+    return (
+        options.device.shared_bytes
+        - partial_bytes
+        - _BULK_OTHER_BYTES
+        - 4 * GROUP * _BULK_GROUPS * options.cell.operands.unit
+    )
 
 
 def _fits(geometry: Geometry, options: Options, task: Task) -> bool:
@@ -163,13 +174,13 @@ def _fits(geometry: Geometry, options: Options, task: Task) -> bool:
     if isinstance(geometry, BulkGeometry):
         return (
             geometry.unit_bytes * (geometry.hidden - geometry.streamed) <= _weight_room(geometry, options, task)
-            and geometry.own_groups * options.cell.registers <= _BULK_SPARE_REGISTERS
+            and geometry.own_groups * options.cell_registers <= _BULK_SPARE_REGISTERS
         )
     assert isinstance(geometry, RegisterGeometry)
     # The weights may take half of a thread's registers, of which it has 256 at most.
     registers = min(256, device.registers // geometry.threads)
-    room = min(registers // 2, registers - _STEP_REGISTERS - options.cell.registers)
-    if geometry.kind == "wide" and geometry.batch_tiles > 1:
-        room = min(room, registers * 3 // 8)  # a second batch tile is polled into registers too
+    room = min(registers // 2, registers - _STEP_REGISTERS - options.cell_registers)
+    if 2 * 4 * geometry.threads * options.step_words > device.shared_bytes // 2:  # the least that a prefetch holds
+        return False
     # A second microbatch takes what registers are left.
-    return geometry.weight_registers <= room and not (geometry.microbatches > 1 and options.cell.registers)
+    return geometry.weight_registers <= room and not (geometry.microbatches > 1 and options.cell_registers)

@@ -2,10 +2,10 @@
 
 Float16 has TF32's ten mantissa bits in half the space, but only five bits of exponent. So every
 row is scaled by a power of two, which is exact, and the float32 sum is multiplied by the inverse scale.
-An element keeps all its bits down to 2**-28 of its row's largest.
+An element keeps all its bits down to 2**-28 of its row's largest. `recurrence/check.py` notices where that is
+not enough.
 """
 
-import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -17,8 +17,11 @@ from pallas_kernels import ptx
 from pallas_kernels.ptx import Lanes
 
 TOP = 14  # a row's largest element is scaled into [2**TOP, 2**(TOP + 1))
-SMALLEST = 2.0**-126  # of the inverse scales
 INFINITE = 2.0 ** (128 - TOP)  # the inverse scale of a row that holds an infinity
+FLOAT16_MAX = 65504.0
+# h has one scale for all steps, since its largest element would take a further exchange to find.
+BOUNDED_SCALE = 2.0**12  # where sigmoids and tanhs keep it small: it leaves room for an initial h up to 16
+UNBOUNDED_SCALE = 2.0**4
 _MANTISSA, _BIAS = 23, 127
 
 type Terms = Sequence[Sequence[Lanes]]
@@ -33,11 +36,11 @@ class Scaled(NamedTuple):
 
 
 def scales(largest: Float[Array, "*rows"]) -> tuple[Float[Array, "*rows"], Float[Array, "*rows"]]:
-    """The power of two that brings `largest` to the top of float16's range, and its inverse."""
+    """The power of two that brings `largest` to the top of float16's range, and its inverse, or zero for zero."""
     exponent = lax.bitcast_convert_type(largest, jnp.int32) & (0xFF << _MANTISSA)
     inverse = jnp.maximum(exponent - (TOP << _MANTISSA), 1 << _MANTISSA)
-    inv_scale = lax.bitcast_convert_type(inverse, jnp.float32)
-    return invert(inv_scale), inv_scale
+    scale = invert(lax.bitcast_convert_type(inverse, jnp.float32))
+    return scale, lax.bitcast_convert_type(jnp.minimum(inverse, exponent), jnp.float32)
 
 
 def invert(power: Float[Array, "*rows"]) -> Float[Array, "*rows"]:
@@ -53,11 +56,6 @@ def exponent(power: Float[Array, "*rows"]) -> Int[Array, "*rows"]:
 def power_of_two(exponent: Int[Array, "*rows"]) -> Float[Array, "*rows"]:
     """It is zero below float32's range."""
     return lax.bitcast_convert_type(jnp.maximum(exponent + _BIAS, 0) << _MANTISSA, jnp.float32)
-
-
-def fixed_scale(bound: float) -> float:
-    """The scale of values whose bound is known."""
-    return 2.0 ** (TOP + 1 - math.frexp(bound)[1])
 
 
 def split(
@@ -80,14 +78,9 @@ def largest_among(value: Lanes, threads: int) -> Lanes:
 
 
 def to_terms(values: Sequence[Lanes], scale: Sequence[Lanes], terms: int) -> list[list[Lanes]]:
-    """Pairs of `values`, times each `scale` in turn, as float16 words, and for two terms what rounding left.
-
-    An infinity is all in the second term, which meets only the other operand's first and so keeps its sign.
-    """
-    if terms == 1:
-        return [ptx.pack(values, scales=scale)]
-    high = ptx.pack([jnp.where(jnp.abs(value) < jnp.inf, value, 0.0) for value in values], scales=scale)
-    return [high, ptx.pack_remainder(values, scale, high)]
+    """Pairs of `values`, times each `scale` in turn, as float16 words, and for two terms what rounding left."""
+    high = ptx.pack(values, scales=scale)
+    return [high] if terms == 1 else [high, ptx.pack_remainder(values, scale, high)]
 
 
 def scale_row(values: Sequence[Lanes], terms: int, threads: int = 4) -> Scaled:

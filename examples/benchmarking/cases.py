@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from benchmarking.other_gpus import emulate
 from benchmarking.report import OURS
 from benchmarking.shapes import Shape
 from jax_lstm import Activation, GRUConfig, GRUWeights, LayerWeights, LSTMConfig, LSTMWeights
-from pallas_kernels.device import emulate
 
 type Config = LSTMConfig | GRUConfig
 type Weights = LSTMWeights | GRUWeights

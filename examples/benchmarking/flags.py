@@ -10,8 +10,8 @@ import jax
 
 from benchmarking import shapes
 from benchmarking.jax_peers import JAX_PEERS
+from benchmarking.other_gpus import KNOWN, emulate
 from benchmarking.report import TORCH_PEERS
-from pallas_kernels.device import KNOWN, emulate
 
 PASSES = ("forward", "train")
 DEFAULT_PEERS = ["jax-lstm", "cudnn", "cudnn-fp16", "jax-rnn", "flax"]

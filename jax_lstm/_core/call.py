@@ -40,10 +40,10 @@ class Call:
         seq_lengths, resets, positions = self.seq_lengths, self.resets, None
         if self.mask is not None:
             y, seq_lengths, resets, positions = packing.pack(y, self.mask, seq_lengths, resets, self.batch_axis)
-        carries, last = [], config.num_layers - 1
+        carries, last, handover = [], config.num_layers - 1, None
         for index, layer in enumerate(self.weights.layers):
             sets = slice(index * config.directions, (index + 1) * config.directions)
-            carry, y = dispatch.run_layer(
+            carry, y, handover = dispatch.run_layer(
                 self.choice,
                 layer,
                 config,
@@ -52,7 +52,8 @@ class Call:
                 seq_lengths,
                 resets,
                 out_dtype=out_dtype if index == last else dtype,
-                chained=(False, False) if between_layers else (index > 0, index < last),
+                handed=handover,
+                feeds_next=index < last and not between_layers,
             )
             carries.append(carry)
         if positions is not None:

@@ -10,15 +10,16 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int
 
 import pallas_kernels
-from jax_lstm._cells.kernels import kernel_cell
 from jax_lstm._core.arguments import Implementation
-from jax_lstm._core.config import Config, GRUConfig
+from jax_lstm._core.cells import cell_arrays, cell_of
+from jax_lstm._core.config import Config
 from jax_lstm._core.proj_size import projected_layer
 from jax_lstm._core.refusals import SYMBOLIC, cannot_run, warn_once
 from jax_lstm._core.scan import scan_layer
 from jax_lstm._core.weights import Carry, LayerWeights
 from jax_lstm._transforms import Launch, fused_layer
-from pallas_kernels import Handover
+from jax_lstm._transforms.launch import Handover
+from pallas_kernels import Arguments
 
 # Up to this many steps, loading the weights on chip costs more than keeping them there saves.
 FEW_STEPS = 2
@@ -79,12 +80,12 @@ def choose(
         return scan(f"it is the faster for {FEW_STEPS} steps or fewer at these sizes")
 
     device = pallas_kernels.device.read(gpus)
-    reason = device if isinstance(device, str) else _cell_refusal(config) or _dtype_refusal(x.dtype, weights_dtype)
+    reason = device if isinstance(device, str) else _dtype_refusal(x.dtype, weights_dtype)
     if any(map(jax.export.is_symbolic_dim, (steps, batch))):
         reason = SYMBOLIC
     if reason is None:
         assert not isinstance(device, str)
-        options = pallas_kernels.Options(config.reverse, time_major, highest, device, kernel_cell(config))
+        options = pallas_kernels.Options(config.reverse, time_major, highest, device, cell_of(config))
         reason = pallas_kernels.refusal(options)
     if reason is None:
         geometry = None if few else pallas_kernels.plan(config.hidden_size, batch, config.directions, options)
@@ -104,26 +105,36 @@ def run_layer(
     resets: Bool[Array, "batch time"] | None,
     *,
     out_dtype: DTypeLike,
-    chained: tuple[bool, bool],
-) -> tuple[Carry, Float[Array, "batch time output"]]:
+    handed: Handover,
+    feeds_next: bool,
+) -> tuple[Carry, Float[Array, "batch time output"], Handover]:
     """Runs one layer, in all its directions, as `choice` says.
 
-    `chained` says whether its input comes straight from the stack's layer before, and its output goes to the next.
+    If it `feeds_next`, with nothing in between, it may also return what that layer should be `handed`.
     """
-    out_dtype = jnp.dtype(out_dtype)
+    weights, operands = cell_arrays(config, layer)
+    arguments, out_dtype, handover = (
+        Arguments(x, weights, carry, operands, seq_lengths, resets),
+        jnp.dtype(out_dtype),
+        None,
+    )
     if isinstance(choice, Kernels):
-        possible = layer.proj is None and Handover.is_possible(config.hidden_size, choice.options, carry is not None)
-        handover, single_step = Handover(*chained) if possible else Handover(), choice.geometry is None
-        launch = Launch(config, choice.options, out_dtype, choice.portable, handover, single_step)
-        run = fused_layer if layer.proj is None else projected_layer
+        launch = Launch(choice.options, out_dtype, choice.portable, single_step=choice.geometry is None)
         with jax.disable_jit(False):  # or every call would compile the kernels anew
-            return run(layer, x, carry, seq_lengths, resets, launch=launch)
+            if layer.proj is not None:
+                carry, (y,) = projected_layer(arguments, layer.proj, launch=launch)
+            else:
+                possible = not launch.single_step and pallas_kernels.Handover.is_possible(
+                    config.hidden_size, choice.options
+                )
+                launch = dataclasses.replace(launch, hands_over=feeds_next and possible)
+                (carry, (y,)), handover = fused_layer(arguments, handed, launch=launch)
+        return carry, y, handover
     if choice.warns:
         warn_once(choice.reason)
-    time_major, highest = choice.time_major, choice.highest
-    return scan_layer(
-        layer, config, x, carry, seq_lengths, resets, time_major=time_major, highest=highest, out_dtype=out_dtype
-    )
+    layout: dict[str, Any] = {"reverse": config.reverse, "time_major": choice.time_major, "out_dtype": out_dtype}
+    carry, (y,) = scan_layer(arguments, layer.proj, cell=cell_of(config), highest=choice.highest, **layout)
+    return carry, y, None
 
 
 def refuse(reason: str, x: Array, implementation: Implementation) -> None:
@@ -148,12 +159,6 @@ def _single_step_pays(config: Config, batch: int) -> bool:
     if jax.export.is_symbolic_dim(batch) or config.state_sizes[-1] != config.hidden_size:
         return False
     return pallas_kernels.single_step.pays(config.hidden_size, batch)
-
-
-def _cell_refusal(config: Config) -> str | None:
-    if isinstance(config, GRUConfig) and not config.reset_after:
-        return "the kernels do one recurrent product a step, and a GRU with reset_after=False needs two in a row"
-    return None
 
 
 def _dtype_refusal(input_dtype: DTypeLike, weights_dtype: DTypeLike) -> str | None:

@@ -11,47 +11,40 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from jax_lstm._core.config import LSTMConfig
-from jax_lstm._core.weights import Carry, LayerWeights
 from jax_lstm._transforms import Launch, align, fused_layer
+from jax_lstm._transforms.launch import Outputs
+from pallas_kernels import Arguments
 
 
 @functools.partial(jax.jit, static_argnames="launch")
-def projected_layer(
-    layer: LayerWeights,
-    x: Float[Array, "_ _ input"],
-    carry: Carry | None,
-    seq_lengths: Int[Array, " batch"] | None,
-    resets: Bool[Array, "_ _"] | None,
-    *,
-    launch: Launch,
-) -> tuple[Carry, Float[Array, "_ _ output"]]:
+def projected_layer(arguments: Arguments, proj: Float[Array, "directions h hidden"], *, launch: Launch) -> Outputs:
     """`fused_layer` for a layer that has a `proj`."""
-    assert isinstance(launch.config, LSTMConfig)
     product = functools.partial(jnp.einsum, precision="highest" if launch.options.highest else None)
-    layer, carry = jax.tree.map(lambda array: array.astype(jnp.float32), (layer, carry))
-    arrays = x, layer, carry, seq_lengths, resets
-    x, layer, carry, seq_lengths, resets = align(tuple(launch.input_axes), launch.groups, arrays)
-    assert layer.proj is not None
+    weights, carry, operands, proj = jax.tree.map(lambda array: array.astype(jnp.float32), (*arguments[1:4], proj))
+    arguments = arguments._replace(weights=weights, carry=carry, operands=operands)
+    (x, weights, carry, operands, lengths, resets), proj = align(
+        (launch.argument_axes, None), launch.groups, (arguments, proj)
+    )
 
-    plain = dataclasses.replace(layer, r=product("dgp,dph->dgh", layer.r, layer.proj), proj=None)
+    plain = weights._replace(r=product("dgp,dph->dgh", weights.r, proj))
     if carry is not None:
         # No u need give the initial h, so it enters as further features of the input, with r as their weights.
-        x = jnp.concatenate([x.astype(jnp.float32), *_at_first_steps(carry[1], x, seq_lengths, resets, launch)], -1)
-        directions = jnp.arange(len(layer.r))[:, None, None]
-        own = [jnp.where(directions == direction, layer.r, 0) for direction in range(len(layer.r))]
-        plain = dataclasses.replace(plain, w=jnp.concatenate([layer.w, *own], -1))
+        x = jnp.concatenate([x.astype(jnp.float32), *_at_first_steps(carry[1], x, lengths, resets, launch)], -1)
+        directions = jnp.arange(len(proj))[:, None, None]
+        own = [jnp.where(directions == direction, weights.r, 0) for direction in range(len(proj))]
+        plain = plain._replace(w=jnp.concatenate([weights.w, *own], -1))
 
-    config = dataclasses.replace(launch.config, proj_size=None, initial_carry=None)
-    plain_launch = dataclasses.replace(launch, config=config, out_dtype=jnp.dtype(jnp.float32))
     start = None if carry is None else (carry[0], jnp.zeros_like(carry[0]))
-    (c, u), us = fused_layer(plain, x, start, seq_lengths, resets, launch=plain_launch)
+    plain_launch = dataclasses.replace(launch, out_dtype=jnp.dtype(jnp.float32))
+    ((c, u), (us,)), _ = fused_layer(Arguments(x, plain, start, operands, lengths, resets), launch=plain_launch)
 
-    h = product("dbh,dph->dbp", u, layer.proj)
-    if carry is not None and seq_lengths is not None:
-        h = jnp.where(seq_lengths[None, :, None] == 0, carry[1], h)
-    y = product("abdh,dph->abdp", us.reshape(*us.shape[:2], len(layer.proj), -1), layer.proj)
-    return (c, h), jax.lax.collapse(y, 2).astype(launch.out_dtype)
+    h = product("dbh,dph->dbp", u, proj)
+    y = jax.lax.collapse(product("abdh,dph->abdp", us.reshape(*us.shape[:2], len(proj), -1), proj), 2)
+    if lengths is not None:  # The padding is zero already. This keeps its cotangents out of the gradient of proj.
+        h = jnp.where(lengths[None, :, None] == 0, 0 if carry is None else carry[1], h)
+        time = jax.lax.broadcasted_iota(jnp.int32, (*y.shape[:2], 1), 1 - launch.row_axis)
+        y = jnp.where(time < jnp.expand_dims(lengths, (1 - launch.row_axis, 2)), y, 0)
+    return (c, h), (y.astype(launch.out_dtype),)
 
 
 def _at_first_steps(

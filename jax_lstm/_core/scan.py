@@ -1,83 +1,126 @@
 """One layer as a `lax.scan`: the path that runs on every device and has every kind of cell."""
 
 import functools
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.typing import DTypeLike
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float
 
-from jax_lstm._cells import STEPS
-from jax_lstm._core.config import Config
 from jax_lstm._core.explicit_axes import shard_by_rows
-from jax_lstm._core.weights import Carry, LayerWeights, state_dtype
+from jax_lstm._core.weights import Carry, state_dtype
+from pallas_kernels import Arguments, Cell, Operands, Weights
 
-# What one direction reads at a step: its projected input, which rows are real, and which start a segment.
-type _Mask = Bool[Array, "*time batch 1"] | None
-type _Step = tuple[Float[Array, "*time batch gates"], _Mask, _Mask]
+type Units = Float[Array, "directions batch hidden"]
 
 
-@functools.partial(jax.jit, static_argnames=("config", "time_major", "highest", "out_dtype"))
+class _Read(NamedTuple):
+    """What a step reads: its projected input, its operands, which rows are real, and which start a segment."""
+
+    projected: Float[Array, "*time batch gates"]
+    step: Sequence[Float[Array, "*time batch 1"]]
+    element: Sequence[Float[Array, "*time batch hidden"]]
+    real: Bool[Array, "*time batch 1"] | None
+    start: Bool[Array, "*time batch 1"] | None
+
+
+@functools.partial(jax.jit, static_argnames=("cell", "reverse", "time_major", "highest", "out_dtype"))
 def scan_layer(
-    layer: LayerWeights,
-    config: Config,
-    x: Float[Array, "batch time input"],
-    carry: Carry | None,
-    seq_lengths: Int[Array, " batch"] | None,
-    resets: Bool[Array, "batch time"] | None,
+    arguments: Arguments,
+    proj: Float[Array, "directions h hidden"] | None = None,
     *,
+    cell: Cell,
+    reverse: tuple[bool, ...],
     time_major: bool,
     highest: bool,
     out_dtype: DTypeLike,
-) -> tuple[Carry, Float[Array, "batch time output"]]:
-    """Runs one layer over at least one step, with all its directions in one loop. No carry means zeros."""
-    carry_dtype = state_dtype(x.dtype)
-    dtype = state_dtype(x.dtype, *(array.dtype for array in jax.tree.leaves(layer)))
-    layer, x, carry = jax.tree.map(lambda array: array.astype(dtype), (layer, x, carry))
+) -> tuple[Carry, tuple[Float[Array, "batch time output"], ...]]:
+    """Runs one layer over at least one step, with all its directions in one loop. `proj` multiplies each new h."""
+    carry_dtype, (lengths, resets) = state_dtype(arguments.x.dtype), arguments[4:]
+    dtype = state_dtype(*(array.dtype for array in jax.tree.leaves((arguments[:2], proj))))
+    x, weights, carry, (unit, row, *by_step), proj = jax.tree.map(lambda a: a.astype(dtype), (*arguments[:4], proj))
     precision = lax.Precision.HIGHEST if highest else None
     if not time_major:
-        x, resets = jax.tree.map(lambda array: array.swapaxes(0, 1), (x, resets))
+        x, resets, by_step = jax.tree.map(lambda array: array.swapaxes(0, 1), (x, resets, by_step))
+    hidden = weights.r.shape[1] // len(cell.recurrent_gates)
     if carry is None:
-        carry = tuple(jnp.zeros((config.directions, x.shape[1], size), dtype) for size in config.state_sizes)
-    x, layer, carry, seq_lengths, resets = shard_by_rows((x, layer, carry, seq_lengths, resets), (1, None, 1, 0, 1))
+        sizes = *[hidden] * (cell.states - 1), weights.r.shape[2]
+        carry = tuple(jnp.zeros((len(reverse), x.shape[1], size), dtype) for size in sizes)
+    arrays = x, (carry, row, by_step, resets), lengths, (weights, unit, proj)
+    x, (carry, row, by_step, resets), lengths, (weights, unit, proj) = shard_by_rows(arrays, (1, 1, 0, None))
 
     real = None
-    if seq_lengths is not None:
-        real = jnp.arange(x.shape[0], dtype=seq_lengths.dtype)[:, None] < seq_lengths[None]
+    if lengths is not None:
+        real = jnp.arange(x.shape[0], dtype=lengths.dtype)[:, None] < lengths[None]
         x = jnp.where(real[..., None], x, 0)
         resets = None if resets is None else resets & real
 
-    def direction_steps(w: Float[Array, "gates input"], reverse: bool) -> _Step:
-        projected = jnp.einsum("tbi,gi->tbg", _flip(x, reverse), w, precision=precision)
-        masks = real, None if resets is None else _starts(resets, reverse)
-        is_real, starts = jax.tree.map(lambda mask: _flip(mask, reverse)[..., None], masks)
-        return projected, is_real, starts
+    def direction_reads(direction: int) -> _Read:
+        flip, columns = (
+            functools.partial(_flip, reverse=reverse[direction]),
+            slice(direction * hidden, (direction + 1) * hidden),
+        )
+        projected = jnp.einsum("tbi,gi->tbg", flip(x), weights.w[direction], precision=precision)
+        flags = by_step[0], real, None if resets is None else _starts(resets, reverse[direction])
+        step, is_real, start = jax.tree.map(lambda array: flip(array)[..., None], flags)
+        return _Read(projected, step, [flip(each[..., columns]) for each in by_step[1]], is_real, start)
 
     # The directions are stacked a step at a time: stacking whole sequences would copy the largest array.
-    steps = [direction_steps(w, reverse) for w, reverse in zip(layer.w, config.reverse, strict=True)]
-    cell = STEPS[config.cell](config, layer, precision)
+    reads, run_cell = list(map(direction_reads, range(len(reverse)))), _cell_on_arrays(cell, weights, proj, precision)
 
-    def step(carry: Carry, directions: list[_Step]) -> tuple[Carry, Float[Array, "directions batch hidden"]]:
-        projected, real, start = jax.tree.map(lambda *arrays: jnp.stack(arrays), *directions)
+    def step(carry: Carry, directions: list[_Read]) -> tuple[Carry, list[Units]]:
+        projected, *varying, real, start = jax.tree.map(lambda *arrays: jnp.stack(arrays), *directions)
         if start is not None:
             carry = tuple(jnp.where(start, 0, state) for state in carry)
-        new = cell(projected, carry)
+        results = run_cell(projected, carry, Operands([each[:, None] for each in unit], row, *varying))
+        new, ys = tuple(results[: cell.states]), [results[n] for n in cell.outputs]
         if real is None:
-            return new, new[-1]
-        return jax.tree.map(functools.partial(jnp.where, real), new, carry), jnp.where(real, new[-1], 0)
+            return new, ys
+        return jax.tree.map(functools.partial(jnp.where, real), new, carry), [jnp.where(real, y, 0) for y in ys]
 
-    after_first, y = step(carry, jax.tree.map(lambda array: array[0], steps))
+    after_first, ys = step(carry, jax.tree.map(lambda array: array[0], reads))
     if x.shape[0] == 1:
-        carry, y = after_first, y[None]
+        carry, ys = after_first, [y[None] for y in ys]
     else:
         # Under `shard_map`, a loop's carry must vary from the start over the mesh axes that a step makes it vary over.
         carry = jax.tree.map(lambda state, like: state + jnp.zeros_like(like), carry, after_first)
-        carry, y = lax.scan(step, carry, steps)
+        carry, ys = lax.scan(step, carry, reads)
 
-    y = jnp.concatenate([_flip(y[:, d], reverse) for d, reverse in enumerate(config.reverse)], axis=-1)
+    ys = [jnp.concatenate([_flip(y[:, d], back) for d, back in enumerate(reverse)], axis=-1) for y in ys]
     carry = tuple(state.astype(carry_dtype) for state in carry)
-    return carry, (y if time_major else y.swapaxes(0, 1)).astype(out_dtype)
+    return carry, tuple((y if time_major else y.swapaxes(0, 1)).astype(out_dtype) for y in ys)
+
+
+def _cell_on_arrays(
+    cell: Cell, weights: Weights, proj: Array | None, precision: lax.Precision | None
+) -> Callable[[Array, Carry, Operands], list[Units]]:
+    """A step's products and its cell, for all directions at once.
+
+    The matrices are transposed here, outside the loop: XLA's CPU backend would copy them at every step. `einsum` needs
+    no transpose, but with an explicitly sharded batch its gradient fails outside `jax.set_mesh`.
+    """
+    multiply, count = functools.partial(jnp.matmul, precision=precision), len(cell.recurrent_gates)
+    biases = jnp.split(jnp.concatenate(weights.b, axis=1)[:, None], len(cell.gates), axis=2)
+    hidden, proj = biases[0].shape[2], None if proj is None else proj.mT
+    r, second = (each.mT for each in jnp.split(weights.r, [(count - bool(cell.second_vector)) * hidden], axis=1))
+
+    def run(projected: Array, carry: Carry, operands: Operands) -> list[Units]:
+        gates, sums = list(biases), multiply(carry[-1], r)
+        for numbers, terms in ((cell.input_gates, projected), (cell.recurrent_gates, sums)):
+            for gate, term in zip(numbers, jnp.split(terms, terms.shape[2] // hidden, axis=2), strict=False):
+                gates[gate] = gates[gate] + term
+        operands = jax.tree.map(lambda operand: operand + jnp.zeros_like(gates[0]), operands)
+        if cell.second_vector:
+            gates[-1] = gates[-1] + multiply(cell.second_vector(gates[:-1], carry, operands), second)
+        results = list(cell.step(gates, carry, operands))
+        if proj is not None:
+            results[cell.states - 1] = multiply(results[cell.states - 1], proj)
+        return results
+
+    return run
 
 
 def _flip(sequence: Array, reverse: bool) -> Array:

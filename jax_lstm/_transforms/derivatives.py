@@ -12,29 +12,30 @@ from jax_lstm._transforms import passes
 from jax_lstm._transforms.axes import Arrays
 from jax_lstm._transforms.bits import from_bits, to_bits
 from jax_lstm._transforms.fallback import scan_backward, scan_forward
-from jax_lstm._transforms.launch import Inputs, Launch, Outputs, Tape
+from jax_lstm._transforms.launch import Handover, Inputs, Launch, Outputs, Tape
 from jax_lstm._transforms.linear import linear_call
+from pallas_kernels import Arguments
 
-type Residuals = tuple[Inputs, Tape]
+type Residuals = tuple[Arguments, Tape]
 
 _REVERSE_ONLY = "the kernels have first derivatives in reverse mode only, and this call needs"
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def differentiable(launch: Launch, inputs: Inputs) -> Outputs:
-    return passes.forward(launch, inputs, save=False)[0]
+def differentiable(launch: Launch, inputs: Inputs) -> tuple[Outputs, Handover]:
+    return passes.forward(launch, inputs, save=False)[:2]
 
 
 @functools.partial(differentiable.defjvp, symbolic_zeros=True)
-def _jvp(launch: Launch, primals: tuple[Inputs], tangents: tuple[Inputs]) -> tuple[Outputs, Outputs]:
+def _jvp(launch: Launch, primals: tuple[Inputs], tangents: tuple[Inputs]) -> Arrays:
     """Reverse mode transposes the tangents' linear map, and only forward mode evaluates it."""
-    (inputs,), (leaves, tree) = primals, jax.tree.flatten(tangents[0])
+    (inputs,), (leaves, tree) = primals, jax.tree.flatten(tangents[0].arguments)
     moving = [index for index, tangent in enumerate(leaves) if not isinstance(tangent, SymbolicZero)]
 
-    def by_scan(inputs: Inputs, tangents: list[Array]) -> tuple[Outputs, Outputs]:
+    def by_scan(arguments: Arguments, tangents: list[Array]) -> tuple[Outputs, Outputs]:
         given = dict(zip(moving, tangents, strict=True))
-        every = [given.get(index, zero) for index, zero in enumerate(jax.tree.leaves(zero_from_primal(inputs)))]
-        return jax.jvp(functools.partial(scan_forward, launch), (inputs,), (jax.tree.unflatten(tree, every),))
+        every = [given.get(index, zero) for index, zero in enumerate(jax.tree.leaves(zero_from_primal(arguments)))]
+        return jax.jvp(functools.partial(scan_forward, launch), (arguments,), (jax.tree.unflatten(tree, every),))
 
     def apply(residuals: Residuals, tangents: list[Array]) -> Outputs:
         leave_kernels(launch.portable, f"{_REVERSE_ONLY} forward-mode ones", TypeError)
@@ -46,27 +47,29 @@ def _jvp(launch: Launch, primals: tuple[Inputs], tangents: tuple[Inputs]) -> tup
 
     vectors = [leaves[index] for index in moving]
     if launch.single_step:
-        return by_scan(inputs, vectors)
-    outputs, tape = _forward(launch, inputs)
-    return outputs, linear_call(apply, transpose, (inputs, tape), vectors, like=outputs)
+        return tuple((each, None) for each in by_scan(inputs.arguments, vectors))
+    outputs, handover, tape = _forward(launch, inputs)
+    moved = linear_call(apply, transpose, (inputs.arguments, tape), vectors, like=outputs)
+    return (outputs, handover), (moved, zero_from_primal(handover))
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _forward(launch: Launch, inputs: Inputs) -> tuple[Outputs, Tape]:
-    outputs, tape = passes.forward(launch, inputs, save=True)
-    return outputs, to_bits(tape)
+def _forward(launch: Launch, inputs: Inputs) -> tuple[Outputs, Handover, Tape]:
+    outputs, handover, tape = passes.forward(launch, inputs, save=True)
+    return outputs, handover, to_bits(tape)
 
 
 @_forward.defjvp
 def _forward_jvp(launch: Launch, primals: tuple[Inputs], tangents: tuple[Inputs]) -> Arrays:
-    outputs, tape = _forward(launch, *primals)
-    return (outputs, tape), (_second(launch, scan_forward, *primals, *tangents), zero_from_primal(tape))
+    outputs, *bits = _forward(launch, *primals)
+    moved = _second(launch, scan_forward, primals[0].arguments, tangents[0].arguments)
+    return (outputs, *bits), (moved, *zero_from_primal(bits))
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _backward(launch: Launch, residuals: Residuals, cotangents: Outputs) -> Inputs:
-    inputs, tape = residuals
-    return passes.backward(launch, inputs, from_bits(tape), cotangents)
+def _backward(launch: Launch, residuals: Residuals, cotangents: Outputs) -> Arguments:
+    arguments, tape = residuals
+    return passes.backward(launch, arguments, from_bits(tape), cotangents)
 
 
 @_backward.defjvp

@@ -6,36 +6,29 @@ from collections.abc import Callable
 import jax
 
 from jax_lstm._core.scan import scan_layer
-from jax_lstm._core.weights import LayerWeights
-from jax_lstm._transforms.launch import Inputs, Launch, Outputs
+from jax_lstm._transforms.launch import Launch, Outputs
+from pallas_kernels import Arguments
 
 
-def scan_forward(launch: Launch, inputs: Inputs) -> Outputs:
-    scan: Callable[[Inputs], Outputs] = functools.partial(_scan, launch)
-    for _ in range(launch.groups.rows - 1):
-        scan = jax.vmap(scan, (launch.input_axes,), launch.output_axes)
-    for _ in range(launch.groups.ensemble):
-        scan = jax.vmap(scan)
-    return scan(inputs)
-
-
-def _scan(launch: Launch, inputs: Inputs) -> Outputs:
-    x, (w, r, b, extra), carry, lengths, resets = inputs
-    return scan_layer(
-        LayerWeights(w, r, b, b_hn=extra) if launch.config.cell == "gru" else LayerWeights(w, r, b, p=extra),
-        launch.config,
-        x,
-        carry,
-        lengths,
-        resets,
-        time_major=launch.options.time_major,
-        highest=launch.options.highest,
+def scan_forward(launch: Launch, arguments: Arguments) -> Outputs:
+    options = launch.options
+    scan: Callable[[Arguments], Outputs] = functools.partial(
+        scan_layer,
+        cell=options.cell,
+        reverse=options.reverse,
+        time_major=options.time_major,
+        highest=options.highest,
         out_dtype=launch.out_dtype,
     )
+    for _ in range(launch.groups.rows - 1):
+        scan = jax.vmap(scan, (launch.argument_axes,), launch.output_axes)
+    for _ in range(launch.groups.ensemble):
+        scan = jax.vmap(scan)
+    return scan(arguments)
 
 
-def scan_backward(launch: Launch, arguments: tuple[Inputs, Outputs]) -> Inputs:
-    inputs, cotangents = arguments
-    masks = {"lengths": inputs.lengths, "resets": inputs.resets}
-    floats = inputs._replace(lengths=None, resets=None)
+def scan_backward(launch: Launch, both: tuple[Arguments, Outputs]) -> Arguments:
+    arguments, cotangents = both
+    masks = {"lengths": arguments.lengths, "resets": arguments.resets}
+    floats = arguments._replace(lengths=None, resets=None)
     return jax.vjp(lambda floats: scan_forward(launch, floats._replace(**masks)), floats)[1](cotangents)[0]

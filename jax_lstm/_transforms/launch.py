@@ -4,30 +4,25 @@ import dataclasses
 from typing import Any, NamedTuple
 
 from jax.typing import DTypeLike
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Float, PyTree
 
 import pallas_kernels
-from jax_lstm._core.config import Config
 from jax_lstm._transforms.axes import SUMMED, Groups, RowAxes
-from pallas_kernels import Weights
+from jax_lstm._transforms.bits import Bits
+from pallas_kernels import Arguments, Operands
 
 type States = tuple[Float[Array, "*ensemble directions batch hidden"], ...]
 """A layer's carry, with h last."""
-type Outputs = tuple[States, Float[Array, "*ensemble batch time output"]]
+type Outputs = tuple[States, tuple[Float[Array, "*ensemble batch time output"], ...]]
+type Handover = PyTree[Bits] | None
+"""An output as the next layer's kernels read it. It is held as integers, so that derivatives go by the output."""
+type Tape = pallas_kernels.Saved | None
+"""What the forward pass leaves for the backward pass. Its rows lie as the input's do."""
 
 
 class Inputs(NamedTuple):
-    """What a layer reads. With `time_major`, time and batch change places."""
-
-    x: Float[Array, "*ensemble batch time input"]
-    weights: Weights
-    carry: States | None
-    lengths: Int[Array, "*ensemble batch"] | None
-    resets: Bool[Array, "*ensemble batch time"] | None
-
-
-type Tape = pallas_kernels.Saved | None
-"""What the forward pass leaves for the backward pass. Its rows lie as the input's do."""
+    arguments: Arguments
+    handed: Handover = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,11 +33,10 @@ class Launch:
     `groups` counts the axes of its ensemble and of its batch.
     """
 
-    config: Config
     options: pallas_kernels.Options
     out_dtype: DTypeLike
     portable: bool
-    handover: pallas_kernels.Handover = dataclasses.field(default_factory=pallas_kernels.Handover)
+    hands_over: bool = False
     single_step: bool = False
     groups: Groups = dataclasses.field(default_factory=Groups)
 
@@ -55,9 +49,12 @@ class Launch:
         return 1 if self.options.time_major else 0
 
     @property
+    def argument_axes(self) -> RowAxes:
+        return self._axes(None, 0, self.row_axis)
+
+    @property
     def input_axes(self) -> RowAxes:
-        axes: Any = (self.row_axis, None, 1, 0, self.row_axis)
-        return Inputs(*axes)
+        return Inputs(self.argument_axes, self.row_axis)
 
     @property
     def output_axes(self) -> RowAxes:
@@ -65,5 +62,8 @@ class Launch:
 
     @property
     def gradient_axes(self) -> RowAxes:
-        axes: Any = (self.row_axis, SUMMED, 1, None, None)
-        return Inputs(*axes)
+        return self._axes(SUMMED, None, None)
+
+    def _axes(self, weights: int | None, lengths: int | None, resets: int | None) -> RowAxes:
+        axes: Any = self.row_axis, weights, 1, Operands(weights, 1, self.row_axis, self.row_axis), lengths, resets
+        return Arguments(*axes)

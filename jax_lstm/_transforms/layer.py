@@ -5,49 +5,45 @@ import functools
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int, PyTree
+from jaxtyping import PyTree
 
 from jax_lstm._core.refusals import SYMBOLIC, leave_kernels
-from jax_lstm._core.weights import LayerWeights
 from jax_lstm._transforms.axes import Groups
 from jax_lstm._transforms.derivatives import differentiable
 from jax_lstm._transforms.early_vmap import with_early_vmap
 from jax_lstm._transforms.fallback import scan_forward
-from jax_lstm._transforms.launch import Inputs, Launch, Outputs, States
+from jax_lstm._transforms.launch import Handover, Inputs, Launch, Outputs
 from jax_lstm._transforms.sharding import align
 from jax_lstm._transforms.vmap import fold
-from pallas_kernels import Weights
+from pallas_kernels import Arguments
 
 
 @functools.partial(jax.jit, static_argnames="launch")
-def fused_layer(
-    layer: LayerWeights,
-    x: Float[Array, "_ _ input"],
-    carry: States | None,
-    seq_lengths: Int[Array, " batch"] | None,
-    resets: Bool[Array, "_ _"] | None,
-    *,
-    launch: Launch,
-) -> Outputs:
-    """Run a layer on the kernels. Being jitted, layers of the same shapes are traced and lowered once."""
-    weights = Weights(layer.w, layer.r, layer.b, layer.p if layer.b_hn is None else layer.b_hn)
-    weights, carry = jax.tree.map(lambda array: array.astype(jnp.float32), (weights, carry))
-    return _mappable(launch, Inputs(x, weights, carry, seq_lengths, resets))
+def fused_layer(arguments: Arguments, handed: Handover = None, *, launch: Launch) -> tuple[Outputs, Handover]:
+    """Runs a layer on the kernels. Being jitted, layers of the same shapes are traced and lowered once."""
+    weights, carry, operands = jax.tree.map(lambda array: array.astype(jnp.float32), arguments[1:4])
+    return _mappable(launch, Inputs(arguments._replace(weights=weights, carry=carry, operands=operands), handed))
 
 
-def _mappable(launch: Launch, inputs: Inputs) -> Outputs:
+def _mappable(launch: Launch, inputs: Inputs) -> tuple[Outputs, Handover]:
     """Under `grad` of `vmap`, calls that share their weights are one batch, with one sum for the weights' gradient."""
 
-    def with_groups(groups: Groups, inputs: Inputs) -> Outputs:
+    def with_groups(groups: Groups, inputs: Inputs) -> tuple[Outputs, Handover]:
         one_call = dataclasses.replace(groups, own=groups.rows)
         return _mappable(dataclasses.replace(launch, groups=one_call), inputs)
 
-    def rule(size: int, mapped: PyTree[bool], inputs: Inputs) -> Outputs:
-        if jax.export.is_symbolic_dim(size):
+    def rule(size: int, mapped: PyTree[bool], inputs: Inputs) -> tuple[Outputs, Handover]:
+        if jax.export.is_symbolic_dim(size):  # so is the next layer's, which then reads no handover
             leave_kernels(launch.portable, SYMBOLIC)
             axes = jax.tree.map(lambda has_axis: 0 if has_axis else None, mapped)
-            return jax.vmap(functools.partial(scan_forward, launch), (axes,))(inputs)
-        return fold(with_groups, launch.groups, launch.input_axes, launch.output_axes, size, mapped, inputs)
+            one = jax.tree.map(lambda array, has_axis: array[0] if has_axis else array, inputs, mapped)
+            unread = jax.tree.map(
+                lambda like: jnp.zeros((size, *like.shape), like.dtype), jax.eval_shape(layer, one)[1]
+            )
+            return jax.vmap(functools.partial(scan_forward, launch), (axes.arguments,))(inputs.arguments), unread
+        return fold(
+            with_groups, launch.groups, launch.input_axes, (launch.output_axes, launch.row_axis), size, mapped, inputs
+        )
 
     layer = functools.partial(differentiable, launch)
     return with_early_vmap(layer, rule, align(launch.input_axes, launch.groups, inputs))

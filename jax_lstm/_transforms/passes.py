@@ -7,54 +7,59 @@ import jax.numpy as jnp
 
 import pallas_kernels
 from jax_lstm._transforms.axes import Pass
+from jax_lstm._transforms.bits import from_bits, to_bits
 from jax_lstm._transforms.fallback import scan_backward, scan_forward
-from jax_lstm._transforms.launch import Inputs, Launch, Outputs, Tape
+from jax_lstm._transforms.launch import Handover, Inputs, Launch, Outputs, Tape
 from jax_lstm._transforms.platforms import by_platform, on_gpu
 from jax_lstm._transforms.vmap import map_parts, mappable
+from pallas_kernels import Arguments
 
 
-def forward(launch: Launch, inputs: Inputs, *, save: bool) -> tuple[Outputs, Tape]:
-    """The final carry and the output, and a tape that is empty unless `save` is set."""
-    axes = launch.input_axes, (launch.output_axes, launch.row_axis)
+def forward(launch: Launch, inputs: Inputs, *, save: bool) -> tuple[Outputs, Handover, Tape]:
+    """The final carry and the outputs, any handover, and a tape that is empty unless `save` is set."""
+    axes = launch.input_axes, (launch.output_axes, launch.row_axis, launch.row_axis)
     return mappable(Pass(functools.partial(_forward, launch.unmapped, save), *axes, launch.groups), inputs)
 
 
-def backward(launch: Launch, inputs: Inputs, tape: Tape, cotangents: Outputs) -> Inputs:
-    """The inputs' cotangents, from those of the outputs."""
-    axes = (launch.input_axes, launch.row_axis, launch.output_axes), launch.gradient_axes
+def backward(launch: Launch, arguments: Arguments, tape: Tape, cotangents: Outputs) -> Arguments:
+    """The arguments' cotangents, from those of the outputs."""
+    axes = (launch.argument_axes, launch.row_axis, launch.output_axes), launch.gradient_axes
     run = Pass(functools.partial(_backward, launch.unmapped), *axes, launch.groups)
-    return mappable(run, (inputs, tape, cotangents))
+    return mappable(run, (arguments, tape, cotangents))
 
 
-def _forward_kernels(launch: Launch, save: bool, inputs: Inputs) -> tuple[Outputs, Tape]:
-    x, weights, carry, lengths, resets = inputs
-    run = functools.partial(pallas_kernels.forward, save=save, handover=launch.handover)
-    y, carry, saved, _ = (pallas_kernels.single_step.forward if launch.single_step else run)(
-        weights, on_gpu(x), carry, lengths, resets, options=launch.options, out_dtype=launch.out_dtype
+def _forward_kernels(launch: Launch, save: bool, inputs: Inputs) -> tuple[Outputs, Handover, Tape]:
+    arguments, weights = inputs.arguments, inputs.arguments.weights
+    arguments = arguments._replace(weights=weights._replace(r=on_gpu(weights.r)))
+    run = functools.partial(
+        pallas_kernels.forward, handed=from_bits(inputs.handed), save=save, hands_over=launch.hands_over
     )
-    return (tuple(carry), y), saved
-
-
-def _backward_kernels(launch: Launch, inputs: Inputs, tape: Tape, cotangents: Outputs, parts: int) -> Inputs:
-    (x, weights, carry, lengths, resets), (dcarry, dy) = inputs, cotangents
-    dweights, dx, dcarry, _ = pallas_kernels.backward(
-        weights, x, carry, lengths, resets, tape, on_gpu(dy), dcarry, options=launch.options, parts=parts
+    ys, carry, saved, handover, _ = (pallas_kernels.single_step.forward if launch.single_step else run)(
+        arguments, options=launch.options, out_dtype=launch.out_dtype
     )
-    return Inputs(dx, dweights, carry and tuple(dcarry), None, None)
+    return (carry, ys), to_bits(handover), saved
 
 
-def _forward(launch: Launch, save: bool, inputs: Inputs, _parts: int) -> tuple[Outputs, Tape]:
+def _backward_kernels(launch: Launch, arguments: Arguments, tape: Tape, cotangents: Outputs, parts: int) -> Arguments:
+    dcarry, (dy, *dys) = cotangents
+    gradients = pallas_kernels.backward(
+        arguments, tape, (on_gpu(dy), *dys), dcarry, options=launch.options, parts=parts
+    )
+    return gradients._replace(carry=arguments.carry and gradients.carry)
+
+
+def _forward(launch: Launch, save: bool, inputs: Inputs, _parts: int) -> tuple[Outputs, Handover, Tape]:
     kernels = functools.partial(_forward_kernels, launch, save, inputs)
 
-    def elsewhere() -> tuple[Outputs, Tape]:
-        unread = jax.tree.map(lambda like: jnp.zeros(like.shape, like.dtype), jax.eval_shape(kernels)[1])
-        return jax.vmap(functools.partial(scan_forward, launch))(inputs), unread
+    def elsewhere() -> tuple[Outputs, Handover, Tape]:
+        unread = jax.tree.map(lambda like: jnp.zeros(like.shape, like.dtype), jax.eval_shape(kernels)[1:])
+        return jax.vmap(functools.partial(scan_forward, launch))(inputs.arguments), *unread
 
     return by_platform(launch, kernels, elsewhere)
 
 
-def _backward(launch: Launch, arguments: tuple[Inputs, Tape, Outputs], parts: int) -> Inputs:
-    inputs, _, cotangents = arguments
-    axes = (launch.input_axes, launch.output_axes), launch.gradient_axes
+def _backward(launch: Launch, inputs: tuple[Arguments, Tape, Outputs], parts: int) -> Arguments:
+    arguments, _, cotangents = inputs
+    axes = (launch.argument_axes, launch.output_axes), launch.gradient_axes
     scan = jax.vmap(map_parts(functools.partial(scan_backward, launch), *axes, parts))
-    return by_platform(launch, lambda: _backward_kernels(launch, *arguments, parts), lambda: scan((inputs, cotangents)))
+    return by_platform(launch, lambda: _backward_kernels(launch, *inputs, parts), lambda: scan((arguments, cotangents)))

@@ -1,27 +1,23 @@
 """The operands of the gradients' products, as the recurrences left them, and their scales."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Float
 
 from pallas_kernels import scaling
-from pallas_kernels.cells import GATES
-from pallas_kernels.geometry import GROUP
-from pallas_kernels.layer import Layer
+from pallas_kernels.layer import Arguments, Layer
 from pallas_kernels.ptx import Lanes
 from pallas_kernels.timeline import every_step
-
-GROUP_COLUMNS = GATES * GROUP
 
 
 class Cotangents(NamedTuple):
     """Those of the gates, with zeros in the padding. Each group of units has a scale of its own at each step.
 
     The scales are powers of two, so bfloat16 holds them.
-    A group's columns go by pairs of units, then by gate, and then by unit.
+    A group's columns go by pairs of units, then by slot, and then by unit.
     """
 
     terms: Sequence[Float[Array, "steps columns"]]
@@ -45,35 +41,17 @@ class StepOperands(NamedTuple):
     x: Sequence[Float[Array, "ensemble _ _ stored"]]
     x_inv_scale: Float[Array, "ensemble _ _"]
     h: Sequence[Float[Array, "ensemble _ _ units"]]
+    h_inv_scale: Float[Array, "ensemble _ _ directions"]
 
-
-class History(NamedTuple):
-    """What a layer's steps read, and all that decides h's scale."""
-
-    operands: StepOperands
-    h0: Float[Array, "ensemble directions batch hidden"] | None
-    lengths: Int[Array, "ensemble batch"] | None
-    resets: Bool[Array, "ensemble _ _"] | None
-
-    def inv_scales(self, layer: Layer) -> Float[Array, "ensemble _ _ operands"]:
+    def inv_scales(self, layer: Layer, arguments: Arguments) -> Float[Array, "ensemble _ _ operands"]:
         """Those of x and of each direction's h. They are zero where a step's operand counts for nothing.
 
-        An infinity's products are not finite at any scale, so it leaves the scale to the others.
+        An h of zeros must not set the scale of a sum, and neither must an infinity, whose products are not finite.
         """
-        stacked = jnp.concatenate([self.operands.x_inv_scale[..., None], self._h_inv_scales(layer)], axis=3)
-        return jnp.where(stacked < scaling.INFINITE, stacked, 0.0)
-
-    def _h_inv_scales(self, layer: Layer) -> Float[Array, "ensemble _ _ directions"]:
-        """As `HScales` gave them."""
-        (timeline, step), cell = every_step(layer, self.lengths), layer.options.cell
-        reset = jnp.zeros(step.shape, bool)
-        if self.resets is not None:
+        counts = (self.h[0].reshape(*self.h_inv_scale.shape, -1)[..., : layer.hidden] != 0).any(axis=4)
+        if arguments.resets is not None:
+            timeline, step = every_step(layer, arguments.lengths)
             row, flagged = timeline.locate_reset(step)
-            reset = flagged & self.resets.ravel().take(row, mode="clip")
-        inv_scales: Any = jnp.float32(1 / scaling.fixed_scale(cell.h_bound))
-        if self.h0 is not None:
-            largest = jnp.abs(self.h0).max(axis=3, initial=cell.h_bound).swapaxes(1, 2)
-            first_reset = jnp.where(reset, step, layer.steps).min(axis=layer.time_axis, keepdims=True)
-            lasts = step < (1 if cell.states > 1 else first_reset)
-            inv_scales = jnp.where(lasts, jnp.expand_dims(scaling.scales(largest)[1], layer.time_axis), inv_scales)
-        return jnp.where(timeline.live(step) & ~reset, inv_scales, 0.0)
+            counts &= ~(flagged & arguments.resets.ravel().take(row, mode="clip"))
+        stacked = jnp.concatenate([self.x_inv_scale[..., None], jnp.where(counts, self.h_inv_scale, 0.0)], axis=3)
+        return jnp.where(stacked < scaling.INFINITE, stacked, 0.0)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -13,11 +14,11 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from pallas_kernels import ptx, scaling
-from pallas_kernels.cells.cell import GATES, to_gates
+from pallas_kernels.geometry import GROUP
 from pallas_kernels.indexing import divide
 from pallas_kernels.layer import Layer
 from pallas_kernels.matmul.chips import rows_for, tiles_for
-from pallas_kernels.matmul.history import GROUP_COLUMNS, Cotangents, exponents, for_boxes
+from pallas_kernels.matmul.history import Cotangents, exponents, for_boxes
 from pallas_kernels.matmul.order import Number, Order
 from pallas_kernels.matmul.tiles import TILE_K, TILE_N, Block, Box, Stage, Sums, Tiles, Window, span
 from pallas_kernels.ptx import Lanes, Ref
@@ -39,15 +40,18 @@ def input_gradient(
     rows, k = layer.batch * layer.steps, dz.terms[0].shape[1]
     tile_rows = rows_for(options.device, options.terms, (ensemble, rows, width), k, TILE_N // options.terms)
     tiles = tiles_for(options.device, tile_rows, pl.cdiv(k, TILE_K) * TILE_K, options.terms, (False, True))
-    tiles = dataclasses.replace(tiles, boxes=((tiles.stage_k // GROUP_COLUMNS, tile_rows),))
+    slots = options.cell.slots
+    tiles = dataclasses.replace(tiles, boxes=((tiles.stage_k // (slots * GROUP), tile_rows),))
     order = tiles.order(ensemble * pl.cdiv(rows, tile_rows), pl.cdiv(width, TILE_N))
 
     w_terms, w_inv_scale = scaling.split(w, (1, 2), options.terms)
 
     def as_columns_of_dz(term: Array) -> Array:
-        term = to_gates(term.reshape(ensemble * directions, -1, layer.hidden, width), options.cell.input_rows, axis=1)
+        term = term.reshape(ensemble * directions, -1, layer.hidden, width)
+        if None in (blocks := options.cell.input_blocks):
+            term = jnp.stack([jnp.zeros_like(term[:, 0]) if each is None else term[:, each] for each in blocks], 1)
         term = jnp.pad(term, ((0, 0), (0, 0), (0, layer.stored_hidden - layer.hidden), (0, -width % TILE_N)))
-        return term.reshape(len(term), GATES, -1, 2, term.shape[3]).swapaxes(1, 2).reshape(ensemble, k, -1)
+        return term.reshape(len(term), slots, -1, 2, term.shape[3]).swapaxes(1, 2).reshape(ensemble, k, -1)
 
     largest = _largest(dz.inv_scales).reshape(1, -1)
     w_inv_scale = jnp.pad(w_inv_scale, ((0, 0), (0, -width % TILE_N)))
@@ -75,7 +79,7 @@ def _kernel(tiles: Tiles, order: Order, inputs: _Inputs, out: Ref, scratch: Any)
 
     def windows(n: Number) -> tuple[Window, Window, Box]:
         member, first, column = locate(n)
-        box = Box(inputs.group_inv_scales, member, lambda k: (divide(k, GROUP_COLUMNS)[0], first))
+        box = Box(inputs.group_inv_scales, member, lambda k: (divide(k, tiles.stage_k // tiles.boxes[0][0])[0], first))
         return Window(inputs.dz, first, matrix=member), Window(inputs.w, column * TILE_N, matrix=member), box
 
     def finish(n: Number, multiply: Callable[..., Sums]) -> None:
@@ -107,10 +111,13 @@ class _ToRowScale:
             own, _ = exponents(word >> 16 * (self._rows[0] & 1))
             return ptx.pack([scaling.power_of_two(own - self._largest[n])] * 2)[0]
 
-        groups = range(self._tiles.stage_k // GROUP_COLUMNS)
-        factors = [[[factor(group, n), factor(group, n + 1)] for group in groups] for n in range(0, len(self._rows), 2)]
+        groups, eighths = self._tiles.boxes[0][0], self._tiles.stage_k // 8
+        factors = [
+            [[factor(group, n), factor(group, n + 1)] for group in range(groups)] for n in range(0, len(self._rows), 2)
+        ]
         for n, terms in enumerate(stage.blocks):
-            by_fragment = [group for group in factors[n] for _ in range(GROUP_COLUMNS // 16)]
+            by_eighth = [factors[n][eighth * groups // eighths] for eighth in range(eighths)]
+            by_fragment = [first + second for first, second in itertools.batched(by_eighth, 2)]
             use(n, [list(map(ptx.multiply_packed, term, by_fragment)) for term in terms])
 
     def end(self, state: None) -> None:

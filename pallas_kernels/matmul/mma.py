@@ -121,6 +121,10 @@ class MmaTiles(Tiles):
     def layout(self) -> Any:
         return plgpu.Layout.WGMMA_UPCAST_4X if self._interleaved else plgpu.Layout.WGMMA
 
+    @property
+    def adjacent_columns(self) -> int:
+        return 8 if self._interleaved else 2
+
     def scratch(self) -> Any:
         return plgpu.SMEM((min(self.stages(0), _MOST_STAGES) * self.stage_words,), jnp.int32)
 
@@ -203,7 +207,7 @@ class MmaTiles(Tiles):
         return [tuple(map(jnp.add, *each)) for each in zip(before, ptx.mma(chains), strict=True)]
 
     def _as_tile(self, sums: _Accumulators) -> Sums:
-        width = 4 if self._interleaved else 1  # the `mma`s that give a thread adjacent columns
+        width = self.adjacent_columns // 2  # the `mma`s that give a thread adjacent columns
         registers = [
             [sums[n // 2][2 * block + n % 2][2 * half + element] for n in adjacent for element in range(2)]
             for block in range(self.rows // 64)

@@ -1,6 +1,7 @@
 """Makes the projection's operands: rows scaled into float16 terms, and padded with zeros."""
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -9,15 +10,13 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float
 
 from pallas_kernels import ptx, scaling
-from pallas_kernels.cells import GATES
-from pallas_kernels.cells.cell import Blocks
+from pallas_kernels.cell.description import Blocks
 from pallas_kernels.geometry import FRAGMENT, whole_groups
-from pallas_kernels.handover import HandedOver
 from pallas_kernels.indexing import divide
-from pallas_kernels.layer import Options, Weights
+from pallas_kernels.layer import Arguments, Options
 from pallas_kernels.matmul import tiles
 from pallas_kernels.ptx import WARP, WARPGROUP, Lanes, Ref, splat
 
@@ -26,13 +25,18 @@ _HELD = 4  # the pieces that a thread keeps between finding a row's scale and ap
 
 
 class Operand(NamedTuple):
-    """A matrix for each member, one below the other. A row's value is the sum of its terms, times `inv_scale`.
-
-    The inverse scales of x are padded to whole tiles, and its terms are not.
-    """
+    """A matrix for each member, one below the other. A row's value is the sum of its terms, times `inv_scale`."""
 
     terms: Sequence[Float[Array, "rows k"]]
-    inv_scale: Float[Array, "padded 1"]
+    inv_scale: Float[Array, "rows 1"]
+
+
+class Prepared(NamedTuple):
+    """The projection's operands, and the inverse scale that each row of R would have."""
+
+    x: Operand
+    w: Operand
+    r_inv_scale: Float[Array, "rows 1"]
 
 
 def stored_width(width: int) -> int:
@@ -40,91 +44,89 @@ def stored_width(width: int) -> int:
     return pl.cdiv(width, FRAGMENT) * FRAGMENT
 
 
-def prepare(
-    weights: Weights,
-    x: Float[Array, "ensemble _ _ input"] | HandedOver,
-    lengths: Int[Array, "ensemble batch"] | None,
-    padded: tuple[int, int, int],
-    options: Options,
-) -> tuple[Operand, Operand, Float[Array, "columns 1"]]:
-    """x, w and b in one launch, `padded` to the product's rows, columns and contraction length.
+def prepare(arguments: Arguments, given: Operand | None, columns: int, k: int, options: Options) -> Prepared:
+    """In one launch, with W padded to the product's `columns` and contraction length. x may be `given` as an operand.
 
-    The rows of w and b are reordered so that the four gates of a unit lie side by side, and take the cell's gains.
-    Those of x are zeros past the `lengths`. An x that was handed over is an operand already.
+    The rows of W are reordered so that a unit's gates lie side by side. Those of x are zeros past the lengths.
     """
-    (w, r, b, _), cell, terms = weights, options.cell, options.terms
-    (ensemble, directions, _, hidden), (_, outer, inner, width) = r.shape, x.shape
-    rows, (padded_rows, padded_columns, k) = outer * inner, padded
-    lanes = min(WARP, pl.next_power_of_2(k // PIECE))  # the threads that share a row
-    x_blocks, w_blocks = (ensemble * count * lanes // WARPGROUP for count in (padded_rows, padded_columns))
+    (w, r, _), cell = arguments.weights, options.cell
+    (ensemble, directions, _, hidden), (_, outer, inner, width) = r.shape, arguments.x.shape
+    rows, r_rows = ensemble * outer * inner, r.size // hidden
+    lanes, r_lanes = (min(WARP, pl.next_power_of_2(pl.cdiv(size, PIECE))) for size in (k, hidden))  # that share a row
 
-    def kernel(x_gmem: Ref, lengths: Ref, w_gmem: Ref, b_gmem: Ref, x_out: Any, w_out: Any, b_out: Ref) -> None:
+    def convert_w(refs: Any, out: Any, target: Lanes, lane: Lanes) -> None:
+        member, column = divide(target, columns)
+        direction, within = divide(column, cell.slots * whole_groups(hidden))
+        unit, slot = divide(within, cell.slots)
+        first = first_row(slot, cell.input_blocks, hidden)
+        source = (member * directions + direction) * w.shape[2] + first + unit
+        exists = (direction < directions) & (unit < hidden) & (first >= 0)
+        inv_scale = convert_row(refs["w"], source, exists, out.w.terms, target, lane, lanes)
+        ptx.store(out.w.inv_scale, target, 0, [inv_scale], lane == 0)
+
+    def measure_r(refs: Any, out: Any, row: Lanes, lane: Lanes) -> None:
+        inv_scale = convert_row(refs["r"], row, row < r_rows, [], row, lane, r_lanes, range(hidden))
+        ptx.store(out.r_inv_scale, row, 0, [inv_scale], (lane == 0) & (row < r_rows))
+
+    def convert_x(refs: Any, out: Any, row: Lanes, lane: Lanes) -> None:
+        live = exists = row < rows
+        if refs["lengths"] is not None:
+            member, within = divide(row, outer * inner)
+            time, sequence = divide(within, inner)[:: 1 if options.time_major else -1]
+            live = time < ptx.load(refs["lengths"], member, sequence, when=exists)[0]
+        inv_scale = convert_row(refs["x"], row, live, out.x.terms, row, lane, lanes, stores=exists)
+        ptx.store(out.x.inv_scale, row, 0, [inv_scale], (lane == 0) & exists)
+
+    jobs = [RowJob(convert_w, ensemble * columns, lanes), RowJob(measure_r, r_rows, r_lanes)]
+    sources: dict[str, Array | None] = {"w": w.reshape(-1, width), "r": r.reshape(-1, hidden)}
+    if given is None:
+        jobs.append(RowJob(convert_x, rows, lanes))
+        sources |= {"x": arguments.x.reshape(-1, width), "lengths": arguments.lengths}
+    x_type: Any = None if given else operand_type(rows, stored_width(width), options.terms)
+    w_type, r_type = (operand_type(count, k, options.terms) for count in (ensemble * columns, r_rows))
+    out = for_each_row(jobs, "lstm_operands", sources, Prepared(x_type, w_type, r_type.inv_scale))
+    return out._replace(x=given or out.x)
+
+
+def operand_type(rows: int, k: int, terms: int) -> Operand:
+    term: Any = jax.ShapeDtypeStruct((rows, k), jnp.float16)
+    return Operand([term] * terms, term.update(shape=(rows, 1), dtype=jnp.float32))
+
+
+class RowJob(NamedTuple):
+    """`run` takes a launch's inputs, its outputs, a row's number and which of the row's `lanes` the thread is.
+
+    The number may pass the last row's, unless the rows fill their blocks.
+    """
+
+    run: Callable[[Any, Any, Lanes, Lanes], None]
+    rows: int
+    lanes: int
+
+
+def for_each_row[Out](jobs: Sequence[RowJob], name: str, inputs: Any, out_type: Out) -> Out:
+    """Runs several jobs in one launch."""
+    starts = list(itertools.accumulate((pl.cdiv(job.rows * job.lanes, WARPGROUP) for job in jobs), initial=0))
+
+    def kernel(inputs: Any, out: Any) -> None:
+        def run(job: RowJob, start: int) -> None:
+            line, lane = divide(ptx.thread_index(), job.lanes)
+            job.run(inputs, out, (block - start) * (WARPGROUP // job.lanes) + line, lane)
+
         block = lax.axis_index("block")
-        line, lane = divide(ptx.thread_index(), lanes)
+        for job, (start, stop) in zip(jobs, itertools.pairwise(starts), strict=True):
+            pl.when((block >= start) & (block < stop))(functools.partial(run, job, start))
 
-        def convert_x() -> None:
-            target = (block - w_blocks) * (WARPGROUP // lanes) + line
-            member, row = divide(target, padded_rows)
-            source, live = member * rows + row, row < rows
-            if lengths is not None:
-                time, sequence = divide(row, inner)[:: 1 if options.time_major else -1]
-                live = time < ptx.load(lengths, member, sequence, when=live)[0]
-            inv_scale = convert_row(x_gmem, source, live, x_out.terms, source, lane, lanes, stores=row < rows)
-            ptx.store(x_out.inv_scale, target, 0, [inv_scale], lane == 0)
-
-        if x_out:
-            pl.when(block >= w_blocks)(convert_x)
-
-        @pl.when(block < w_blocks)
-        def _() -> None:
-            target = block * (WARPGROUP // lanes) + line
-            member, column = divide(target, padded_columns)
-            direction, within = divide(column, GATES * whole_groups(hidden))
-            unit, gate = divide(within, GATES)
-            first = first_row(gate, cell.input_rows, hidden)
-            source = (member * directions + direction) * w.shape[2] + first + unit
-            exists, gain = (
-                (direction < directions) & (unit < hidden) & (first >= 0),
-                pick(gate, cell.gains, jnp.float32),
-            )
-            ptx.store(b_out, target, 0, [gain * ptx.load(b_gmem, source, 0, when=exists)[0]], lane == 0)
-            inv_scale = convert_row(w_gmem, source, exists, w_out.terms, target, lane, lanes)
-            ptx.store(w_out.inv_scale, target, 0, [gain * inv_scale], lane == 0)
-
-    def operand(count: int, columns: int, padded: int) -> Any:
-        term: Any = jax.ShapeDtypeStruct((ensemble * count, columns), jnp.float16)
-        return Operand([term] * terms, term.update(shape=(ensemble * padded, 1), dtype=jnp.float32))
-
-    left, right = operand(rows, stored_width(width), padded_rows), operand(padded_columns, k, padded_columns)
-    given = None
-    sources: tuple[Array | None, ...] = None, None
-    if isinstance(x, HandedOver):
-        given = Operand([x.term().reshape(-1, width)], jnp.full(left.inv_scale.shape, 1 / x.scale, jnp.float32))
-    else:
-        sources = x.reshape(-1, width), lengths
-    left, right, bias = plgpu.kernel(
-        kernel,
-        out_type=(None if given else left, right, right.inv_scale),
-        grid=(w_blocks + (0 if given else x_blocks),),
-        grid_names=("block",),
-        kernel_name="lstm_operands",
-        compiler_params=tiles.PARAMS,
-    )(*sources, w.reshape(-1, width), b.reshape(-1, 1))
-    return given or left, right, bias
+    grid: dict[str, Any] = {"grid": (starts[-1],), "grid_names": ("block",)}
+    return plgpu.kernel(kernel, out_type=(out_type,), kernel_name=name, compiler_params=tiles.PARAMS, **grid)(inputs)[0]
 
 
-def first_row(gate: Lanes, blocks: Blocks, hidden: int) -> Lanes:
-    """Where a gate's block starts in one direction's weights. It is negative for a gate that has none."""
-    return pick(gate, [-1 if block is None else block * hidden for block in blocks], jnp.int32)
-
-
-def pick(index: Lanes, choices: Sequence[float], dtype: Any) -> Lanes:
-    """Each thread's choice among constants."""
-    return functools.reduce(
-        lambda rest, n: jnp.where(index == n, splat(choices[n], dtype), rest),
-        range(1, len(choices)),
-        splat(choices[0], dtype),
-    )
+def first_row(slot: Lanes, blocks: Blocks, hidden: int) -> Lanes:
+    """Where a slot's block starts in one direction's weights. It is negative for a slot that has none."""
+    first, *others = (splat(-1 if block is None else block * hidden, jnp.int32) for block in blocks)
+    for n, start in enumerate(others, 1):
+        first = jnp.where(slot == n, start, first)
+    return first
 
 
 def convert_row(
@@ -138,10 +140,13 @@ def convert_row(
     columns: range | None = None,
     least: float = 0.0,
     stores: Lanes | bool = True,
+    start: ptx.Index = 0,
+    read_only: bool = True,
 ) -> Lanes:
     """Converts one row with `lanes` threads, and returns its inverse scale. A long row is read twice.
 
-    It fills all of the `target` row or some `columns`, and is scaled as if it had an element of at `least` that size.
+    It fills all of the `target` row or some `columns`, moved by `start`, and is scaled as if it had an element of at
+    `least` that size. With no `terms` it is only measured.
     """
     columns = columns or range(terms[0].shape[1])
     k = len(columns)
@@ -151,11 +156,11 @@ def convert_row(
         return (piece * lanes + lane) * PIECE
 
     def read(piece: Any) -> list[Lanes]:
-        return load_piece(source, row, column(piece), exists)
+        return load_piece(source, row, column(piece), exists, read_only)
 
     def write(piece: Any, values: Sequence[Lanes]) -> None:
         for term, words in zip(terms, scaling.to_terms(values, [scale], len(terms)), strict=True):
-            ptx.store(term, target, column(piece), words, (column(piece) < k) & stores, [columns.start])
+            ptx.store(term, target, start + column(piece), words, (column(piece) < k) & stores, [columns.start])
 
     def loop(body: Callable[[Any, Any], Any], start: Any) -> Any:
         return lax.fori_loop(jnp.int32(0), jnp.int32(pieces), body, start)
@@ -168,6 +173,8 @@ def convert_row(
     if least:
         largest = jnp.maximum(largest, least)
     scale, inv_scale = scaling.scales(scaling.largest_among(largest, lanes))
+    if not terms:
+        return inv_scale
     for piece, values in enumerate(held):
         write(piece, values)
     if not held:
@@ -175,17 +182,12 @@ def convert_row(
     return inv_scale
 
 
-def load_piece(
-    source: Ref, row: Lanes, column: Lanes, exists: Lanes, start: ptx.Index = 0, width: int | None = None
-) -> list[Lanes]:
-    """Reads from a row, or from `width` elements of it that `start` at a multiple of that.
-
-    It takes the widest steps that the alignment allows, and gives zeros past the end.
-    """
-    size, width = source.dtype.itemsize, width or source.shape[1]
+def load_piece(source: Ref, row: Lanes, column: Lanes, exists: Lanes, read_only: bool = True) -> list[Lanes]:
+    """Reads from a row in the widest steps that its alignment allows, and gives zeros past its end."""
+    size, width = source.dtype.itemsize, source.shape[1]
     step = min(16 // size, width & -width)
     values = []
     for offset in range(0, PIECE, step):
-        words = ptx.load(source, row, start + column, [offset], step, exists & (column < width - offset))
+        words = ptx.load(source, row, column, [offset], step, exists & (column < width - offset), read_only)
         values += words if size == 4 else ptx.unpack(words, source.dtype)[:step]
     return values

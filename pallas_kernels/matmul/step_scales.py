@@ -5,8 +5,8 @@ brought to the scale of the group's largest term. Such products of scales can le
 sums of exponents.
 """
 
-from collections.abc import Callable, Iterator, Sequence
-from itertools import batched
+from collections.abc import Callable, Sequence
+from itertools import batched, chain
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -16,14 +16,14 @@ from jaxtyping import Array, Float, Int
 
 from pallas_kernels import ptx
 from pallas_kernels.indexing import divide
-from pallas_kernels.matmul.history import GROUP_COLUMNS, exponents, for_boxes
+from pallas_kernels.matmul.history import exponents, for_boxes
 from pallas_kernels.matmul.order import Number
 from pallas_kernels.matmul.tiles import Block, Box, Stage, Tiles
 from pallas_kernels.ptx import WARP, Lanes, splat
-from pallas_kernels.scaling import SMALLEST, exponent, power_of_two
+from pallas_kernels.scaling import exponent, power_of_two
 
 _NOTHING = -1000  # stands for the exponent of zero, which marks an operand that counts for nothing
-_LEAST = int(np.log2(SMALLEST))
+_LEAST = -126  # of float32's exponents
 
 type _Biases = Sequence[Sequence[Lanes]]
 """For each block, the sums so far of the thread's two rows."""
@@ -49,15 +49,15 @@ class StepScales(NamedTuple):
     @classmethod
     def of(cls, dz: Float[Array, "sets groups steps"], read: Float[Array, "sets operands steps"]) -> "StepScales":
         """The operands are x, and each direction's h."""
-        own = exponent(dz.astype(jnp.float32)).reshape(len(dz), read.shape[1] - 1, -1, dz.shape[2])
+        own = _or_nothing(exponent(dz.astype(jnp.float32))).reshape(len(dz), read.shape[1] - 1, -1, dz.shape[2])
         others = _or_nothing(exponent(read))[:, :, None]
         terms, least = (own + others[:, :1], own + others[:, 1:], own), (np.int32(_NOTHING // 2),) * 3
         largest = lax.reduce(terms, least, lambda *both: tuple(map(jnp.maximum, *both)), [3])
         return cls(for_boxes(dz), for_boxes(read), [each.reshape(dz.shape[:2]) for each in largest])
 
     @staticmethod
-    def box_shapes(tiles: Tiles) -> tuple[tuple[int, int], ...]:
-        return (tiles.rows // GROUP_COLUMNS, tiles.stage_k), (1, tiles.stage_k)
+    def box_shapes(tiles: Tiles, group_rows: int) -> tuple[tuple[int, int], ...]:
+        return (tiles.rows // group_rows, tiles.stage_k), (1, tiles.stage_k)
 
     def boxes(self, place: Place, direction: Number) -> tuple[Box, Box]:
         return (
@@ -81,7 +81,9 @@ class ToLargestStep:
     ) -> None:
         self._stage_k, self._column, self._columns, self._store = tiles.stage_k, place.column, columns, store
         self._lane = ptx.thread_index() & (WARP - 1)
-        self._groups = [divide(row, GROUP_COLUMNS)[0] for row in tiles.thread_rows()[::2]]
+        group_rows = tiles.rows // tiles.boxes[0][0]
+        self._each = 1 if group_rows > 8 else 2  # the groups of a thread's two rows in a block, which are 8 apart
+        self._groups = [divide(row, group_rows)[0] for row in tiles.thread_rows()[:: 2 // self._each]]
         groups = [jnp.minimum(place.group + each, scales.dz.shape[1] - 1) for each in self._groups]
         by_x, by_h, self._largest_for_bias = (
             [ptx.load(largest, place.weight_set, group)[0] for group in groups] for largest in scales.largest
@@ -89,42 +91,54 @@ class ToLargestStep:
         self._largest = [jnp.where(place.operand == 0, *each) for each in zip(by_x, by_h, strict=True)]
 
     def begin(self) -> _Biases:
-        return [[splat(0, jnp.float32)] * 2] * len(self._groups)
+        return [[splat(0, jnp.float32)] * 2] * (len(self._groups) // self._each)
 
     def stage(self, stage: Stage, biases: _Biases, use: Callable[[int, Block], None]) -> _Biases:
         words = self._stage_k // 2
         own = [exponents(stage.read(0, group * words + (self._lane & (words - 1)))) for group in self._groups]
         others = list(map(_or_nothing, exponents(stage.read(1, self._lane & (words - 1)))))
         factors = [
-            ptx.pack([power_of_two(a + b - largest) for a, b in zip(each, others, strict=True)])
+            _factors([a + b for a, b in zip(each, others, strict=True)], largest)
             for each, largest in zip(own, self._largest, strict=True)
         ]
+
+        def add_biases() -> _Biases:
+            by_block = batched(map(_factors, own, self._largest_for_bias), self._each)
+            return list(map(self._add_up, stage.blocks, by_block, biases))
+
         turn = divide(divide(stage.k, self._stage_k)[0], self._columns)[1] == self._column
-        biases = lax.cond(
-            turn, lambda: list(map(self._add_up, stage.blocks, own, self._largest_for_bias, biases)), lambda: biases
-        )
-        for block, (terms, (word,)) in enumerate(zip(stage.blocks, factors, strict=True)):
-            eighths = (ptx.shuffle(word, 4 * n + (self._lane & 3)) for n in range(self._stage_k // 8))
-            by_fragment = [[first, first, second, second] for first, second in batched(eighths, 2)]
+        biases = lax.cond(turn, add_biases, lambda: biases)
+        for block, (terms, groups) in enumerate(zip(stage.blocks, batched(factors, self._each), strict=True)):
+            eighths = (
+                [ptx.shuffle(word, 4 * n + (self._lane & 3)) for word in groups] for n in range(self._stage_k // 8)
+            )
+            by_fragment = [[first[0], first[-1], second[0], second[-1]] for first, second in batched(eighths, 2)]
             use(block, [list(map(ptx.multiply_packed, term, by_fragment)) for term in terms])
         return biases
 
-    def _add_up(self, terms: Block, own: Sequence[Lanes], largest: Lanes, totals: Sequence[Lanes]) -> list[Lanes]:
+    def _add_up(self, terms: Block, factors: Sequence[Lanes], totals: Sequence[Lanes]) -> list[Lanes]:
         """Each eighth of the steps has its factors in a column of its own, where its lanes hold them."""
-        (word,) = ptx.pack([power_of_two(each - largest) for each in own])
-        right = [jnp.where(self._lane >> 2 == n, word, 0) for n in range(self._stage_k // 8)]
-        (sums,) = ptx.mma([[each for term in terms[::-1] for each in zip(term, batched(right, 2), strict=True)]])
-        return [total + first + second for total, (first, second) in zip(totals, batched(sums, 2), strict=True)]
+        rights = ([jnp.where(self._lane >> 2 == n, word, 0) for n in range(self._stage_k // 8)] for word in factors)
+        sums = ptx.mma(
+            [[each for term in terms[::-1] for each in zip(term, batched(right, 2), strict=True)] for right in rights]
+        )
+        return [totals[0] + sums[0][0] + sums[0][1], totals[1] + sums[-1][2] + sums[-1][3]]
 
     def end(self, biases: _Biases) -> None:
         sums = []
-        for totals, largest in zip(biases, self._largest_for_bias, strict=True):
-            for total in totals:
-                total += ptx.shuffle_xor(total, 1)
-                sums.append((total + ptx.shuffle_xor(total, 2)) * power_of_two(largest))
+        for total, largest in zip(chain(*biases), self._by_row(self._largest_for_bias), strict=True):
+            total += ptx.shuffle_xor(total, 1)
+            sums.append((total + ptx.shuffle_xor(total, 2)) * power_of_two(largest))
         self._store(sums)
 
-    def undo(self) -> Iterator[tuple[Lanes, Lanes]]:
+    def undo(self) -> list[tuple[Lanes, Lanes]]:
         """For each of the thread's rows, two factors of the inverse of its sums' scale."""
-        for largest in self._largest:
-            yield from [(power_of_two(largest >> 1), power_of_two(largest - (largest >> 1)))] * 2
+        return self._by_row([(power_of_two(each >> 1), power_of_two(each - (each >> 1))) for each in self._largest])
+
+    def _by_row[T](self, by_group: Sequence[T]) -> list[T]:
+        return [each for each in by_group for _ in range(2 // self._each)]
+
+
+def _factors(exponents: Sequence[Lanes], largest: Lanes) -> Lanes:
+    """Those of two steps, as float16. Only the factor of a dz of zeros could pass one, and that must stay finite."""
+    return ptx.pack([power_of_two(jnp.minimum(each - largest, 0)) for each in exponents])[0]

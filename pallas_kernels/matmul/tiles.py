@@ -3,6 +3,7 @@
 import abc
 import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
@@ -193,6 +194,17 @@ class Tiles(abc.ABC):
         """A tile that varies only along `axis`."""
         return plgpu.layout_cast(lax.broadcast_in_dim(vector, (self.own_rows, TILE_N), (axis,)), self.layout)
 
+    def by_rows(self, values: Sequence[Lanes]) -> Sums:
+        """A tile with one value in each of the `thread_rows`."""
+        width, blocks = self.adjacent_columns, itertools.batched(values, 2)
+        registers = [[value] * width for block in blocks for _ in range(TILE_N // (4 * width)) for value in block]
+        return ptx.as_tile(registers, (self.own_rows, TILE_N), self.layout)
+
+    @property
+    def adjacent_columns(self) -> int:
+        """How many a thread has side by side."""
+        return 2
+
     @property
     def workers(self) -> int:
         """The blocks that fill the device."""
@@ -209,10 +221,8 @@ class Tiles(abc.ABC):
         assert count >= 2, f"{self} has no room for a ring"
         return count
 
-    def launch(
-        self, kernel: Callable[..., None], name: str, blocks: int, out_type: Any, **params: Any
-    ) -> Callable[..., Any]:
-        """`kernel` takes its operands, its results and the scratch memory. `params` are the compiler's."""
+    def launch(self, kernel: Callable[..., None], name: str, blocks: int, out_type: Any) -> Callable[..., Any]:
+        """`kernel` takes its operands, its results and the scratch memory."""
         return plgpu.kernel(
             kernel,
             out_type=out_type,
@@ -222,7 +232,7 @@ class Tiles(abc.ABC):
             num_threads=self.warpgroups,
             thread_name="warpgroup",
             kernel_name=name,
-            compiler_params=dataclasses.replace(PARAMS, reduction_scratch_bytes=0, **params),
+            compiler_params=dataclasses.replace(PARAMS, reduction_scratch_bytes=0),
         )
 
     def term_pairs(self) -> list[tuple[int, int]]:

@@ -2,22 +2,23 @@
 
 import dataclasses
 import functools
-import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.experimental import pallas as pl
 from jaxtyping import Array, Float
 
 from pallas_kernels import ptx
-from pallas_kernels.cells.cell import GATES, Blocks, to_blocks
+from pallas_kernels.cell.description import Blocks
+from pallas_kernels.geometry import GROUP
 from pallas_kernels.indexing import divide
-from pallas_kernels.layer import Layer, Weights
+from pallas_kernels.layer import Arguments, Layer, Weights
 from pallas_kernels.matmul.chips import rows_for, tiles_for
-from pallas_kernels.matmul.history import GROUP_COLUMNS, Cotangents, History
+from pallas_kernels.matmul.history import Cotangents, StepOperands
 from pallas_kernels.matmul.operands import first_row
 from pallas_kernels.matmul.order import Number, Order
 from pallas_kernels.matmul.step_scales import Place, StepScales, ToLargestStep
@@ -62,18 +63,19 @@ class _Sums(NamedTuple):
     biases: Ref
 
 
-@functools.partial(jax.jit, static_argnames=("width", "parts", "layer"))
-def weights_gradient(dz: Cotangents, history: History, width: int, parts: int, layer: Layer) -> Weights:
+@functools.partial(jax.jit, static_argnames=("parts", "layer"))
+def weights_gradient(dz: Cotangents, operands: StepOperands, arguments: Arguments, parts: int, layer: Layer) -> Weights:
     """With a sum for each of the equal `parts` of the batch."""
     cell, device, terms, hidden = layer.options.cell, layer.options.device, layer.options.terms, layer.hidden
+    width, slots = arguments.x.shape[3], cell.slots
     sets, rows = layer.ensemble * parts, layer.batch * layer.steps // parts
-    shape = sets * layer.directions * pl.cdiv(rows, _SHORT_CUT), GATES * hidden, width + hidden
+    shape = sets * layer.directions * pl.cdiv(rows, _SHORT_CUT), slots * hidden, width + hidden
     tile_rows = rows_for(device, terms, shape, rows, TILE_N // terms)
-    sizes = _Sizes(layer, width, 1, pl.cdiv(GATES * layer.stored_hidden, tile_rows))
+    sizes = _Sizes(layer, width, 1, pl.cdiv(slots * layer.stored_hidden, tile_rows))
     row_tiles, stages = sets * layer.directions * sizes.row_tiles, pl.cdiv(rows, TILE_K)
     cuts = _cuts(stages, row_tiles * sizes.column_tiles, tiles_for(device, tile_rows, TILE_K, terms).workers)
     tiles = tiles_for(device, tile_rows, pl.cdiv(stages, cuts) * TILE_K, terms, (True, True))
-    tiles = dataclasses.replace(tiles, boxes=StepScales.box_shapes(tiles))
+    tiles = dataclasses.replace(tiles, boxes=StepScales.box_shapes(tiles, slots * GROUP))
     order, sizes = tiles.order(cuts * row_tiles, sizes.column_tiles), dataclasses.replace(sizes, cuts=cuts)
 
     def by_sets(array: Array) -> Float[Array, "sets rows columns"]:
@@ -81,27 +83,20 @@ def weights_gradient(dz: Cotangents, history: History, width: int, parts: int, l
         outer = layer.steps if layer.options.time_major else 1
         return array.reshape(layer.ensemble, outer, parts, rows // outer, -1).swapaxes(1, 2).reshape(sets, rows, -1)
 
-    left, x, h = jax.tree.map(by_sets, (dz.terms, history.operands.x, history.operands.h))
-    inv_scales = dz.inv_scales.swapaxes(1, 2), history.inv_scales(layer)
+    left, x, h = jax.tree.map(by_sets, (dz.terms, operands.x, operands.h))
+    inv_scales = dz.inv_scales.swapaxes(1, 2), operands.inv_scales(layer, arguments)
     scales = StepScales.of(*(by_sets(each).swapaxes(1, 2) for each in inv_scales))
-    counts = [(GATES - blocks.count(None)) * hidden for blocks in (cell.input_rows, cell.recurrent_rows)]
-    shapes = (counts[0], width), (counts[1], hidden), (sizes.column_tiles * GATES, hidden)
+    counts = [each.shape[2] for each in arguments.weights[:2]]
+    shapes = (counts[0], width), (counts[1], hidden), (sizes.column_tiles * slots, hidden)
     out = [jax.ShapeDtypeStruct((sets * cuts * layer.directions * m, n), jnp.float32) for m, n in shapes]
     launch = tiles.launch(functools.partial(_kernel, sizes, tiles, order), "lstm_dw", order.blocks, (_Sums(*out),))
     w, r, biases = (
         each.reshape(layer.ensemble, parts, cuts, layer.directions, -1, each.shape[1])
         for each in launch(_Inputs(left, x, h, scales))[0]
     )
-    biases = biases.reshape(*biases.shape[:4], -1, GATES, hidden).sum(axis=(2, 4))
-
-    def bias(blocks: Blocks) -> Array:
-        return lax.collapse(to_blocks(biases, blocks, axis=3), 3)
-
-    apart = itertools.count()  # the biases of gates that have no input
-    extra = tuple(next(apart) if block is None else None for block in cell.input_rows)
-    return Weights(
-        w.sum(axis=2), r.sum(axis=2), bias(cell.input_rows), bias(extra) if None in cell.input_rows else None
-    )
+    biases = lax.collapse(biases.reshape(*biases.shape[:4], -1, slots, hidden).sum(axis=(2, 4)), 3)
+    *pieces, _ = jnp.split(biases, np.cumsum([piece.shape[2] for piece in arguments.weights.b]), axis=3)
+    return Weights(w.sum(axis=2), r.sum(axis=2), tuple(pieces))
 
 
 def _cuts(stages: int, count: int, workers: int) -> int:
@@ -118,7 +113,8 @@ def _cuts(stages: int, count: int, workers: int) -> int:
 def _kernel(sizes: _Sizes, tiles: Tiles, order: Order, inputs: _Inputs, out: _Sums, scratch: Any) -> None:
     """The order's rows go by set, cut and direction. The columns of x come first."""
     layer, cell = sizes.layer, sizes.layer.options.cell
-    gates = GATES * layer.stored_hidden
+    slots = cell.slots
+    gates = slots * layer.stored_hidden
 
     def locate(n: Number) -> tuple[Number, Number, Number, Place]:
         """A tile's matrix in the results, its direction and its first column of that direction's dz."""
@@ -126,7 +122,7 @@ def _kernel(sizes: _Sizes, tiles: Tiles, order: Order, inputs: _Inputs, out: _Su
         matrix, row = divide(row, sizes.row_tiles)
         cut, direction = divide(matrix, layer.directions)
         weight_set, cut = divide(cut, sizes.cuts)
-        group = divide(direction * gates + row * tiles.rows, GROUP_COLUMNS)[0]
+        group = divide(direction * gates + row * tiles.rows, slots * GROUP)[0]
         place = Place(weight_set, cut * tiles.k, group, column, jnp.int32(column >= sizes.x_tiles))
         return matrix, direction, row * tiles.rows, place
 
@@ -143,10 +139,10 @@ def _kernel(sizes: _Sizes, tiles: Tiles, order: Order, inputs: _Inputs, out: _Su
     def finish(n: Number, multiply: Callable[..., Sums]) -> None:
         matrix, _, first, place = locate(n)
         rows, pair, column = [first + each for each in tiles.thread_rows()], ptx.thread_index() & 3, place.column
-        units, gate = [2 * (each >> 3) + (each & 1) for each in rows], (rows[0] & 7) >> 1
+        units, gate = [2 * divide(each, 2 * slots)[0] + (each & 1) for each in rows], (rows[0] >> 1) & (slots - 1)
 
         def store_biases(biases: Sequence[Lanes]) -> None:
-            row = (matrix * sizes.column_tiles + column) * GATES + gate
+            row = (matrix * sizes.column_tiles + column) * slots + gate
             for unit, bias in zip(units, biases, strict=True):
                 ptx.store(out.biases, row, unit, [bias], (unit < layer.hidden) & (pair == 0))
 
@@ -154,15 +150,15 @@ def _kernel(sizes: _Sizes, tiles: Tiles, order: Order, inputs: _Inputs, out: _Su
         sums = list(zip(ptx.from_tile(multiply(rescale=rescale)), rescale.undo(), strict=True))
 
         def store(target: Ref, blocks: Blocks, column: Number) -> None:
-            start, count = first_row(gate, blocks, layer.hidden), (GATES - blocks.count(None)) * layer.hidden
+            start, count = first_row(gate, blocks, layer.hidden), (slots - blocks.count(None)) * layer.hidden
             for unit, row in zip(units, sums, strict=True):
                 exists = (unit < layer.hidden) & (start >= 0)
                 ptx.store_sums(target, matrix * count + start + unit, column * TILE_N + 2 * pair, *row, exists)
 
         lax.cond(
             column < sizes.x_tiles,
-            lambda: store(out.w, cell.input_rows, column),
-            lambda: store(out.r, cell.recurrent_rows, column - sizes.x_tiles),
+            lambda: store(out.w, cell.input_blocks, column),
+            lambda: store(out.r, cell.recurrent_blocks, column - sizes.x_tiles),
         )
 
     tiles.run(scratch, order.count(), windows, finish)

@@ -1,11 +1,9 @@
 """Inline PTX for Pallas kernels that think in threads. The only user of JAX's private names."""
 
-import contextlib
 import dataclasses
 import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
-from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +15,7 @@ from jax.experimental.mosaic.gpu import utils
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 from jaxlib.mlir import ir
-from jaxlib.mlir.dialects import vector
+from jaxlib.mlir.dialects import math, vector
 from jaxtyping import Array, Shaped
 
 WARP = 32
@@ -146,24 +144,19 @@ def from_fragments(fragments: Sequence[Sequence[Lanes]]) -> Shaped[Array, "64 k"
 
 
 @dataclasses.dataclass(frozen=True)
-class Print:
-    """Prints a line from each thread that is told to."""
+class MathFunction:
+    """A function of MLIR's math dialect, which CUDA's library computes."""
 
-    line: str
+    name: str
 
-    def __call__(self, _: Any, when: mgpu.FragmentedArray) -> None:
-        with utils.when(_register(when)):
-            utils.debug_print(self.line, uniform=False)
-
-
-def print_line(line: str, when: Lanes) -> None:
-    """The driver writes it to the process's standard output, when the host next waits for the GPU."""
-    plgpu.inline_mgpu(arg_types=[_LANES])(Print(line))(when)
+    def __call__(self, _: Any, *operands: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
+        return _lanes(getattr(math, self.name)(*map(_register, operands)), jnp.float32)
 
 
-def lowering_for(capability: tuple[int, int]) -> contextlib.AbstractContextManager[Any]:
-    """Makes Mosaic choose its instructions for a compute capability, and not for the default device's."""
-    return mock.patch.object(utils, "_infer_arch", lambda: capability)
+def math_function(name: str, *operands: Lanes) -> Lanes:
+    """Accurate over all of float32's range."""
+    result = plgpu.ShapeDtypeStruct((WARPGROUP,), jnp.dtype(jnp.float32), layout=_LANES)
+    return plgpu.inline_mgpu(arg_types=[_LANES] * len(operands), return_type=result)(MathFunction(name))(*operands)
 
 
 def kernel_in_place(

@@ -64,13 +64,15 @@ def store(
     assemble(write, matrix, row, column, list(words), when)
 
 
-def store_floats(matrix: Ref, row: Index, column: Column, values: Sequence[Lanes], when: Lanes) -> None:
-    """Stores adjacent float32 values in the matrix's own type."""
+def store_floats(
+    matrix: Ref, row: Index, column: Column, values: Sequence[Lanes], when: Lanes, finite: bool = False
+) -> None:
+    """Stores adjacent float32 values in the matrix's own type, as `pack` rounds them."""
     if matrix.dtype == F32:
         return store(matrix, row, column, values, when, range(0, len(values), VECTOR))
     if len(values) > 1:
-        return store(matrix, row, column, pack(values, matrix.dtype), when)
-    store_low_half(matrix, row, column, pack([*values, *values], matrix.dtype)[0], when)
+        return store(matrix, row, column, pack(values, matrix.dtype, finite=finite), when)
+    store_low_half(matrix, row, column, pack([*values, *values], matrix.dtype, finite=finite)[0], when)
 
 
 def store_low_half(matrix: Ref, row: Index, column: Column, word: Lanes, when: Lanes) -> None:
@@ -190,15 +192,6 @@ def signal(matrix: Ref, row: Index, column: Column, when: Lanes) -> None:
         yield from ("bar.warp.sync -1", f"@{when} red.release.gpu.global.add.s32 [a], 1")
 
     assemble(write, matrix, row, column, when)
-
-
-def is_first(when: Lanes) -> Lanes:
-    """True in one thread, the first time that any comes here `when` it counts, in all launches of the kernel."""
-
-    def write(out: list[str], when: str) -> Iterator[str]:
-        yield from (".global .b32 taken", f"mov.b32 {out[0]}, 1", f"@{when} atom.global.exch.b32 {out[0]}, [taken], 1")
-
-    return assemble(write, when, results=[I32])[0] == 0
 
 
 def await_count(matrix: Ref, row: Index, column: Column, count: Index, tries: Lanes) -> Lanes:

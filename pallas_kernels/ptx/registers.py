@@ -78,6 +78,17 @@ def largest(values: Sequence[Lanes]) -> Lanes:
     return assemble(write, list(values), results=[F32], pure=True)[0]
 
 
+def approximate(instruction: str, x: Lanes) -> Lanes:
+    """One of the special function unit's. All but `tanh` are within a few roundings, and take a denormal for zero."""
+    flush = ".ftz" * (instruction != "tanh")
+    return assemble(lambda out, x: [f"{instruction}.approx{flush}.f32 {out[0]}, {x}"], x, results=[F32], pure=True)[0]
+
+
+def divide(x: Lanes, y: Lanes) -> Lanes:
+    """Within two roundings, as XLA's division is, and with no branch."""
+    return assemble(lambda out, x, y: [f"div.full.f32 {out[0]}, {x}, {y}"], x, y, results=[F32], pure=True)[0]
+
+
 def times(values: Sequence[Lanes], factor: Lanes) -> Sequence[Lanes]:
     """Many products in one equation, which is quicker to trace and to lower."""
 
@@ -87,9 +98,14 @@ def times(values: Sequence[Lanes], factor: Lanes) -> Sequence[Lanes]:
     return assemble(write, list(values), factor, results=[F32] * len(values), pure=True)
 
 
-def pack(values: Sequence[Lanes], dtype: DTypeLike = jnp.float16, scales: Sequence[Lanes] = ()) -> list[Lanes]:
-    """Rounds pairs of floats, times their `scales`, to words of two 16-bit floats, the first in the low half."""
-    kind = "f16x2" if dtype == jnp.float16 else "bf16x2"
+def pack(
+    values: Sequence[Lanes], dtype: DTypeLike = jnp.float16, scales: Sequence[Lanes] = (), finite: bool = False
+) -> list[Lanes]:
+    """Rounds pairs of floats, times their `scales`, to words of two 16-bit floats, the first in the low half.
+
+    If they are to stay `finite`, those past the type's range become its largest.
+    """
+    kind = "satfinite." * finite + ("f16x2" if dtype == jnp.float16 else "bf16x2")
 
     def write(out: list[str], names: list[str], factors: list[str]) -> Iterator[str]:
         if factors:
@@ -157,3 +173,35 @@ def mma(chains: Sequence[Chain], starts: Sequence[Sequence[Lanes]] = ()) -> list
                 yield f"mma.sync.aligned.m16n8k{8 * len(right)}.row.col.f32.f16.f16.f32 {', '.join(operands)}"
 
     return list(batched(assemble(write, list(chains), list(starts), results=[F32] * (4 * len(chains)), pure=True), 4))
+
+
+def float32_mma(left: Sequence[Lanes], rights: Sequence[Sequence[Lanes]]) -> list[Sequence[Lanes]]:
+    """A warp's products of eight rows with some matrices of eight columns, in float32's range and precision.
+
+    Four threads share a row's values, and a column's. For each matrix, a thread gets two columns of its row.
+    Every value is split into its TF32 part and the rest. An infinite one on the left meets only the TF32 parts.
+    """
+
+    def write(out: list[str], left: list[str], rights: list[list[str]]) -> Iterator[str]:
+        count, mma = len(left), "mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32"
+        yield from (f".reg .b32 {name}<{count}>" for name in ("top", "finite", "rest"))
+        yield from (".reg .b32 high<2>, low<2>, sum<4>", ".reg .pred is_finite")
+        for n, value in enumerate(left):
+            yield from (f"and.b32 top{n}, {value}, 0xFFFFE000", f"testp.finite.f32 is_finite, {value}")
+            yield from (f"selp.b32 finite{n}, top{n}, 0, is_finite", f"sub.f32 rest{n}, {value}, top{n}")
+            yield f"selp.b32 rest{n}, rest{n}, 0, is_finite"
+        for (first, second), right in zip(batched(out, 2), rights, strict=True):
+            yield from (f"mov.b32 sum{n}, 0" for n in range(4))
+            for k in range(0, count, 2):
+                for n in range(2):
+                    yield from (
+                        f"and.b32 high{n}, {right[k + n]}, 0xFFFFE000",
+                        f"sub.f32 low{n}, {right[k + n]}, high{n}",
+                    )
+                for upper, part in (("finite", "low"), ("top", "high")):  # rows 8 to 15 are the rests
+                    operands = f"{{{upper}{k}, rest{k}, {upper}{k + 1}, rest{k + 1}}}, {{{part}0, {part}1}}"
+                    yield f"{mma} {{sum0, sum1, sum2, sum3}}, {operands}, {{sum0, sum1, sum2, sum3}}"
+            yield from (f"add.f32 {first}, sum0, sum2", f"add.f32 {second}, sum1, sum3")
+
+    sums = assemble(write, list(left), list(map(list, rights)), results=[F32] * (2 * len(rights)), pure=True)
+    return list(batched(sums, 2))

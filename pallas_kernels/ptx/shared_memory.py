@@ -89,6 +89,11 @@ def sync_block() -> None:
     assemble(lambda _: ["bar.sync 0"])
 
 
+def sync_cluster() -> None:
+    """Waits for every thread of the cluster, and for their stores to device memory too."""
+    assemble(lambda _: ["barrier.cluster.arrive.aligned", "barrier.cluster.wait.aligned"])
+
+
 def sync_named(barrier: Index, threads: int, when: Lanes | None = None) -> None:
     """Waits until that many threads have come to a named barrier, here or in `arrive_named`."""
     assemble(lambda _, name, when: [f"{guard(when)}bar.sync {name}, {threads}"], barrier, when)

@@ -8,20 +8,26 @@ from jaxtyping import Array, Int
 from pallas_kernels import ptx
 from pallas_kernels.indexing import divide
 from pallas_kernels.layer import Layer
-from pallas_kernels.ptx import WARP
+from pallas_kernels.ptx import WARP, Lanes
 
 
 class Coordinates:
     """A thread's indices. Its team serves one `part` of the batch, with one set of weights.
 
-    A block that takes the turns of others gives the `index` in the grid that they would have.
+    A block that takes the turns of others gives the `index` in the grid that they would have. If only some of the
+    team's sequences are to run, `chosen` has a bit for each.
     """
 
     def __init__(
-        self, layer: Layer, first_team: Int[Array, ""] | None = None, index: Int[Array, ""] | None = None, one: Any = 1
+        self,
+        layer: Layer,
+        first_team: Int[Array, ""] | None = None,
+        index: Int[Array, ""] | None = None,
+        chosen: Lanes | None = None,
+        one: Any = 1,
     ) -> None:
         geometry = layer.geometry
-        self.layer, self._given = layer, (first_team, index)
+        self.layer, self.chosen, self._given = layer, chosen, (first_team, index, chosen)
         self.team_in_launch, self.block = divide(
             one * (lax.axis_index("team") if index is None else index), 1 if geometry.clustered else geometry.blocks
         )

@@ -35,11 +35,12 @@ class Needs[Shared](NamedTuple):
 
 
 class Memory[Shared](NamedTuple):
-    """References to what a schedule asked for."""
+    """References to what a schedule asked for, and to any `table` of `Constants` in shared memory."""
 
     weights: Ref
     workspace: Ref
     shared: Shared
+    table: Ref = None
 
 
 class Loop[State](NamedTuple):
@@ -76,6 +77,7 @@ class Work(NamedTuple):
     layer: Layer
     needs: Needs
     inputs: Any
+    table_words: int | None = None
 
 
 def launch[Outputs](work: Work, name: str, outputs: Outputs) -> tuple[Outputs, spin.Report | None]:
@@ -104,37 +106,40 @@ def _teams_per_launch(layer: Layer, needs: Needs) -> int:
 
 def _launch(work: Work, name: str, outputs: Any, teams: int, first_team: Int[Array, "1"] | None) -> tuple[Any, Any]:
     """Runs some teams. From a `first_team` on, they write into the `outputs` that earlier ones left."""
-    body, layer, needs, inputs = work
+    body, layer, needs, inputs, table_words = work
     workspace = needs.workspace and spin.workspace(teams, *needs.workspace)
 
     def kernel(operands: Any, results: Any) -> None:
         (weights, inputs, first_team), (outputs, workspace) = operands, results
 
-        def run(shared: Any) -> None:
+        def run(shared: Any, table: Ref) -> None:
             coords = Coordinates(layer, None if first_team is None else first_team[0])
             if first_team is not None:
                 ptx.exit_warps(coords.team >= layer.teams)
-            loop = body(coords, Memory(weights, workspace, shared), inputs, outputs)
+            loop = body(coords, Memory(weights, workspace, shared, table), inputs, outputs)
             state, steps = loop.begin(), loop.steps()
             loop.end(steps, lax.fori_loop(jnp.int32(0), steps, loop.step, state))
 
-        shared = jax.tree.map(lambda words: plgpu.SMEM((words,), jnp.int32), needs.shared)
-        pl.run_scoped(run, shared, collective_axes="warpgroup")
+        shared = jax.tree.map(lambda words: plgpu.SMEM((words,), jnp.int32), (needs.shared, table_words))
+        pl.run_scoped(run, *shared, collective_axes="warpgroup")
 
-    blocks = teams * layer.geometry.blocks
-    return run_blocks(kernel, layer, name, blocks, (needs.weights, inputs, first_team), (outputs, workspace))
+    blocks = layer.geometry.blocks
+    grid = (teams, blocks) if layer.geometry.clustered else (teams * blocks, 1)
+    return run_blocks(
+        kernel, name, grid, layer.geometry.threads, (needs.weights, inputs, first_team), (outputs, workspace)
+    )
 
 
 def run_blocks[Operands, Results](
     body: Callable[[Operands, Results], None],
-    layer: Layer,
     name: str,
-    blocks: int,
+    grid: tuple[int, int],
+    threads: int,
     operands: Operands,
     results: Results,
 ) -> Results:
-    """One launch. Results that are given as arrays, and not as shapes, are updated in place."""
-    geometry, clustered, leaves = layer.geometry, layer.geometry.clustered, jax.tree.leaves(results)
+    """One launch of so many clusters of so many blocks. Results that are arrays, and not shapes, are updated in place."""
+    leaves, clustered = jax.tree.leaves(results), grid[1] > 1
     in_place = [n for n, leaf in enumerate(leaves) if not isinstance(leaf, jax.ShapeDtypeStruct)]
     arrays = jax.tree.leaves(operands)
 
@@ -143,18 +148,14 @@ def run_blocks[Operands, Results](
         body(*jax.tree.unflatten(jax.tree.structure((operands, results)), used))
 
     mesh = plgpu.Mesh(
-        grid=(blocks // (geometry.blocks if clustered else 1),),
+        grid=grid[:1],
         grid_names=("team",),
-        cluster=(geometry.blocks,) if clustered else (),
+        cluster=grid[1:] if clustered else (),
         cluster_names=("block",) if clustered else (),
-        num_threads=geometry.threads // WARPGROUP,
+        num_threads=threads // WARPGROUP,
         thread_name="warpgroup",
     )
-    params = plgpu.CompilerParams(
-        approx_math=not layer.options.highest,
-        unsafe_no_auto_barriers=True,
-        lowering_semantics=plgpu.LoweringSemantics.Lane,
-    )
+    params = plgpu.CompilerParams(unsafe_no_auto_barriers=True, lowering_semantics=plgpu.LoweringSemantics.Lane)
     types: list[Any] = [jax.ShapeDtypeStruct(like.shape, like.dtype) for like in leaves]
     aliases = dict(enumerate(in_place, len(arrays)))
     flat = ptx.kernel_in_place(kernel, mesh, types, aliases, params, name)(*arrays, *(leaves[n] for n in in_place))

@@ -9,7 +9,6 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Int
 
 from pallas_kernels import ptx
-from pallas_kernels.cells import Context
 from pallas_kernels.layer import Layer
 from pallas_kernels.ptx import Lanes, Ref
 from pallas_kernels.recurrence.coordinates import Coordinates
@@ -17,10 +16,10 @@ from pallas_kernels.timeline import Step, Timeline
 
 
 class Lengths(NamedTuple):
-    """The length of each sequence, and of each team's longest."""
+    """The length of each sequence, and of each team's longest. Without the latter, a team runs every step."""
 
     each: Ref
-    longest: Ref
+    longest: Ref | None
 
     @classmethod
     def of(cls, layer: Layer, lengths: Int[Array, "ensemble batch"] | None) -> "Lengths | None":
@@ -33,7 +32,9 @@ class Lengths(NamedTuple):
 
 def team_steps(coords: Coordinates, lengths: Lengths | None) -> Step:
     """The steps of the team's longest sequence."""
-    return jnp.int32(coords.layer.steps) if lengths is None else lengths.longest[coords.member, coords.part]
+    if lengths is None or lengths.longest is None:
+        return jnp.int32(coords.layer.steps)
+    return lengths.longest[coords.member, coords.part]
 
 
 class ThreadTimeline(Timeline):
@@ -43,10 +44,16 @@ class ThreadTimeline(Timeline):
         layer = coords.layer
         self.sequence = sequence = coords.part * layer.geometry.sequences + in_team
         self.coords, self._ragged, self.exists = coords, lengths is not None, sequence < layer.batch
+        if coords.chosen is not None:
+            self.exists &= (coords.chosen >> in_team) & 1 != 0
         length: Any = layer.steps
         if lengths is not None:
             (length,) = ptx.load(lengths.each, coords.member, sequence, when=self.exists)
         super().__init__(layer, coords.member, coords.direction, sequence, length, self.exists)
+
+    def locate(self, step: Step) -> tuple[Lanes, Lanes]:
+        """A step's row, and whether the sequence has that step."""
+        return self.row(step), self.live(step)
 
     def output_row(self, step: Step) -> Lanes:
         return super().output_row(step) if self._ragged else self.row(step)
@@ -112,6 +119,12 @@ class Track:
         """One access to a caller's array serves all units, unless an odd hidden size spoils their alignment."""
         return self.units() if self.layer.hidden % self.width else [self]
 
+    def store_step(self, matrix: Ref, step: Step, values: Sequence[Lanes]) -> None:
+        """Into a caller's array with a row for each step."""
+        for n, part in enumerate(self.accesses()):
+            row, column = self.timeline.output_row(step), part.column(self.layer.hidden)
+            ptx.store_floats(matrix, row, column, values[n : n + part.width], part.owned)
+
     def load_carry(self, matrix: Ref) -> list[Lanes]:
         return [ptx.load(matrix, self.timeline.carry_row, each.unit, when=each.exists)[0] for each in self.units()]
 
@@ -122,22 +135,13 @@ class Track:
 
 def last_h_is_in_output(layer: Layer, ragged: bool, dtype: DTypeLike) -> bool:
     """Whether the output stands in for the final h, which would wait in registers until the longest sequence ends."""
-    return ragged and layer.options.cell.states > 1 and dtype == jnp.float32
+    cell = layer.options.cell
+    return ragged and cell.outputs[0] == cell.states - 1 and not cell.reads_h and dtype == jnp.float32
 
 
-def load_contexts(tracks: Sequence[Track], extra: Ref | None) -> dict[Track, list[Context]]:
-    """What the cell needs for each unit of each track. Tracks of the same units share their registers."""
-    loaded: dict[tuple[int, int], Context] = {}
-
-    def load(each: Track) -> Context:
-        coords, layer = each.timeline.coords, each.layer
-        if (key := (id(each.unit.base), each.unit.offset)) not in loaded:
-            offsets = () if extra is None else range(0, extra.shape[1], layer.hidden)
-            values = ptx.load(extra, coords.weight_set, each.unit, offsets, when=each.real) if offsets else ()
-            loaded[key] = Context(values, coords.direction, layer.options.highest)
-        return loaded[key]
-
-    return {track: list(map(load, track.units())) for track in tracks}
+def unless_padding(unit: Track, value: Lanes) -> Lanes:
+    """Zero for a unit that only fills up the team, whose zero weights would make NaN of an infinity."""
+    return value if (real := unit.real) is None else jnp.where(real, value, 0.0)
 
 
 def unless_reset(reset: Lanes | None, value: Lanes) -> Lanes:

@@ -8,11 +8,10 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool
 
 from pallas_kernels import ptx
-from pallas_kernels.cells import GATES
 from pallas_kernels.indexing import divide
+from pallas_kernels.layer import Arguments, Layer
 from pallas_kernels.matmul.projection import Projected
 from pallas_kernels.matmul.tiles import TILE_N
 from pallas_kernels.ptx import VECTOR, Lanes, Ref
@@ -46,10 +45,6 @@ class StepInput:
 
     matrix: Ref
     elements: int = dataclasses.field(metadata={"static": True})
-
-    @classmethod
-    def flags(cls, resets: Bool[Array, "ensemble _ _"] | None) -> "StepInput | None":
-        return None if resets is None else cls(resets.reshape(-1, 1).astype(jnp.int32), 1)
 
     @property
     def words(self) -> int:
@@ -91,22 +86,56 @@ def prefetch_groups(reads: Any, step: Step, pair: Lanes, groups: int) -> None:
             ptx.prefetch(read.matrix, row, jnp.minimum(column + start, read.matrix.shape[1] - 1), wanted)
 
 
-def step_words(inputs: Sequence[StepInput | None]) -> int:
-    """All that a thread reads at a step for two units."""
-    return sum(each.words for each in inputs if each is not None)
+def step_words(inputs: Any) -> int:
+    """All that a thread reads of a pytree of `StepInput`s, at a step and for two units."""
+    return sum(each.words for each in jax.tree.leaves(inputs, lambda node: isinstance(node, StepInput)))
+
+
+class StepValues(NamedTuple):
+    """The resets, and the operands that change with the step: first as `StepInput`s, then as their words."""
+
+    resets: Any
+    step: Sequence[Any]
+    element: Sequence[Any]
+
+    @classmethod
+    def of(cls, layer: Layer, arguments: Arguments) -> "StepValues":
+        def padded(array: Any) -> Any:
+            by_direction = array.reshape(-1, layer.directions, layer.hidden)
+            return jax.lax.collapse(jnp.pad(by_direction, ((0, 0), (0, 0), (0, layer.stored_hidden - layer.hidden))), 1)
+
+        resets, operands = arguments.resets, arguments.operands
+        return cls(
+            None if resets is None else StepInput(resets.reshape(-1, 1).astype(jnp.int32), 1),
+            [StepInput(each.reshape(-1, 1), 1) for each in operands.step],
+            [StepInput(padded(each), 2) for each in operands.element],
+        )
+
+    def reads(self, track: Track) -> "StepValues":
+        """The `Read`s of a track of two units."""
+        return StepValues(
+            self.resets and self.resets.read(track.timeline.locate_reset),
+            [each.read(track.timeline.locate) for each in self.step],
+            [each.read(track.locate, track.column(track.layer.stored_hidden)) for each in self.element],
+        )
+
+    def pick(self, sequence: int, element: int) -> "StepValues":
+        """From the words of some sequences and of some elements, one unit's values."""
+        reset = self.resets[sequence] if self.resets else None
+        return StepValues(reset, [each[sequence] for each in self.step], [each[element] for each in self.element])
 
 
 class ForwardInputs(NamedTuple):
-    """The projected gates, the resets and the gates' inverse scales: first as `StepInput`s, then as their words."""
+    """The projected gates, their inverse scales and the rest: first as `StepInput`s, then as their words."""
 
     gates: Any
-    resets: Any
     inv_scales: Any
+    values: StepValues
 
     @classmethod
-    def of(cls, projected: Projected, resets: Bool[Array, "ensemble _ _"] | None) -> "ForwardInputs":
+    def of(cls, layer: Layer, projected: Projected, values: StepValues) -> "ForwardInputs":
         inv_scales = None if projected.inv_scales is None else StepInput(projected.inv_scales, 1)
-        return cls(StepInput(projected.gates, 2 * GATES), StepInput.flags(resets), inv_scales)
+        return cls(StepInput(projected.gates, 2 * layer.options.cell.slots), inv_scales, values)
 
     @property
     def step_words(self) -> int:
@@ -115,7 +144,7 @@ class ForwardInputs(NamedTuple):
     def locate(self, track: Track) -> tuple[ptx.Offset, Locate, Locate]:
         """The column of a track's first gate, and the rows of its gates and of their inverse scales."""
         layer, rows = track.layer, self.gates.matrix.shape[0]
-        column = track.column(layer.stored_hidden, GATES)
+        column = track.column(layer.stored_hidden, layer.options.cell.slots)
         padding = track.timeline.coords.member * (rows // layer.ensemble - layer.batch * layer.steps)
 
         def from_row(first: Any, step: Step) -> tuple[Lanes, Lanes]:
@@ -128,16 +157,13 @@ class ForwardInputs(NamedTuple):
     def reads(self, track: Track) -> "ForwardInputs":
         """The `Read`s of a track of two units."""
         column, locate_gates, locate_scales = self.locate(track)
-        return ForwardInputs(
-            self.gates.read(locate_gates, column),
-            self.resets and self.resets.read(track.timeline.locate_reset),
-            self.inv_scales and self.inv_scales.read(locate_scales),
-        )
+        inv_scales = self.inv_scales and self.inv_scales.read(locate_scales)
+        return ForwardInputs(self.gates.read(locate_gates, column), inv_scales, self.values.reads(track))
 
 
-def decode_gates(words: Sequence[Lanes], inv_scales: Sequence[Lanes] | None) -> list[Sequence[Lanes]]:
+def decode_gates(words: Sequence[Lanes], inv_scales: Sequence[Lanes] | None, slots: int) -> list[Sequence[Lanes]]:
     """The projected gates of some units, from their words and each one's inverse scale."""
     if inv_scales is None:
-        return list(batched(words, GATES))
-    units = zip(batched(ptx.unpack(words), GATES), inv_scales, strict=True)
+        return list(batched(words, slots))
+    units = zip(batched(ptx.unpack(words), slots), inv_scales, strict=True)
     return [[gate * inv_scale for gate in gates] for gates, inv_scale in units]

@@ -14,7 +14,7 @@ from pallas_kernels.ptx import Lanes
 from pallas_kernels.recurrence.coordinates import Coordinates
 from pallas_kernels.recurrence.launch import Loop, Memory, Needs
 from pallas_kernels.recurrence.masking import Lengths, Track
-from pallas_kernels.recurrence.reads import ForwardInputs, decode_gates
+from pallas_kernels.recurrence.reads import ForwardInputs, StepValues, decode_gates
 from pallas_kernels.scaling import Scaled
 from pallas_kernels.timeline import Step
 
@@ -22,22 +22,24 @@ from pallas_kernels.timeline import Step
 class Arrival(NamedTuple):
     """What a unit gets at a forward step.
 
-    That is W x + b for each gate, and for each recurrent gate R h as scaled and the inverse of R's scale.
+    That is W x for each gate, and for each recurrent gate R h as two factors.
     """
 
     projected: Sequence[Lanes]
     sums: Sequence[Lanes]
     inv_scales: Sequence[Lanes | float]
-    reset: Lanes | None
+    values: StepValues
 
     @classmethod
     def of_track(
         cls, words: ForwardInputs, sums: Iterable[Sequence[Lanes]], inv_scales: Iterable[Sequence[Lanes | float]]
     ) -> list["Arrival"]:
         """Those of a track's two units, from the words that it read, and each unit's sums and inverse scales."""
-        projected = decode_gates(words.gates, words.inv_scales and 2 * words.inv_scales)
-        (reset,) = words.resets or [None]
-        return [cls(*each, reset) for each in zip(projected, sums, inv_scales, strict=True)]
+        slots = len(words.gates) // (1 if words.inv_scales else 2)
+        projected = decode_gates(words.gates, words.inv_scales and 2 * words.inv_scales, slots)
+        return [
+            cls(*each, words.values.pick(0, n)) for n, each in enumerate(zip(projected, sums, inv_scales, strict=True))
+        ]
 
 
 class Schedule(Protocol):
@@ -59,13 +61,13 @@ class Schedule(Protocol):
 
 
 class ForwardSchedule(Schedule, Protocol):
-    def __init__(self, coords: Coordinates, memory: Memory, lengths: Lengths | None, inputs: ForwardInputs) -> None: ...
+    def __init__(self, coords: Coordinates, memory: Memory, lengths: Lengths | None, inputs: Any) -> None: ...
 
     def arrivals(self, step: Step) -> Iterator[Sequence[Sequence[Arrival]]]:
         """For each microbatch in turn, what the units of each track get."""
 
-    def share(self, microbatch: int, step: Step, h: Sequence[Lanes], scale: Sequence[Lanes]) -> None:
-        """Gives the team the h that `step` starts from: for each unit, `h` times `scale`."""
+    def share(self, microbatch: int, step: Step, h: Sequence[Lanes]) -> None:
+        """Gives the team the h that `step` starts from."""
 
     def close(self, steps: Step) -> None:
         """Waits for whatever is still on its way to the block."""
@@ -89,7 +91,7 @@ class BackwardSchedule(Schedule, Protocol):
         """For each microbatch in turn, what its tracks read, decoded, and a wait for their cotangents of h."""
 
     def share(self, microbatch: int, step: Step, dz: Sequence[Sequence[Lanes]]) -> Sequence[Scaled]:
-        """Gives the team each track's cotangents, gate by gate, for the next step. Returns them as it scaled them."""
+        """Gives the team each track's cotangents, slot by slot, for the next step. Returns them as it scaled them."""
 
     def close(self, steps: Step) -> Sequence[Sequence[Sequence[Lanes]]]:
         """For each microbatch and track, the cotangents of the first h."""

@@ -1,7 +1,7 @@
 """Bounds the waits of a team that meets in device memory.
 
 Nothing makes the blocks of such a team run at the same time. A thread that has waited too long records
-that and never waits again: the kernel ends, and the pass is redone by solo teams.
+that and never waits again: the kernel ends, and the pass is redone.
 """
 
 import jax.numpy as jnp

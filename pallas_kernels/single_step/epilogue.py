@@ -1,12 +1,13 @@
 """Runs the cell on a tile's sums, and stores the carry."""
 
 import math
+import operator
 from collections.abc import Sequence
 from itertools import batched
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from pallas_kernels import ptx
-from pallas_kernels.cells import GATES, Context, Update
+from pallas_kernels.cell import MOST_GATES, instructions
 from pallas_kernels.indexing import divide
 from pallas_kernels.matmul.order import Number
 from pallas_kernels.ptx import VECTOR, Lanes, Ref
@@ -14,12 +15,12 @@ from pallas_kernels.single_step.operands import QUAD_UNITS, TILE_UNITS, Sizes, k
 
 
 class CellInputs(NamedTuple):
-    """`Right.affine`, the carry's first array with a flag for each of its rows, and `Weights.extra`."""
+    """The carry with a flag for each of its rows, and matrices with each unit's biases and operands."""
 
-    affine: Ref
-    state: Ref
+    carry: Sequence[Ref]
     resets: Ref
-    extra: Ref
+    biases: Sequence[Ref]
+    operands: Sequence[Ref]
 
 
 class _Units(NamedTuple):
@@ -57,25 +58,26 @@ def run_cell(
     (weight_set, own_column), options = divide(column, sizes.column_tiles), sizes.options
     in_quad = ptx.thread_index() & 3
     rows, exist = [weight_set * sizes.batch + each for each in sequences], [each < sizes.batch for each in sequences]
-    direction = divide(weight_set, len(options.reverse))[1]
     linked = [keeps_carry(inputs.resets, *each) for each in zip(rows, exist, strict=True)]
 
-    def step(totals: Sequence[Lanes], state: Lanes, constants: tuple[Any, ...]) -> Update:
-        affine, *extra = constants
-        gates = [total * affine[n] + affine[GATES + n] for n, total in enumerate(totals)]
-        return options.cell.step(gates, state, Context(extra, direction, options.highest))
-
     def run_units(in_tile: Lanes, totals: Sequence[Sequence[Lanes]]) -> None:
-        units = _Units(own_column * TILE_UNITS + in_tile, sizes.hidden)
-        states = [units.load(inputs.state, *each) for each in zip(rows, linked, strict=True)]
-        words = ptx.load(inputs.affine, column * TILE_UNITS + in_tile, 0, range(0, 2 * GATES * VECTOR, GATES), GATES)
-        starts = () if inputs.extra is None else range(0, inputs.extra.shape[1], sizes.hidden)
-        extra = [units.load(inputs.extra, weight_set, start=start) for start in starts]
-        constants = list(zip(batched(words, 2 * GATES), *extra, strict=True))
-        for at, exists, state, values in zip(rows, exist, states, totals, strict=True):
-            updates = list(map(step, batched(values, GATES), state, constants))
-            for matrix, new in zip(out, ([each.state for each in updates], [each.h for each in updates]), strict=False):
+        units, cell = _Units(own_column * TILE_UNITS + in_tile, sizes.hidden), options.cell
+        read = inputs.carry if cell.reads_h else inputs.carry[:-1]
+        states = [[units.load(matrix, *each) for matrix in read] for each in zip(rows, linked, strict=True)]
+        biases, operands = (
+            [
+                units.load(each, weight_set, start=start)
+                for each in kind
+                for start in range(0, each.shape[1], sizes.hidden)
+            ]
+            for kind in (inputs.biases, inputs.operands)
+        )
+        for at, exists, own, values in zip(rows, exist, states, totals, strict=True):
+            gates = [list(map(operator.add, values[n::MOST_GATES], bias)) for n, bias in enumerate(biases)]
+            arguments = zip(*gates, *own, *[[None] * VECTOR] * (cell.states - len(own)), *operands, strict=True)
+            results = zip(*(instructions.run(cell.program, each, options.highest) for each in arguments), strict=True)
+            for matrix, new in zip(out, results, strict=True):
                 units.store(matrix, at, new, exists)
 
-    for n, totals in enumerate(zip(*(batched(each, GATES * VECTOR) for each in sums), strict=True)):
+    for n, totals in enumerate(zip(*(batched(each, MOST_GATES * VECTOR) for each in sums), strict=True)):
         run_units(n * QUAD_UNITS + in_quad * VECTOR, totals)

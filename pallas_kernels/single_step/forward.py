@@ -8,17 +8,22 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Float, Int
 
 from pallas_kernels import ptx, scaling
-from pallas_kernels.cells import GATES
+from pallas_kernels.cell import MOST_GATES
+from pallas_kernels.forward_pass import Forward
+from pallas_kernels.geometry import RedoGeometry
 from pallas_kernels.indexing import divide
-from pallas_kernels.layer import Carry, Options, Weights
+from pallas_kernels.layer import Arguments, Layer, Options
 from pallas_kernels.matmul.chips import rows_for, tiles_for
 from pallas_kernels.matmul.order import Number, Order
 from pallas_kernels.matmul.tiles import TILE_N, Midway, Sums, Tiles, Window, span
 from pallas_kernels.ptx import Ref
-from pallas_kernels.recurrence.forward import Forward
+from pallas_kernels.recurrence.check import Evidence
+from pallas_kernels.recurrence.constants import Constants
+from pallas_kernels.recurrence.forward import Outputs
+from pallas_kernels.recurrence.redo.forward import redo_forward
 from pallas_kernels.single_step.epilogue import CellInputs, run_cell
 from pallas_kernels.single_step.operands import Sizes, prepare
 
@@ -34,6 +39,7 @@ class _Inputs(NamedTuple):
     x_inv_scale: Ref
     ratio: Ref
     h_scale: Ref
+    r_inv_scale: Ref
     cell: CellInputs
 
 
@@ -46,56 +52,55 @@ def pays(hidden: int, batch: int) -> bool:
 
 
 @functools.partial(jax.jit, static_argnames=("options", "out_dtype", "tile_rows"))
-def forward(
-    weights: Weights,
-    x: Float[Array, "ensemble _ _ input"],
-    carry: Carry | None,
-    lengths: Int[Array, "ensemble batch"] | None,
-    resets: Bool[Array, "ensemble _ _"] | None,
-    *,
-    options: Options,
-    out_dtype: DTypeLike,
-    tile_rows: int | None = None,
-) -> Forward:
-    """What the recurrence's `forward` gives for one step, with nothing saved."""
-    (ensemble, directions, _, hidden), width, terms = weights.r.shape, x.shape[3], options.terms
-    assert x.shape[1 if options.time_major else 2] == 1
-    sets, batch = ensemble * directions, x.shape[1] * x.shape[2]
+def forward(arguments: Arguments, *, options: Options, out_dtype: DTypeLike, tile_rows: int | None = None) -> Forward:
+    """What a layer's `forward` gives for one step, with nothing saved. The cell is an LSTM or a GRU."""
+    layer, (x, _, carry, _, lengths, resets) = Layer.of(arguments, options, lambda *_: RedoGeometry(1)), arguments
+    sets, batch, hidden, width, terms = (
+        layer.ensemble * layer.directions,
+        layer.batch,
+        layer.hidden,
+        x.shape[3],
+        options.terms,
+    )
+    assert layer.steps == 1
     usual = TILE_N // terms
-    tile_rows = tile_rows or rows_for(options.device, terms, (sets, batch, GATES * hidden), width + hidden, usual)
-    sizes = Sizes(sets, batch, width, hidden, tile_rows, options)
-    before = carry or (jnp.zeros((ensemble, directions, batch, hidden), jnp.float32),) * options.cell.states
+    tile_rows = tile_rows or rows_for(options.device, terms, (sets, batch, MOST_GATES * hidden), width + hidden, usual)
+    before = carry or (jnp.zeros(layer.carry_shape, jnp.float32),) * options.cell.states
     if resets is not None:  # In reverse, a boundary comes after its step.
-        resets = resets.reshape(ensemble, 1, batch) & ~np.reshape(options.reverse, (1, directions, 1))
+        resets = resets.reshape(layer.ensemble, 1, batch) & ~np.reshape(options.reverse, (1, -1, 1))
         resets = resets.reshape(-1, 1).astype(jnp.int32)
 
-    after = _launch(sizes, weights, x.reshape(-1, width), [each.reshape(-1, hidden) for each in before], resets)
-    after = [each.reshape(before[0].shape) for each in after]
+    sizes = Sizes(sets, batch, width, hidden, tile_rows, options)
+    after, evidence = _launch(sizes, arguments, [each.reshape(-1, hidden) for each in before], resets)
+    out, redone = redo_forward(layer, arguments, None, evidence, Outputs([], after, None, None), None, False)
+    after = [each.reshape(layer.carry_shape) for each in out.carry]
     h = after[-1]
     if lengths is not None:
         live = lengths[:, None, :, None] > 0
         after, h = [jnp.where(live, *each) for each in zip(after, before, strict=True)], jnp.where(live, h, 0.0)
-    return Forward(h.swapaxes(1, 2).reshape(*x.shape[:3], -1).astype(out_dtype), tuple(after), None, None)
+    y = h.swapaxes(1, 2).reshape(*x.shape[:3], -1).astype(out_dtype)
+    return Forward((y,), tuple(after), None, None, redone.sequences)
 
 
 def _launch(
     sizes: Sizes,
-    weights: Weights,
-    x: Float[Array, "sequences input"],
+    arguments: Arguments,
     carry: Sequence[Float[Array, "carries hidden"]],
     resets: Int[Array, "carries 1"] | None,
-) -> Sequence[Float[Array, "carries hidden"]]:
+) -> tuple[Sequence[Float[Array, "carries hidden"]], Evidence]:
     options = sizes.options
-    left, right = prepare(sizes, weights, x, carry[-1], resets)
+    left, right, x_inv_scale = prepare(
+        sizes, arguments.weights, arguments.x.reshape(-1, sizes.width), carry[-1], resets
+    )
     tiles = tiles_for(options.device, sizes.tile_rows, sizes.halves[1].stop, options.terms)
     order = tiles.order(sizes.row_tiles, sizes.sets * sizes.column_tiles)
-    extra = None if weights.extra is None else weights.extra.reshape(sizes.sets, -1)
-    cell = CellInputs(right.affine, carry[0], resets, extra)
-    inputs = _Inputs(left.terms, right.terms, left.x_inv_scale.ravel(), right.ratio.ravel(), left.h_scale.ravel(), cell)
+    vectors = (each.ravel() for each in (left.x_inv_scale, right.ratio, left.h_scale, right.r_inv_scale))
+    inputs = _Inputs(left.terms, right.terms, *vectors, CellInputs(carry, resets, *Constants.of(arguments)[:2]))
     out_type = [jax.ShapeDtypeStruct(each.shape, jnp.float32) for each in carry]
-    kernel = functools.partial(_kernel, sizes, tiles, order)
-    launch = tiles.launch(kernel, "lstm_single_step", order.blocks, (out_type,), approx_math=not options.highest)
-    return launch(inputs)[0]
+    launch = tiles.launch(
+        functools.partial(_kernel, sizes, tiles, order), "lstm_single_step", order.blocks, (out_type,)
+    )
+    return launch(inputs)[0], Evidence(x_inv_scale, right.w_inv_scale, right.r_inv_scale)
 
 
 def _kernel(sizes: Sizes, tiles: Tiles, order: Order, inputs: _Inputs, out: Sequence[Ref], scratch: Any) -> None:
@@ -116,14 +121,15 @@ def _kernel(sizes: Sizes, tiles: Tiles, order: Order, inputs: _Inputs, out: Sequ
         def by_row(vector: Ref) -> Sums:
             return tiles.stretch(tiles.load_vector(vector.at[rows], 0), 0)
 
+        def by_column(vector: Ref) -> Sums:
+            return tiles.stretch(tiles.load_vector(vector.at[columns], 1), 1)
+
         def to_scale_of_h(sums: Sums) -> Sums:
-            ratio = tiles.stretch(tiles.load_vector(inputs.ratio.at[columns], 1), 1)
-            sums = sums * by_row(inputs.x_inv_scale) * ratio * by_row(inputs.h_scale)
-            # The zeros of a gate that has no input make NaN of an infinite one.
-            return jnp.where(ratio == 0, 0.0, sums) if None in sizes.options.cell.input_rows else sums
+            return sums * by_row(inputs.x_inv_scale) * by_column(inputs.ratio) * by_row(inputs.h_scale)
 
         sums = multiply(Midway(sizes.halves[0].stop, to_scale_of_h))
         sums *= tiles.stretch(scaling.invert(tiles.load_vector(inputs.h_scale.at[rows], 0)), 0)
+        sums *= by_column(inputs.r_inv_scale)
         row, column = order.locate(n)
         sequences = [row * tiles.rows + each for each in tiles.thread_rows()]
         run_cell(sizes, inputs.cell, out, sequences, column, ptx.from_tile(sums))

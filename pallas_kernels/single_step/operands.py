@@ -4,23 +4,19 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import jax
-import jax.numpy as jnp
-from jax import lax
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float, Int
 
 from pallas_kernels import ptx, scaling
-from pallas_kernels.cells import GATES
-from pallas_kernels.cells.cell import Blocks
+from pallas_kernels.cell import MOST_GATES
+from pallas_kernels.cell.description import Blocks
 from pallas_kernels.indexing import divide
 from pallas_kernels.layer import Options, Weights
-from pallas_kernels.matmul.operands import convert_row, first_row, pick
-from pallas_kernels.matmul.tiles import PARAMS, TILE_K, TILE_N
-from pallas_kernels.ptx import VECTOR, WARP, WARPGROUP, Lanes, Ref
+from pallas_kernels.matmul.operands import RowJob, convert_row, first_row, for_each_row, operand_type
+from pallas_kernels.matmul.tiles import TILE_K, TILE_N
+from pallas_kernels.ptx import VECTOR, WARP, Lanes, Ref
 
-TILE_UNITS = TILE_N // GATES
+TILE_UNITS = TILE_N // MOST_GATES
 QUAD_UNITS = 4 * VECTOR  # those of four adjacent threads, of which each has one access's
 _LEAST_R = 2.0**-50  # with a smaller R, the input's sums could overflow when they take its scale
 
@@ -63,13 +59,13 @@ class Right(NamedTuple):
     """A row for each column of the sums.
 
     Attributes:
-        ratio: The scale of R over that of W, or zero for a gate that has no input.
-        affine: For each unit, each gate's inverse scale of R and then each gate's bias, times their gains.
+        ratio: The scale of R over that of W.
     """
 
     terms: Sequence[Float[Array, "columns k"]]
     ratio: Float[Array, "columns 1"]
-    affine: Float[Array, "units 8"]
+    w_inv_scale: Float[Array, "columns 1"]
+    r_inv_scale: Float[Array, "columns 1"]
 
 
 def prepare(
@@ -78,68 +74,51 @@ def prepare(
     x: Float[Array, "sequences input"],
     h: Float[Array, "carries hidden"],
     resets: Int[Array, "carries 1"] | None,
-) -> tuple[Left, Right]:
-    """Both in one launch, in which a warp converts a row."""
+) -> tuple[Left, Right, Float[Array, "sequences 1"]]:
+    """Both in one launch, in which a warp converts a row. The last has the inverse scales of x, row by row."""
     (x_half, h_half), cell, directions = sizes.halves, sizes.options.cell, len(sizes.options.reverse)
     rows, columns = sizes.row_tiles * sizes.tile_rows, sizes.column_tiles * TILE_N
-    left_blocks, right_blocks = (sizes.sets * count * WARP // WARPGROUP for count in (rows, columns))
 
-    def make_left(x: Ref, h: Ref, resets: Ref, out: Any, target: Lanes, lane: Lanes) -> None:
-        weight_set, sequence = divide(target, rows)
-        x_row, h_row = (first * sizes.batch + sequence for first in (divide(weight_set, directions)[0], weight_set))
-        exists = sequence < sizes.batch
-        linked = keeps_carry(resets, h_row, exists)
+    def make_left(refs: Any, outputs: Any, target: Lanes, lane: Lanes) -> None:
+        (x, h, resets, *_), (out, _, by_row), (weight_set, sequence) = refs, outputs, divide(target, rows)
+        member, direction = divide(weight_set, directions)
+        x_row, h_row, exists = (
+            member * sizes.batch + sequence,
+            weight_set * sizes.batch + sequence,
+            sequence < sizes.batch,
+        )
+        linked, least = keeps_carry(resets, h_row, exists), 2.0**scaling.TOP / sizes.options.h_scale
         x_inv_scale = convert_row(x, x_row, exists, out.terms, target, lane, WARP, x_half)
-        h_inv_scale = convert_row(h, h_row, linked, out.terms, target, lane, WARP, h_half, cell.h_bound)
+        h_inv_scale = convert_row(h, h_row, linked, out.terms, target, lane, WARP, h_half, least)
         ptx.store(out.x_inv_scale, target, 0, [x_inv_scale], lane == 0)
         ptx.store(out.h_scale, target, 0, [scaling.invert(h_inv_scale)], lane == 0)
+        ptx.store(by_row, x_row, 0, [x_inv_scale], exists & (lane == 0) & (direction == 0))
 
-    def make_right(w: Ref, r: Ref, b: Ref, out: Any, target: Lanes, lane: Lanes) -> None:
-        weight_set, column = divide(target, columns)
+    def make_right(refs: Any, outputs: Any, target: Lanes, lane: Lanes) -> None:
+        (*_, w, r), out, (weight_set, column) = refs, outputs[1], divide(target, columns)
         unit, gate = _unit_and_gate(column)
 
         def locate(matrix: Ref, blocks: Blocks) -> tuple[Lanes, Lanes]:
             first = first_row(gate, blocks, sizes.hidden)
             return weight_set * (matrix.shape[0] // sizes.sets) + first + unit, (unit < sizes.hidden) & (first >= 0)
 
-        w_row, has_input = locate(w, cell.input_rows)
-        (bias,), gain = ptx.load(b, w_row, 0, when=has_input), pick(gate, cell.gains, jnp.float32)
-        w_inv_scale = convert_row(w, w_row, has_input, out.terms, target, lane, WARP, x_half)
-        r_inv_scale = convert_row(r, *locate(r, cell.recurrent_rows), out.terms, target, lane, WARP, h_half, _LEAST_R)
-        ratio = jnp.where(has_input, w_inv_scale * scaling.invert(r_inv_scale), 0.0)
-        ptx.store(out.ratio, target, 0, [ratio], lane == 0)
-        unit += weight_set * (columns // GATES)
-        ptx.store(out.affine, unit, gate, [gain * r_inv_scale, gain * bias], lane == 0, [0, GATES])
+        w_inv_scale = convert_row(w, *locate(w, cell.input_blocks), out.terms, target, lane, WARP, x_half)
+        r_inv_scale = convert_row(r, *locate(r, cell.recurrent_blocks), out.terms, target, lane, WARP, h_half, _LEAST_R)
+        ptx.store(out.ratio, target, 0, [w_inv_scale * scaling.invert(r_inv_scale)], lane == 0)
+        ptx.store(out.w_inv_scale, target, 0, [w_inv_scale], lane == 0)
+        ptx.store(out.r_inv_scale, target, 0, [r_inv_scale], lane == 0)
 
-    def kernel(x: Ref, h: Ref, resets: Ref, w: Ref, r: Ref, b: Ref, left: Any, right: Any) -> None:
-        block, (warp, lane) = lax.axis_index("block"), divide(ptx.thread_index(), WARP)
-        row = block * (WARPGROUP // WARP) + warp
-        pl.when(block < left_blocks)(lambda: make_left(x, h, resets, left, row, lane))
-        pl.when(block >= left_blocks)(lambda: make_right(w, r, b, right, row - sizes.sets * rows, lane))
-
-    def terms(count: int) -> Any:
-        return [jax.ShapeDtypeStruct((sizes.sets * count, h_half.stop), jnp.float16)] * sizes.options.terms
-
-    def floats(count: int, each: int = 1) -> Any:
-        return jax.ShapeDtypeStruct((sizes.sets * count, each), jnp.float32)
-
-    left = Left(terms(rows), floats(rows), floats(rows))
-    right = Right(terms(columns), floats(columns), floats(columns // GATES, 2 * GATES))
-    return plgpu.kernel(
-        kernel,
-        out_type=(left, right),
-        grid=(left_blocks + right_blocks,),
-        grid_names=("block",),
-        kernel_name="lstm_single_operands",
-        compiler_params=PARAMS,
-    )(
-        x,
-        h,
-        resets,
-        weights.w.reshape(-1, sizes.width),
-        weights.r.reshape(-1, sizes.hidden),
-        weights.b.reshape(-1, 1),
+    (left_terms, by_row), (right_terms, by_column) = (
+        operand_type(sizes.sets * count, h_half.stop, sizes.options.terms) for count in (rows, columns)
     )
+    out_type = (
+        Left(left_terms, by_row, by_row),
+        Right(right_terms, *[by_column] * 3),
+        operand_type(len(x), 1, 1).inv_scale,
+    )
+    jobs = RowJob(make_left, sizes.sets * rows, WARP), RowJob(make_right, sizes.sets * columns, WARP)
+    inputs = x, h, resets, weights.w.reshape(-1, sizes.width), weights.r.reshape(-1, sizes.hidden)
+    return for_each_row(jobs, "lstm_single_operands", inputs, out_type)
 
 
 def keeps_carry(resets: Ref | None, row: Lanes, exists: Lanes) -> Lanes:
@@ -151,6 +130,6 @@ def _unit_and_gate(column: Lanes) -> tuple[Lanes, Lanes]:
     """A thread has two of every eight columns. In order, they are the gates of `VECTOR` adjacent units."""
     eights, within = divide(column, 8)
     thread, second = divide(within, 2)
-    units, gate = divide(2 * eights + second, GATES)
+    units, gate = divide(2 * eights + second, MOST_GATES)
     quads, unit = divide(units, VECTOR)
     return quads * QUAD_UNITS + thread * VECTOR + unit, gate

@@ -1,7 +1,7 @@
 """The scan in the kernels' place, to test quickly on a CPU all that lies above them.
 
 It promises no more than they do: the tape's padding is NaN. Its backward pass reads the input from the tape, so that
-must arrive as the forward pass left it.
+must arrive as the forward pass left it. So must a handover.
 """
 
 import functools
@@ -12,6 +12,7 @@ import pytest
 
 from jax_lstm._core.proj_size import projected_layer
 from jax_lstm._transforms import fused_layer, passes
+from jax_lstm._transforms.bits import from_bits, to_bits
 from jax_lstm._transforms.fallback import scan_backward, scan_forward
 from jax_lstm._transforms.vmap import map_parts
 
@@ -27,16 +28,20 @@ class StandIn:
         monkeypatch.setattr(passes, "_backward_kernels", self.backward)
 
     def forward(self, launch, save, inputs):
-        assert all(array.dtype == jnp.float32 for array in jax.tree.leaves((inputs.weights, inputs.carry)))
-        carry, y = jax.vmap(functools.partial(scan_forward, launch))(inputs)
+        arguments = inputs.arguments
+        assert all(array.dtype == jnp.float32 for array in jax.tree.leaves(arguments[1:4]))
+        if inputs.handed is not None:
+            arguments = arguments._replace(x=from_bits(inputs.handed))
+        carry, ys = jax.vmap(functools.partial(scan_forward, launch))(arguments)
         self._record("single step" if launch.single_step else "forward with saving" if save else "forward", carry[-1])
-        return (carry, y), {"x": jnp.where(_live(launch, inputs), inputs.x, jnp.nan)} if save else None
+        tape = {"x": jnp.where(_live(launch, arguments), arguments.x, jnp.nan)} if save else None
+        return (carry, ys), to_bits(ys[0]) if launch.hands_over else None, tape
 
-    def backward(self, launch, inputs, tape, cotangents, parts):
-        self.parts, axes = parts, ((launch.input_axes, launch.output_axes), launch.gradient_axes)
+    def backward(self, launch, arguments, tape, cotangents, parts):
+        self.parts, axes = parts, ((launch.argument_axes, launch.output_axes), launch.gradient_axes)
         self._record("backward", cotangents[0][-1])
         scan = jax.vmap(map_parts(functools.partial(scan_backward, launch), *axes, parts))
-        return scan((inputs._replace(x=tape["x"]), cotangents))
+        return scan((arguments._replace(x=tape["x"]), cotangents))
 
     def _record(self, name, h):
         self.traced.append((name, h.shape[0], h.shape[2]))

@@ -12,8 +12,8 @@ import torch
 from layers import Case
 from schedules import family, kind, schedules, with_fewest_blocks
 
+from benchmarking import other_gpus
 from devices import card
-from pallas_kernels import device
 from pallas_kernels.geometry import SoloGeometry, StepwiseGeometry
 
 pytestmark = pytest.mark.gpu
@@ -43,14 +43,14 @@ def cases():
     for terms, cell in ((1, "lstm"), (2, "gru"), (1, "onnx")):
         yield None, padded(SoloGeometry(2, terms), device=own, cell=cell)
     # A team that streams has the same source on every card.
-    cards = [own, *filter(None, (device.on_card(device.KNOWN[label], own) for label in OTHER_CARDS))]
+    cards = [own, *filter(None, (other_gpus.on_card(other_gpus.KNOWN[label], own) for label in OTHER_CARDS))]
     streaming = {family(each): each for one in cards[::-1] for each in schedules(min, one, streaming=True)}
     yield from ((None, padded(with_fewest_blocks(each), device=own)) for each in streaming.values())
     for label in OTHER_CARDS:
-        if (other := device.on_card(device.KNOWN[label], own)) not in (None, own):
+        if (other := other_gpus.on_card(other_gpus.KNOWN[label], own)) not in (None, own):
             pick, size = (max, whole) if label == "A100" else (min, padded)
             yield from ((label, size(each, device=other)) for each in schedules(pick, other))
-    if (other := device.on_card(device.KNOWN["L4"], own)) not in (None, own):
+    if (other := other_gpus.on_card(other_gpus.KNOWN["L4"], own)) not in (None, own):
         for terms, cell in ((1, "onnx"), (2, "gru")):
             yield "L4", padded(StepwiseGeometry(3, terms), device=other, cell=cell)
         for cell in ("gru", "onnx"):
@@ -99,7 +99,7 @@ def test_results_match_float64_and_repeat_bit_for_bit(label, case, pytestconfig,
         return results, count + jnp.stack(differ).any()
 
     repeats, zero = pytestconfig.getoption("repeats"), jnp.int32(0)
-    with device.emulate(label) if label else contextlib.nullcontext():
+    with other_gpus.emulate(label) if label else contextlib.nullcontext():
         shapes = run.eval_shape(*problem)
         compiled = jax.jit(again).lower(problem, shapes, zero).compile()
     arguments, blank = jax.device_put((problem, jax.tree.map(lambda like: np.zeros(like.shape, like.dtype), shapes)))

@@ -6,8 +6,8 @@ import pytest
 from single_step import TILES, SingleStep
 
 import jax_lstm
+from benchmarking.other_gpus import KNOWN, on_card
 from devices import card
-from pallas_kernels.device import KNOWN, on_card
 from reference import random_array, random_carry, random_weights, reference_gradients, reference_lstm, relative_error
 
 pytestmark = pytest.mark.gpu

@@ -10,8 +10,8 @@ from calls import gradients, torch_gradients, torch_lstm
 
 import jax_lstm
 import quickstart
+from benchmarking import other_gpus
 from devices import card
-from pallas_kernels import device
 from reference import random_array, relative_error
 
 pytestmark = pytest.mark.gpu
@@ -21,9 +21,9 @@ WINDOWS = 21
 @pytest.fixture(params=["own", "A100"])
 def source(request):
     """This card's kernels, or another's."""
-    if request.param != "own" and device.on_card(device.KNOWN[request.param], card()) in (None, card()):
+    if request.param != "own" and other_gpus.on_card(other_gpus.KNOWN[request.param], card()) in (None, card()):
         pytest.skip(f"this GPU cannot run the {request.param}'s source, or has the same")
-    with contextlib.nullcontext() if request.param == "own" else device.emulate(request.param):
+    with contextlib.nullcontext() if request.param == "own" else other_gpus.emulate(request.param):
         yield
 
 

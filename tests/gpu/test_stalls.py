@@ -14,7 +14,6 @@ from schedules import for_both_passes
 
 from devices import card
 from pallas_kernels.recurrence import spin
-from pallas_kernels.recurrence.solo.launch import WARNING
 from reference import random_array, random_carry, random_weights, reference_gradients, reference_lstm, relative_error
 
 pytestmark = pytest.mark.gpu

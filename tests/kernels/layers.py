@@ -7,12 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 from interpreter import interpret
 from schedules import CELLS, DEVICE, TASKS, name
-from tracing import only_kernels
 
 import pallas_kernels
-from jax_lstm._cells.kernels import kernel_cell
+from jax_lstm._core.cells import cell_arrays, cell_of
 from pallas_kernels.geometry import BulkGeometry
-from pallas_kernels.handover import NO_HANDOVER
 from pallas_kernels.plan import candidates
 from reference import random_array, random_carry, random_weights, reference_gradients, reference_lstm, relative_error
 
@@ -38,7 +36,8 @@ class Case:
     parts: int = 1
     device: pallas_kernels.Device = DEVICE
     cell: str = "lstm"
-    handover: pallas_kernels.Handover = NO_HANDOVER
+    takes_handover: bool = False
+    hands_over: bool = False
     config: dict = dataclasses.field(default_factory=dict, hash=False)
 
     def __str__(self):
@@ -80,7 +79,12 @@ class Case:
     def infer(self, *members, save=False):
         """The results of the forward kernel alone."""
         arguments, _, static = self._arguments(members)
-        return (pallas_kernels.forward(*arguments, out_dtype=self.dtype, save=save, handover=self.handover, **static),)
+        handed = None
+        if self.takes_handover:
+            inv_scale = jnp.full(arguments.x.shape[:3], 2.0**-12, jnp.float32)
+            handed = pallas_kernels.Handover((arguments.x * 2**12).astype(jnp.float16), inv_scale)
+        static |= {"out_dtype": self.dtype, "save": save, "hands_over": self.hands_over}
+        return (pallas_kernels.forward(arguments, handed, **static),)
 
     def run(self, *members):
         """The results of the forward and the backward kernel."""
@@ -89,31 +93,31 @@ class Case:
         geometry, planned = self.geometry, [candidates(self.hidden, static["options"], task) for task in TASKS[1:]]
         if isinstance(geometry, BulkGeometry) and geometry not in planned[0] and geometry in planned[1]:
             geometry = dataclasses.replace(geometry, slices=1)
-        out = pallas_kernels.forward(*arguments, out_dtype=self.dtype, save=True, **static | {"geometry": geometry})
-        back = pallas_kernels.backward(*arguments, out.saved, *cotangents, parts=self.parts, **static)
+        out = pallas_kernels.forward(arguments, out_dtype=self.dtype, save=True, **static | {"geometry": geometry})
+        back = pallas_kernels.backward(arguments, out.saved, *cotangents, parts=self.parts, **static)
         return out._replace(saved=None), back
 
     def _arguments(self, members):
         config = members[0][0].config
-        options = pallas_kernels.Options(
-            config.reverse, self.time_major, self.highest, self.device, kernel_cell(config)
-        )
-        weights, x, masks, (dcarry, dy) = _stack([(_for_kernels(weights), *rest) for weights, *rest in members], jnp)
+        options = pallas_kernels.Options(config.reverse, self.time_major, self.highest, self.device, cell_of(config))
+        (weights, operands), x, masks, (dcarry, dy) = _stack([(_for_kernels(w), *rest) for w, *rest in members], jnp)
         carry, dcarry = (tuple(jax.tree.leaves(each)) or None for each in (masks["initial_carry"], dcarry))
-        arguments = weights, x, carry, masks["seq_lengths"], masks["resets"]
-        return arguments, (dy, dcarry), {"options": options, "geometry": self.geometry}
+        arguments = pallas_kernels.Arguments(x, weights, carry, operands, masks["seq_lengths"], masks["resets"])
+        return arguments, ((dy,), dcarry), {"options": options, "geometry": self.geometry}
 
-    def errors(self, problem, results, stalled=False):
-        """Relative errors by name, of the worst member. The `results` are those of `infer` or of `run`."""
+    def errors(self, problem, results, redone=False):
+        """Relative errors by name, of the worst member. The `results` are those of `infer` or of `run`.
+
+        `redone` says which sequences the forward pass must have redone, unless it is `None`.
+        """
         results = jax.device_get(results)
-        assert all(bool(result.stalled) == stalled for result in results)
-        results = [result._replace(stalled=None) for result in results]
+        assert redone is None or np.all((results[0].redone != 0) == redone), f"redone: {results[0].redone}"
         errors = [self._errors(*member, *_pick(results, n)) for n, member in enumerate(problem)]
         return jax.tree.map(lambda *each: float(np.max(each)), *errors)
 
     def _errors(self, weights, x, masks, cotangents, out, back=None):
         carry, y = reference_lstm(weights, x, time_major=self.time_major, **masks)
-        errors = {"y": relative_error(out.y, y), "carry": relative_error(out.carry, carry)}
+        errors = {"y": relative_error(out.ys, y), "carry": relative_error(out.carry, carry)}
         if back is None:
             return errors
         x = np.nan_to_num(x.astype(np.float64))
@@ -121,10 +125,12 @@ class Case:
             reference_gradients(weights, x, self._of_part(cotangents, part), time_major=self.time_major, **masks)
             for part in range(self.parts)
         ]
-        dweights, dx, dcarry = _stack([(_for_kernels(dweights), *rest) for dweights, *rest in parts], np)
+        (dweights, doperands), dx, dcarry = _stack([(_for_kernels(dweights), *rest) for dweights, *rest in parts], np)
         pairs = {f"d{name}": (getattr(back.weights, name), value) for name, value in dweights._asdict().items()}
         pairs |= {"dx": (back.x, dx.sum(axis=0)), "dcarry": (back.carry, jax.tree.map(sum, dcarry))}
-        return errors | {name: relative_error(*pair) for name, pair in pairs.items() if pair[1] is not None}
+        if weights.layers[0].p is not None:
+            pairs["dp"] = back.operands.unit[:3], doperands.unit[:3]
+        return errors | {name: relative_error(*pair) for name, pair in pairs.items()}
 
     def _of_part(self, cotangents, part):
         """Zeros for the sequences of the other parts."""
@@ -132,18 +138,15 @@ class Case:
         return jax.tree.map(lambda each: each * own[:, None], dcarry), dy * self._laid_out(own[:, None, None])
 
 
-def check(case, problem=None, *, resident=None, backward=True):
-    """Interprets a case, on its own problem or on another. No team may stall, so the redo is left empty."""
+def check(case, problem=None, *, resident=None, backward=True, redone=False):
+    """Interprets a case, on its own problem or on another. Only the sequences that are `redone` may be."""
     problem = problem or case.problem()
-    with only_kernels("^(?!.*redo)"):
-        results = interpret(case.run if backward else case.infer, *problem, resident=resident)
-    errors = case.errors(problem, results)
+    errors = case.errors(problem, interpret(case.run if backward else case.infer, *problem, resident=resident), redone)
     assert all(error < (1e-6 if case.highest else 1e-3) for error in errors.values()), f"{case}: {errors}"
 
 
 def _for_kernels(weights):
-    (layer,) = weights.layers
-    return pallas_kernels.Weights(layer.w, layer.r, layer.b, layer.b_hn if layer.p is None else layer.p)
+    return cell_arrays(weights.config, *weights.layers)
 
 
 def _stack(trees, xp):

@@ -7,7 +7,7 @@ import itertools
 
 import pallas_kernels
 from jax_lstm import Activation
-from jax_lstm._cells.kernels import kernel_cell
+from jax_lstm._core.cells import cell_of
 from pallas_kernels.geometry import BulkGeometry, CutGeometry, RegisterGeometry, StepwiseGeometry
 from pallas_kernels.plan import _holding
 from reference import random_weights
@@ -30,7 +30,7 @@ CELLS = {
 
 
 def options(highest=False, device=DEVICE, cell="lstm"):
-    return pallas_kernels.Options((False,), False, highest, device, kernel_cell(random_weights(**CELLS[cell]).config))
+    return pallas_kernels.Options((False,), False, highest, device, cell_of(random_weights(**CELLS[cell]).config))
 
 
 @functools.cache

@@ -28,4 +28,4 @@ class SingleStep(Case):
     def infer(self, *members):
         arguments, _, static = self._arguments(members)
         keywords = {"options": static["options"], "out_dtype": self.dtype, "tile_rows": self.tile_rows}
-        return (single_step.forward(*arguments, **keywords),)
+        return (single_step.forward(arguments, **keywords),)

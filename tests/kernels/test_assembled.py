@@ -11,8 +11,8 @@ from assembler import assemble, needs_assembler
 from layers import Case
 from schedules import CELLS, DEVICE, family, kind, name, options, schedules, size, tightest
 
+from benchmarking.other_gpus import KNOWN
 from pallas_kernels import Handover, plan
-from pallas_kernels.device import KNOWN
 from pallas_kernels.geometry import BulkGeometry, RegisterGeometry, StepwiseGeometry
 
 pytestmark = needs_assembler

@@ -13,8 +13,8 @@ from layers import Case, check
 from narrow import is_fused, narrow, widest
 from tracing import no_kernels
 
+from benchmarking.other_gpus import KNOWN
 from pallas_kernels import Handover
-from pallas_kernels.device import KNOWN
 from pallas_kernels.geometry import BulkGeometry, RegisterGeometry
 
 SMALL = narrow(RegisterGeometry("block", 1, 1), 12, batch=17, direction="reverse")

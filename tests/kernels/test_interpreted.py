@@ -10,7 +10,7 @@ from interpreter import interpret
 from layers import Case, check
 from schedules import DEVICE, covering, family, name, schedules, with_fewest_blocks
 
-from pallas_kernels.device import KNOWN
+from benchmarking.other_gpus import KNOWN
 from pallas_kernels.geometry import BulkGeometry, CutGeometry, RegisterGeometry
 from reference import reference_lstm, relative_error
 

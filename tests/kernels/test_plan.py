@@ -7,8 +7,8 @@ from layers import Case
 from schedules import TASKS, held, holds, name, options
 from tracing import no_kernels
 
+from benchmarking.other_gpus import KNOWN
 from pallas_kernels import plan
-from pallas_kernels.device import KNOWN
 from pallas_kernels.geometry import BulkGeometry, StepwiseGeometry
 
 KB = 1 << 10

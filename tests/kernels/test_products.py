@@ -12,8 +12,8 @@ from layers import Case, check
 from schedules import options
 from tracing import no_kernels
 
+from benchmarking.other_gpus import KNOWN
 from pallas_kernels import Weights, plan
-from pallas_kernels.device import KNOWN
 from pallas_kernels.geometry import RegisterGeometry
 from pallas_kernels.matmul.chips import rows_for, tiles_for
 from pallas_kernels.matmul.paired import PAIRED_ROWS, PairedTiles

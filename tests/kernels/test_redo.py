@@ -10,7 +10,6 @@ from schedules import DEVICE, name
 
 from pallas_kernels.geometry import BulkGeometry, CutGeometry, RegisterGeometry, SoloGeometry
 from pallas_kernels.recurrence import spin
-from pallas_kernels.recurrence.solo.launch import WARNING
 
 
 @pytest.fixture

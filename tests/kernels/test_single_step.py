@@ -11,7 +11,7 @@ from layers import check
 from schedules import CELLS
 from single_step import TILES, SingleStep
 
-from pallas_kernels.device import KNOWN
+from benchmarking.other_gpus import KNOWN
 
 SMALL = SingleStep.of(hidden=21, batch=6, direction="forward")
 

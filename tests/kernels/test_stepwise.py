@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from layers import Case, check
 
-from pallas_kernels.device import KNOWN
+from benchmarking.other_gpus import KNOWN
 from pallas_kernels.geometry import StepwiseGeometry
 
 

@@ -1,6 +1,6 @@
 """When a recurrence projects its own input. Fitted to whole forward calls on an H200."""
 
-from pallas_kernels.cells import GATES
+from pallas_kernels.cell import MOST_GATES
 from pallas_kernels.geometry import RegisterGeometry
 from pallas_kernels.layer import Layer
 from pallas_kernels.matmul.operands import stored_width
@@ -18,16 +18,18 @@ def keeps_w_in_shared_memory(geometry: RegisterGeometry) -> bool:
 
 def pays(layer: Layer, width: int) -> bool:
     """Whether the longer steps cost less than writing the gates and reading them back."""
-    geometry, device, k = layer.geometry, layer.options.device, stored_width(width)
+    geometry, device, cell, k = layer.geometry, layer.options.device, layer.options.cell, stored_width(width)
     if not (isinstance(geometry, RegisterGeometry) and _is_for_many_sequences(geometry)):
+        return False
+    if cell.slots < MOST_GATES or cell.operands.step or cell.operands.element:  # fewer gates cost little to store
         return False
     if layer.steps < _FEWEST_STEPS or layer.batch < geometry.sequences or k > min(geometry.hidden, _MOST_FEATURES):
         return False
     units = layer.ensemble * layer.directions * layer.batch * layer.hidden / device.multiprocessors
     if keeps_w_in_shared_memory(geometry):
-        w_bytes = 2 * GATES * geometry.units * k
+        w_bytes = 2 * cell.slots * geometry.units * k
         return units >= 2 * _FEWEST_UNITS and w_bytes <= device.shared_bytes // 2
-    registers = geometry.weight_registers + k // 2 + _OTHER_REGISTERS + layer.options.cell.registers
+    registers = geometry.weight_registers + k // 2 + _OTHER_REGISTERS + layer.options.cell_registers
     return units >= _FEWEST_UNITS and registers <= min(256, device.registers // geometry.threads)
 
 

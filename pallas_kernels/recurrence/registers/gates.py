@@ -1,4 +1,4 @@
-"""Where a team with its weights in registers gets a step's W x + b."""
+"""Where a team with its weights in registers gets a step's W x."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
@@ -8,17 +8,17 @@ from pallas_kernels.layer import Layer
 from pallas_kernels.ptx import Lanes, Ref
 from pallas_kernels.recurrence.launch import Loop
 from pallas_kernels.recurrence.masking import Lengths, ThreadTimeline, Track
-from pallas_kernels.recurrence.reads import ForwardInputs, decode_gates
+from pallas_kernels.recurrence.reads import ForwardInputs, Locate, StepValues, decode_gates
 from pallas_kernels.recurrence.registers import prefetch
 from pallas_kernels.recurrence.registers.warps import Warp
 from pallas_kernels.timeline import Step
 
 
 class Gates(NamedTuple):
-    """For each of a thread's sequences in a microbatch, W x + b of its unit, and its reset."""
+    """For each of a thread's sequences in a microbatch, W x of its unit, and the step's other values."""
 
     projected: Sequence[Sequence[Lanes]]
-    resets: Sequence[Lanes] | None
+    values: StepValues
 
 
 class GateSource(Protocol):
@@ -56,12 +56,13 @@ class StoredGates:
         return prefetch.ring_words(layer, step_words, others)
 
     def __init__(self, warp: Warp, shared: Ref, lengths: Lengths | None, inputs: ForwardInputs) -> None:
+        self._slots = warp.coords.layer.options.cell.slots
         fields = [_fields(warp, each, lengths, inputs) for each in range(warp.geometry.microbatches)]
         self._prefetcher = prefetch.Prefetcher(warp, shared, fields, lambda step: step)
 
     def read(self, step: Step) -> Iterator[Gates]:
         microbatches = self._prefetcher.read(step)
-        return (Gates(decode_gates(each.gates, each.inv_scales), each.resets) for each in microbatches)
+        return (Gates(decode_gates(each.gates, each.inv_scales, self._slots), each.values) for each in microbatches)
 
     def refill(self, step: Step) -> None:
         self._prefetcher.refill(step)
@@ -74,15 +75,21 @@ class StoredGates:
 
 
 def _fields(warp: Warp, microbatch: int, lengths: Lengths | None, inputs: ForwardInputs) -> ForwardInputs:
-    """The gates of a thread's unit, and for each of its sequences their inverse scale and its reset."""
+    """The gates of a thread's unit, and all else that it reads, for each of its sequences."""
     copied = prefetch.transposed_sequence(warp)
     track = Track(
         ThreadTimeline(warp.coords, lengths, warp.sequence(microbatch, copied)), ptx.Offset(warp.first_unit, 0)
     )
-    column, locate_gates, locate_scales = inputs.locate(track)
-    gates = prefetch.transposed(warp, inputs.gates.matrix, locate_gates, column.base)
-    inv_scales, resets = (
-        each and prefetch.per_sequence(warp, each.matrix, locate, copied)
-        for each, locate in ((inputs.inv_scales, locate_scales), (inputs.resets, track.timeline.locate_reset))
+    (column, locate_gates, locate_scales), (resets, step, element) = inputs.locate(track), inputs.values
+
+    def per_sequence(values: Any, locate: Locate) -> prefetch.Field | None:
+        return values and prefetch.per_sequence(warp, values.matrix, locate, copied)
+
+    first_unit = track.column(track.layer.stored_hidden).base
+    values = StepValues(
+        per_sequence(resets, track.timeline.locate_reset),
+        [per_sequence(each, track.timeline.locate) for each in step],
+        [prefetch.transposed(warp, each, track.locate, first_unit) for each in element],
     )
-    return ForwardInputs(gates, resets, inv_scales)
+    gates = prefetch.transposed(warp, inputs.gates, locate_gates, column.base)
+    return ForwardInputs(gates, per_sequence(inputs.inv_scales, locate_scales), values)

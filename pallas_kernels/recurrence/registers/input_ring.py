@@ -9,17 +9,13 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
-from jaxtyping import Array, Bool, Float, Int
 
 from pallas_kernels import ptx
-from pallas_kernels.cells import GATES
 from pallas_kernels.geometry import FRAGMENT
-from pallas_kernels.handover import HandedOver
 from pallas_kernels.indexing import divide
-from pallas_kernels.layer import Layer, Weights
-from pallas_kernels.matmul import operands
-from pallas_kernels.matmul.operands import PIECE, Operand, stored_width
-from pallas_kernels.ptx import VECTOR, WARP, Lanes, Ref
+from pallas_kernels.layer import Layer
+from pallas_kernels.matmul.operands import PIECE, Operand
+from pallas_kernels.ptx import VECTOR, Lanes, Ref
 from pallas_kernels.recurrence.masking import Lengths, ThreadTimeline
 from pallas_kernels.recurrence.registers import fusion
 from pallas_kernels.recurrence.registers.warps import Warp
@@ -33,21 +29,7 @@ class Unprojected(NamedTuple):
 
     x: Operand
     w: Operand
-    bias: Ref
     resets: Ref | None
-
-    @classmethod
-    def of(
-        cls,
-        layer: Layer,
-        weights: Weights,
-        x: Float[Array, "ensemble _ _ input"] | HandedOver,
-        lengths: Int[Array, "ensemble batch"] | None,
-        resets: Bool[Array, "ensemble _ _"] | None,
-    ) -> "Unprojected":
-        rows, columns = pl.cdiv(layer.batch * layer.steps, WARP) * WARP, layer.directions * layer.stored_hidden * GATES
-        prepared = operands.prepare(weights, x, lengths, (rows, columns, stored_width(x.shape[3])), layer.options)
-        return cls(*prepared, None if resets is None else resets.reshape(-1, 1).astype(jnp.int32))
 
     @property
     def step_words(self) -> int:
@@ -105,10 +87,9 @@ class InputRing:
         """Starts the copies of a half, with four threads to a row. A step that is not live gets zeros."""
         geometry, inputs, ring = self._warp.geometry, self._inputs, self._ring
         coords = self._warp.coords.again() if fusion.keeps_w_in_shared_memory(geometry) else self._warp.coords
-        layer, at_once = coords.layer, geometry.threads // (4 * geometry.sequences)
+        at_once = geometry.threads // (4 * geometry.sequences)
         ahead, sequence = divide(coords.thread >> 2, geometry.sequences)
         timeline = ThreadTimeline(coords, self._lengths, sequence)
-        padding = coords.member * (inputs.x.inv_scale.shape[0] // layer.ensemble - layer.batch * layer.steps)
         for done in range(0, self._steps, at_once):
             step, copies = first + done + ahead, ahead < self._steps - done if done + at_once > self._steps else None
             row, live = timeline.row(step), timeline.live(step)
@@ -119,7 +100,7 @@ class InputRing:
                 ptx.start_copy(inputs.x.terms[0], row, source, ring, target, VECTOR, live, copies)
             spare = start + inputs.step_words - (sequence & 1) * (self._stride - 1)
             leads = coords.pair == 0 if copies is None else copies & (coords.pair == 0)
-            ptx.start_copy(inputs.x.inv_scale, padding + row, 0, ring, spare, 1, live, leads)
+            ptx.start_copy(inputs.x.inv_scale, row, 0, ring, spare, 1, live, leads)
             if inputs.resets is not None:
                 row, flagged = timeline.locate_reset(step)
                 ptx.start_copy(inputs.resets, row, 0, ring, spare + _RESETS, 1, flagged, leads)

@@ -17,7 +17,8 @@ from pallas_kernels import ptx
 from pallas_kernels.geometry import BATCH_TILE, RegisterGeometry
 from pallas_kernels.layer import Layer
 from pallas_kernels.ptx import VECTOR, WARP, Lanes, Ref
-from pallas_kernels.recurrence.reads import Locate, Read
+from pallas_kernels.recurrence import constants
+from pallas_kernels.recurrence.reads import Locate, Read, StepInput
 from pallas_kernels.recurrence.registers.warps import Warp
 from pallas_kernels.timeline import Step
 
@@ -61,12 +62,19 @@ def transposed_sequence(warp: Warp) -> Lanes:
     return 2 * (warp.coords.row & 3) + (warp.coords.row >> 2)
 
 
-def transposed(warp: Warp, matrix: Ref, locate: Locate, first_column: ptx.Index) -> Field:
-    """The gates of the warp's units, copied by sequence and read as a product gives its sums.
+def transposed(warp: Warp, values: StepInput, locate: Locate, first_column: ptx.Index) -> Field:
+    """The values of the warp's units, copied by sequence and read as a product gives its sums.
 
-    That is one unit's gates for each of two sequences. The swizzle keeps both sides free of bank conflicts.
+    That is one unit's values for each of two sequences. The swizzle keeps both sides free of bank conflicts.
     """
-    coords, unit_words, vector = warp.coords, matrix.dtype.itemsize, 4 * VECTOR // matrix.dtype.itemsize
+    coords, matrix, unit_words = warp.coords, values.matrix, values.words // 2
+    if unit_words == 1:
+        start, count = coords.warp * (2 * WARP), warp.geometry.thread_sequences
+        sources = [start + 8 * coords.pair + coords.row + n * WARP for n in range(count)]
+        return Field(
+            matrix, locate, 2, [first_column + coords.pair * values.elements], [start + 2 * coords.lane], 1, sources
+        )
+    vector = 4 * VECTOR // matrix.dtype.itemsize
     pieces, piece_words = unit_words // 2, VECTOR * WARP
     start = coords.warp * (pieces * piece_words)
     target = start + 16 * coords.row + 4 * (coords.pair ^ (coords.row & 2))
@@ -90,7 +98,7 @@ def ring_words(layer: Layer, step_words: int, others: Any) -> int:
     threads, room = geometry.threads * geometry.microbatches, layer.options.device.shared_bytes // 4
     wanted = 8 if threads * geometry.slices <= 256 else 4
     sizes = [stages * threads * step_words for stages in (8, 4, 2) if stages <= wanted]
-    room -= sum(words + _ALIGNMENT for words in jax.tree.leaves(others))
+    room -= sum(words + _ALIGNMENT for words in jax.tree.leaves((others, constants.table_size(layer))))
     return next(words for words in sizes if words <= room)
 
 

@@ -9,7 +9,7 @@ from pallas_kernels.recurrence.coordinates import Coordinates
 
 
 class Warp:
-    """The warp's group of units, its slice of the contraction, and the batch tile that it computes."""
+    """The warp's group of units, and its slice of the contraction."""
 
     def __init__(self, coords: Coordinates) -> None:
         assert isinstance(coords.layer.geometry, RegisterGeometry)
@@ -17,12 +17,11 @@ class Warp:
         self.slice, self.group = divide(coords.warp, self.geometry.groups)
         if self.geometry.slices == 1:  # the assembler cannot tell, and would spend registers on it
             self.slice, self.group = splat(0, jnp.int32), coords.warp
-        self.replica, self.batch_tile = divide(self.slice, self.geometry.batch_tiles)
         self.first_unit = coords.block * self.geometry.units + self.group * GROUP
 
     def sequence(self, microbatch: int, in_tile: Lanes) -> Lanes:
-        """The team's number for the sequence in a column of the warp's batch tile."""
-        column = (microbatch * self.geometry.batch_tiles + self.batch_tile) * BATCH_TILE + in_tile
+        """The team's number for the sequence in a column of a microbatch."""
+        column = microbatch * BATCH_TILE + in_tile
         return column if self.geometry.thread_sequences == 2 else column >> 1
 
     def weight_row(self, weights: Ref, unit: Lanes) -> Lanes:

@@ -9,12 +9,13 @@ from jax.experimental import pallas as pl
 from jaxtyping import Array, Int
 
 from pallas_kernels import ptx
+from pallas_kernels.cell import derivative
 from pallas_kernels.layer import Layer
-from pallas_kernels.ptx import WARPGROUP, Lanes, Ref
+from pallas_kernels.ptx import Lanes, Ref
 from pallas_kernels.recurrence.coordinates import Coordinates
 from pallas_kernels.recurrence.launch import Loop, Memory, Work, run_blocks
 from pallas_kernels.recurrence.stepwise.product import Left, StepProduct
-from pallas_kernels.recurrence.stepwise.team import TRACK_OFFSETS, Workspace
+from pallas_kernels.recurrence.stepwise.team import Workspace
 
 
 class Between(NamedTuple):
@@ -27,7 +28,7 @@ class Between(NamedTuple):
 
 def launch_steps[Outputs](work: Work, name: str, outputs: Outputs) -> tuple[Outputs, None]:
     """`launch`, as one launch more than the layer has steps. No team can stall."""
-    body, layer, needs, inputs = work
+    body, layer, needs, inputs, _ = work
     product, left, first_step = needs.weights
 
     def kernel(operands: Any, results: Any) -> None:
@@ -38,8 +39,8 @@ def launch_steps[Outputs](work: Work, name: str, outputs: Outputs) -> tuple[Outp
 
     @jax.jit  # lowered once
     def run(number: Int[Array, ""], inputs: Any, sums: Array, results: Any) -> Any:
-        blocks = layer.teams * layer.geometry.blocks
-        return run_blocks(kernel, layer, name, blocks, (number[None], inputs, sums), results)
+        grid = layer.teams * layer.geometry.blocks, 1
+        return run_blocks(kernel, name, grid, layer.geometry.threads, (number[None], inputs, sums), results)
 
     sums, outputs, states = jax.tree.map(
         lambda like: lax.empty(like.shape, like.dtype), (product.out_type, outputs, kept_states(layer))
@@ -52,9 +53,11 @@ def launch_steps[Outputs](work: Work, name: str, outputs: Outputs) -> tuple[Outp
 
 
 def kept_states(layer: Layer) -> jax.ShapeDtypeStruct:
-    """For each of a thread's tracks, room for a flag or a scale, and two units' state, h and sums for the peepholes."""
-    words = len(TRACK_OFFSETS) * (1 + 2 * (2 + layer.options.cell.peepholes))
-    return jax.ShapeDtypeStruct((layer.teams * layer.geometry.blocks, words * WARPGROUP), jnp.float32)
+    """Room for what each thread carries from step to step: for a unit, the states, two more and the operands' sums."""
+    geometry, cell = layer.geometry, layer.options.cell
+    moving = derivative(cell).moving_operands
+    words = geometry.units * geometry.sequences * (cell.states + 2 + len(moving.unit) + len(moving.row))
+    return jax.ShapeDtypeStruct((layer.teams * geometry.blocks, words), jnp.float32)
 
 
 def take_turn(coords: Coordinates, loop: Loop, states: Ref, number: Int[Array, ""], first_step: int) -> None:
@@ -72,7 +75,8 @@ class _KeptState:
     def __init__(self, coords: Coordinates, matrix: Ref, like: Any) -> None:
         self._leaves, self._tree = jax.tree.flatten(like)
         self._place = matrix, coords.team * coords.layer.geometry.blocks + coords.block, coords.thread
-        self._offsets = range(0, len(self._leaves) * WARPGROUP, WARPGROUP)
+        threads = coords.layer.geometry.threads
+        self._offsets = range(0, len(self._leaves) * threads, threads)
         assert self._offsets.stop <= matrix.shape[1]
 
     def store(self, state: Any) -> None:

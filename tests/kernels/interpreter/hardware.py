@@ -42,7 +42,6 @@ class Memory:
 
     def __init__(self, offset_bits):
         self._bits, self._contents, self._addresses = offset_bits, {}, {}
-        self.variables = {}
 
     def add(self, number, array):
         self._contents[number], self._addresses[id(array)] = array.reshape(-1).view(np.uint8), number << self._bits

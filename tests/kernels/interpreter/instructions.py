@@ -20,6 +20,7 @@ ARITHMETIC = {
     "abs": np.abs,
     "add": np.add,
     "and": np.bitwise_and,
+    "div": np.divide,
     "ex2": np.exp2,
     "fma": lambda a, b, c: (a.astype(np.float64) * b + c).astype(a.dtype),
     "lg2": np.log2,
@@ -30,6 +31,8 @@ ARITHMETIC = {
     "not": np.invert,
     "or": np.bitwise_or,
     "rcp": np.reciprocal,
+    "rsqrt": lambda x: 1 / np.sqrt(x),
+    "sqrt": np.sqrt,
     "shl": np.left_shift,
     "shr": np.right_shift,
     "sub": np.subtract,
@@ -66,7 +69,7 @@ def _parse(texts):
         operands = [each[1:-1].split(", ") if each[0] == "{" else each for each in re.findall(r"\{.*?\}|[^, ]+", rest)]
         name, *modifiers = opcode.split(".")
         labels[label] = len(statements)
-        if opcode not in (".reg", ".global"):
+        if opcode != ".reg":
             statements.append((guard, name, modifiers, operands))
     return statements, labels
 
@@ -180,6 +183,12 @@ class _Threads:
         self.set(target, self.get(source, U32)[{"bfly": THREAD ^ lane, "idx": THREAD & -32 | lane}[self.modifiers[1]]])
 
     def do_mma(self, targets, left, right, start):
+        if self.modifiers[2:] == ["m16n8k8", "row", "col", "f32", "tf32", "tf32", "f32"]:
+            # Axes: the halves of k and of m, the warp, the row or column that four threads share, and k in its half.
+            a, b = (np.array([self.get(name, U32) & 0xFFFFE000 for name in each]).view(F32) for each in (left, right))
+            sums = np.einsum("kmwrp,kwcp->wrcm", a.reshape(2, 2, 4, 8, 4), b.reshape(2, 4, 8, 4), dtype=np.float64)
+            sums = sums.reshape(THREADS, 2, 2).swapaxes(1, 2).reshape(THREADS, 4)
+            return self.scatter(targets, (sums + self.gather(start, F32)).astype(F32))
         assert self.modifiers[2:] == [f"m16n8k{8 * len(right)}", "row", "col", "f32", "f16", "f16", "f32"]
         self.multiply(targets, left, self.halves(right).reshape(-1, 4, 8, 8).transpose(1, 0, 3, 2), start)
 
@@ -294,13 +303,6 @@ class _Threads:
         values = self.of_active(self.get(value, self.type))
         for content, which, pieces in self.memory.locate(self.addresses(address), self.type.itemsize):
             function.at(content.view(self.type), pieces, values[which])
-
-    def do_atom(self, target, address, value):
-        """Only an exchange with a variable of the kernel's own, which here lasts for one launch."""
-        assert self.modifiers[1] == "exch" and np.count_nonzero(self.active) == 1
-        variables = self.cluster.device_memory.variables
-        self.set(target, variables.get(address, self.get("0", U32)))
-        variables[address] = self.get(value, U32)
 
     def do_mapa(self, target, address, block):
         self.set(target, self.get(address, U32) & (1 << RANK_SHIFT) - 1 | self.get(block, U32) << RANK_SHIFT)

@@ -7,10 +7,11 @@ import inspect
 import numpy as np
 from jax.experimental import pallas as pl
 from jax.extend.core import Literal
+from scipy import special
 
 from interpreter import instructions
 from interpreter.hardware import Barrier, Wait, spoil, until
-from pallas_kernels.ptx.assembly import AsTile, Print, join_fragments, split_fragments, split_registers
+from pallas_kernels.ptx.assembly import AsTile, MathFunction, join_fragments, split_fragments, split_registers
 
 
 def _broadcast(x, *, shape, broadcast_dimensions, **_):
@@ -63,6 +64,8 @@ ELEMENTWISE = {
     "tanh": np.tanh,
     "xor": np.bitwise_xor,
 }
+MATH_FUNCTIONS = vars(np) | {"erf": special.erf, "erfc": special.erfc, "powf": np.power, "roundeven": np.rint}
+MATH_FUNCTIONS["round"] = lambda x: np.copysign(np.floor(abs(x) + 0.5), x)
 WITH_PARAMETERS = {
     "bitcast_convert_type": lambda x, *, new_dtype: x.view(new_dtype),
     "broadcast_in_dim": _broadcast,
@@ -163,8 +166,8 @@ def do_inline_mgpu(warpgroup, *operands, mgpu_fn, **_):
         return list(words.reshape(4, 2, 8, -1, 4).transpose(3, 1, 0, 2, 4).reshape(-1, 128))
     if mgpu_fn is join_fragments:
         return [np.reshape(operands, (-1, 2, 4, 8, 4)).transpose(2, 1, 3, 0, 4).reshape(64, -1).view(np.float16)]
-    if isinstance(mgpu_fn, Print):
-        return print(f"{mgpu_fn.line}\n" * np.count_nonzero(*operands), end="")
+    if isinstance(mgpu_fn, MathFunction):
+        return [MATH_FUNCTIONS[mgpu_fn.name](*map(np.float64, operands)).astype(np.float32)]
     return instructions.run(warpgroup, mgpu_fn, operands)
 
 

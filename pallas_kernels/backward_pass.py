@@ -1,0 +1,125 @@
+"""A layer's backward pass: the recurrence, the input's gradient, any redo, and the weights' gradients."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, Int
+
+from pallas_kernels.cell import Operands, derivative
+from pallas_kernels.forward_pass import Saved
+from pallas_kernels.geometry import GROUP, Geometry
+from pallas_kernels.layer import Arguments, Carry, Layer, Options
+from pallas_kernels.matmul.history import Cotangents
+from pallas_kernels.matmul.input_gradient import input_gradient
+from pallas_kernels.matmul.weights_gradient import weights_gradient
+from pallas_kernels.plan import plan
+from pallas_kernels.recurrence import constants, spin
+from pallas_kernels.recurrence.backward import Inputs, Outputs, StepInputs, backward_loop
+from pallas_kernels.recurrence.constants import Constants
+from pallas_kernels.recurrence.dispatch import RUNNERS
+from pallas_kernels.recurrence.launch import Work
+from pallas_kernels.recurrence.masking import Lengths, last_h_is_in_output
+from pallas_kernels.recurrence.reads import StepInput, StepValues, step_words
+from pallas_kernels.recurrence.redo.backward import redo_backward
+from pallas_kernels.timeline import every_step
+
+
+@functools.partial(jax.jit, static_argnames=("options", "parts", "geometry"), inline=True)
+def backward(
+    arguments: Arguments,
+    saved: Saved,
+    dys: Sequence[Float[Array, "ensemble _ _ output"]],
+    dcarry: Carry,
+    *,
+    options: Options,
+    parts: int = 1,
+    geometry: Geometry | None = None,
+) -> Arguments:
+    """Pulls the cotangents of a layer's outputs and last carry back to its arguments.
+
+    The weights and the units' operands get an axis after the ensemble's, with a sum over each of the batch's `parts`.
+    """
+    layer = Layer.of(arguments, options, lambda *sizes: geometry or plan(*sizes, options, "backward"))
+    (x, weights, *_), lengths, dh = arguments, arguments.lengths, None
+    if lengths is not None and last_h_is_in_output(layer, True, dys[0].dtype):
+        dcarry, dh = dcarry[:-1], dcarry[-1]
+        dys = _add_at_last_step(layer, dys[0], dh, lengths), *dys[1:]
+
+    inputs = _inputs(layer, arguments, saved, dys, dcarry)
+    out, report = _recur(inputs, weights.r, layer)
+    dx = input_gradient(_by_rows(layer, out.dz), weights.w, jnp.dtype(x.dtype), layer).reshape(-1, x.shape[3])
+    out, dx = _redo(layer, weights, inputs, saved.redone.reshape(layer.ensemble, -1), out, dx, report)
+    dweights = weights_gradient(_by_rows(layer, out.dz), saved.operands, arguments, parts, layer)
+
+    dstates = [state.reshape(layer.carry_shape) for state in out.dcarry]
+    if dh is not None and lengths is not None:
+        dstates[-1] = jnp.where(lengths[:, None, :, None] == 0, dh, dstates[-1])
+    doperands = _operand_gradients(layer, arguments.operands, out.doperands, parts)
+    return Arguments(dx.reshape(x.shape), dweights, tuple(dstates), doperands)
+
+
+_redo = jax.jit(redo_backward, static_argnames="layer")
+
+
+def _add_at_last_step(layer: Layer, dy: Array, dh: Array, lengths: Int[Array, "ensemble batch"]) -> Array:
+    """The output's cotangent with the final h's. XLA drops this where either is zero."""
+    timeline, step = every_step(layer, lengths)
+    dh = jnp.expand_dims(dh.swapaxes(1, 2), layer.time_axis)
+    return dy + jnp.where((step == timeline.last_step)[..., None], dh, 0.0).reshape(dy.shape)
+
+
+def _inputs(layer: Layer, arguments: Arguments, saved: Saved, dys: Sequence[Array], dcarry: Carry) -> Inputs:
+    def by_step(array: Array, each: int = 1) -> StepInput:
+        return StepInput(array.reshape(-1, array.shape[3]), 2 * each)
+
+    if layer.hidden % 2:  # a thread copies whole words, which odd rows of 16-bit elements would not align
+        dys = [dy.astype(jnp.float32) for dy in dys]
+    gates, values = by_step(saved.gates, layer.options.cell.slots), StepValues.of(layer, arguments)
+    per_step = StepInputs(list(map(by_step, saved.states)), list(map(by_step, dys)), gates, values)
+    states = [state.reshape(-1, layer.hidden) for state in dcarry]
+    return Inputs(per_step, Lengths.of(layer, arguments.lengths), states, Constants.of(arguments))
+
+
+@functools.partial(jax.jit, static_argnames="layer")  # a stack's layers share one trace
+def _recur(inputs: Inputs, r: Array, layer: Layer) -> tuple[Outputs, spin.Report | None]:
+    cell, runner = layer.options.cell, RUNNERS[type(layer.geometry)]
+    terms: Any = [layer.per_step(cell.slots * layer.stored_hidden, jnp.float16)] * layer.geometry.terms
+    # A warp's sequences lie side by side, so that one request stores their scales.
+    groups = layer.ensemble * layer.directions * layer.stored_hidden // GROUP
+    inv_scales: Any = jax.ShapeDtypeStruct((groups * layer.steps, layer.batch), jnp.bfloat16)
+    shapes = *[layer.per_sequence()] * 2, *[layer.per_step(layer.hidden, jnp.float32)] * 2
+    doperands = ([shape] * len(kind) for shape, kind in zip(shapes, derivative(cell).moving_operands, strict=True))
+    outputs = Outputs(Cotangents(terms, inv_scales), [layer.per_sequence()] * cell.states, Operands(*doperands))
+    body, needs = (
+        functools.partial(backward_loop, runner.backward),
+        runner.backward.needs(layer, r, step_words(inputs.per_step)),
+    )
+    return runner.launch(Work(body, layer, needs, inputs, constants.table_words(layer, True)), "lstm_backward", outputs)
+
+
+def _by_rows(layer: Layer, dz: Cotangents) -> Cotangents:
+    """With the scales in the order of the rows."""
+    by_time = dz.inv_scales.reshape(layer.ensemble, -1, layer.steps, layer.batch)
+    return Cotangents(dz.terms, lax.collapse(by_time if layer.options.time_major else by_time.swapaxes(2, 3), 2))
+
+
+def _operand_gradients(layer: Layer, operands: Operands, by_unit: Operands, parts: int) -> Operands:
+    """Adds up what the kernel gave for each unit, over all that an operand does not vary with."""
+    adders = Operands(
+        lambda each: each.reshape(layer.ensemble, layer.directions, parts, -1, layer.hidden).sum(3).swapaxes(1, 2),
+        lambda each: each.reshape(layer.carry_shape),
+        lambda each: each.sum(axis=1).reshape(layer.sequence_shape),
+        lambda each: each.reshape(*layer.sequence_shape, -1),
+    )
+    gradients = [list(map(jnp.zeros_like, kind)) for kind in operands]
+    gradients[0] = [jnp.repeat(zeros[:, None], parts, 1) for zeros in gradients[0]]
+    for kind, add, numbers, sums in zip(
+        gradients, adders, derivative(layer.options.cell).moving_operands, by_unit, strict=True
+    ):
+        for number, each in zip(numbers, sums, strict=True):
+            kind[number] = add(each)
+    return Operands(*map(tuple, gradients))

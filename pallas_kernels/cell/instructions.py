@@ -1,0 +1,112 @@
+"""Runs a cell's program on one register of each thread. Floats are float32, and integers int32."""
+
+import functools
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+from jax import lax
+
+from pallas_kernels import ptx
+from pallas_kernels.cell.program import Constant, Operation, Program, Value
+from pallas_kernels.ptx import Lanes, splat
+
+_LOG2_E = math.log2(math.e)
+
+
+def _exp(x: Lanes) -> Lanes:
+    return ptx.approximate("ex2", x * _LOG2_E)
+
+
+def _logistic(x: Lanes) -> Lanes:
+    """A sigmoid made of a tanh is one instruction, but it loses its digits towards zero."""
+    return ptx.approximate("rcp", 1.0 + ptx.approximate("ex2", x * -_LOG2_E))
+
+
+def _divide(x: Lanes, y: Lanes) -> Lanes:
+    return ptx.divide(x, y) if x.dtype == jnp.float32 else lax.div(x, y)
+
+
+def _integer_power(x: Lanes, *, y: int) -> Lanes:
+    one = splat(1, x.dtype)
+    power = functools.reduce(operator.mul, [x] * abs(y), one)
+    return power if y >= 0 else _divide(one, power)
+
+
+def _select(which: Lanes, *cases: Lanes) -> Lanes:
+    if which.dtype == jnp.bool:
+        return lax.select_n(which, *cases)
+    return functools.reduce(lambda rest, n: jnp.where(which == n, cases[n], rest), range(1, len(cases)), cases[0])
+
+
+def _sign(x: Lanes) -> Lanes:
+    return jnp.where(x > 0, splat(1, x.dtype), jnp.where(x < 0, splat(-1, x.dtype), x))
+
+
+def _round(x: Lanes, *, rounding_method: int) -> Lanes:
+    return ptx.math_function("roundeven" if rounding_method == lax.RoundingMethod.TO_NEAREST_EVEN else "round", x)
+
+
+def _convert(x: Lanes, dtype: Any) -> Lanes:
+    if x.dtype == jnp.bool and dtype != jnp.bool:
+        return jnp.where(x, *(splat(value, _register_type(dtype)) for value in (1, 0)))
+    if dtype == jnp.bool:
+        return x if x.dtype == jnp.bool else x != 0
+    x = x.astype(_register_type(dtype))
+    return ptx.unpack(ptx.pack([x, x], dtype), dtype)[0] if dtype in (jnp.float16, jnp.bfloat16) else x
+
+
+_LIBRARY = "acos acosh asin asinh atan atan2 atanh ceil cos cosh erf erfc expm1 floor log log1p log2 sin sinh tan tanh"
+_PLAIN = "abs add eq ge gt le lt max min mul ne neg sub"
+_RULES: dict[str, Callable[..., Lanes]] = {
+    **{name: functools.partial(ptx.math_function, name) for name in _LIBRARY.split()},
+    **{name: getattr(lax, name) for name in _PLAIN.split()},
+    "add_any": lax.add,
+    "and": lax.bitwise_and,
+    "clamp": lambda low, x, high: lax.min(lax.max(x, low), high),
+    "div": _divide,
+    "exp": _exp,
+    "exp2": functools.partial(ptx.approximate, "ex2"),
+    "integer_pow": _integer_power,
+    "is_finite": lambda x: abs(x) < jnp.inf,
+    "logistic": _logistic,
+    "not": lax.bitwise_not,
+    "one_minus_square": lambda x: 1.0 - x * x,
+    "or": lax.bitwise_or,
+    "pow": lambda x, y: ptx.math_function("powf", x, y.astype(x.dtype)),
+    "round": _round,
+    "rsqrt": functools.partial(ptx.approximate, "rsqrt"),
+    "select_n": _select,
+    "sign": _sign,
+    "sqrt": functools.partial(ptx.approximate, "sqrt"),
+    "square": lambda x: x * x,
+    "xor": lax.bitwise_xor,
+}
+OPERATIONS = frozenset({*_RULES, "convert_element_type"})
+"""The primitives that a step and its derivative may use."""
+
+
+def run(program: Program, arguments: Sequence[Any], highest: bool) -> list[Lanes]:
+    """An argument that the program does not read may be anything."""
+    values = dict[Value, Any](enumerate(arguments))
+
+    def read(value: Value) -> Lanes:
+        return splat(value.value, _register_type(value.dtype)) if isinstance(value, Constant) else values[value]
+
+    for number, operation in program.operations.items():
+        values[number] = _apply(operation, list(map(read, operation.operands)), highest)
+    return list(map(read, program.results))
+
+
+def _apply(operation: Operation, operands: Sequence[Lanes], highest: bool) -> Lanes:
+    if operation.name == "convert_element_type":
+        return _convert(operands[0], operation.dtype)
+    if operation.name == "tanh" and not highest:
+        return ptx.approximate("tanh", operands[0])
+    return _RULES[operation.name](*operands, **dict(operation.parameters))
+
+
+def _register_type(dtype: Any) -> Any:
+    return jnp.float32 if jnp.issubdtype(dtype, jnp.floating) else jnp.bool if dtype == jnp.bool else jnp.int32

@@ -1,0 +1,148 @@
+"""A layer's forward pass: the projection, the recurrence, and the redo of any sequence that needs one."""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.experimental import pallas as pl
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float, Int
+
+from pallas_kernels.geometry import FRAGMENT, Geometry
+from pallas_kernels.layer import Arguments, Carry, Layer, Options
+from pallas_kernels.matmul import operands
+from pallas_kernels.matmul.history import StepOperands
+from pallas_kernels.matmul.operands import Operand
+from pallas_kernels.matmul.projection import project
+from pallas_kernels.plan import plan
+from pallas_kernels.ptx import WARP
+from pallas_kernels.recurrence import constants, spin
+from pallas_kernels.recurrence.check import Evidence
+from pallas_kernels.recurrence.constants import Constants
+from pallas_kernels.recurrence.dispatch import RUNNERS
+from pallas_kernels.recurrence.forward import Inputs, Outputs, forward_loop
+from pallas_kernels.recurrence.launch import Work
+from pallas_kernels.recurrence.masking import Lengths
+from pallas_kernels.recurrence.reads import ForwardInputs, StepValues
+from pallas_kernels.recurrence.redo.forward import redo_forward
+from pallas_kernels.recurrence.registers import fusion
+from pallas_kernels.recurrence.registers.forward import ProjectingForward
+from pallas_kernels.recurrence.registers.input_ring import Unprojected
+from pallas_kernels.recurrence.tape import Tape
+
+
+class Saved(NamedTuple):
+    """What the backward pass needs. The padding of the gates and the states is garbage."""
+
+    gates: Float[Array, "ensemble _ _ columns"]
+    states: tuple[Float[Array, "ensemble _ _ units"], ...]
+    operands: StepOperands
+    redone: Int[Array, "ensemble _ _"]
+
+
+class Handover(NamedTuple):
+    """An inner layer's output as the next projection's operand, which saves a pass that would convert it."""
+
+    term: Float[Array, "ensemble _ _ output"]
+    inv_scale: Float[Array, "ensemble _ _"]
+
+    @staticmethod
+    def is_possible(hidden: int, options: Options) -> bool:
+        """It needs rows of whole fragments. Two terms would take as much room as the output itself."""
+        return options.terms == 1 and len(options.reverse) * hidden % FRAGMENT == 0
+
+
+class Forward(NamedTuple):
+    """A layer's results. `redone` is not zero for the sequences that were."""
+
+    ys: tuple[Float[Array, "ensemble _ _ output"], ...]
+    carry: Carry
+    saved: Saved | None
+    handover: Handover | None
+    redone: Int[Array, "ensemble batch"]
+
+
+@functools.partial(jax.jit, static_argnames=("options", "out_dtype", "save", "hands_over", "geometry"), inline=True)
+def forward(
+    arguments: Arguments,
+    handed: Handover | None = None,
+    *,
+    options: Options,
+    out_dtype: DTypeLike,
+    save: bool,
+    hands_over: bool = False,
+    geometry: Geometry | None = None,
+) -> Forward:
+    """Runs one layer for each member of an ensemble. `save` keeps what `backward` needs.
+
+    If x is also `handed` over, the kernels read only that, and XLA drops the float32 x.
+    """
+    task: Any = "saving" if save else "forward"
+    layer = Layer.of(arguments, options, lambda *sizes: geometry or plan(*sizes, options, task))
+    width, values = arguments.x.shape[3], StepValues.of(layer, arguments)
+    given = handed and Operand([handed.term.reshape(-1, width)], handed.inv_scale.reshape(-1, 1))
+    per_step: ForwardInputs | Unprojected
+    if fusion.pays(layer, width):
+        columns = pl.cdiv(layer.directions * layer.stored_hidden * options.cell.slots, WARP) * WARP
+        x, w, r_inv_scale = operands.prepare(arguments, given, columns, operands.stored_width(width), options)
+        per_step = Unprojected(x, w, values.resets and values.resets.matrix)
+    else:
+        projected = project(arguments, given, options)
+        (x, w, r_inv_scale), per_step = projected.operands, ForwardInputs.of(layer, projected, values)
+
+    y_dtype = jnp.dtype(jnp.float16 if hands_over else out_dtype)
+    without_input = arguments._replace(x=None, weights=arguments.weights._replace(w=None))  # type: ignore[arg-type]
+    out, report = _recur(per_step, without_input, layer, y_dtype, hands_over, save)
+    evidence = Evidence(x.inv_scale, w.inv_scale, r_inv_scale)
+    out, redone = _redo(layer, arguments, given, evidence, out, report, hands_over)
+
+    def by_step(matrix: Array) -> Array:
+        return matrix.reshape(*layer.sequence_shape, -1)
+
+    ys, handover, saved = tuple(map(by_step, out.ys)), None, None
+    if hands_over:
+        handover = Handover(ys[0], by_step(redone.y_inv_scale)[..., 0])
+        ys = ((handover.term.astype(jnp.float32) * handover.inv_scale[..., None]).astype(out_dtype),)
+    if out.tape:
+        (gates, states, h), sequences = (
+            jax.tree.map(by_step, out.tape),
+            jnp.expand_dims(redone.sequences, layer.time_axis),
+        )
+        h_inv_scale = jnp.where(sequences[..., None] != 0, by_step(redone.h_inv_scale), 1 / options.h_scale)
+        read = StepOperands(tuple(map(by_step, x.terms)), by_step(x.inv_scale)[..., 0], tuple(h), h_inv_scale)
+        saved = Saved(gates, tuple(states), read, sequences)
+    return Forward(
+        ys, tuple(state.reshape(layer.carry_shape) for state in out.carry), saved, handover, redone.sequences
+    )
+
+
+_redo = jax.jit(redo_forward, static_argnames=("layer", "hands_over"))
+
+
+@functools.partial(jax.jit, static_argnames=("layer", "y_dtype", "scaled", "save"))  # a stack's layers share a trace
+def _recur(
+    per_step: ForwardInputs | Unprojected,
+    arguments: Arguments,
+    layer: Layer,
+    y_dtype: DTypeLike,
+    scaled: bool,
+    save: bool,
+) -> tuple[Outputs, spin.Report | None]:
+    cell, runner = layer.options.cell, RUNNERS[type(layer.geometry)]
+    schedule = ProjectingForward if isinstance(per_step, Unprojected) else runner.forward
+    carry = arguments.carry and [state.reshape(-1, layer.hidden) for state in arguments.carry]
+    resets = StepValues.of(layer, arguments).resets if carry else None
+    lengths = Lengths.of(layer, arguments.lengths)
+    inputs = Inputs(per_step, lengths, carry, Constants.of(arguments), resets and resets.matrix)
+    outputs = Outputs(
+        [layer.per_step(layer.hidden, y_dtype)] * len(cell.outputs),
+        [layer.per_sequence()] * cell.states,
+        Tape.shapes(layer) if save else None,
+        layer.per_sequence(),
+    )
+    body, needs = (
+        functools.partial(forward_loop, schedule, scaled),
+        schedule.needs(layer, arguments.weights.r, per_step.step_words),
+    )
+    return runner.launch(Work(body, layer, needs, inputs, constants.table_words(layer, False)), "lstm_forward", outputs)

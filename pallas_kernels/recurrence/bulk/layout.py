@@ -1,0 +1,187 @@
+"""Lays R out for a bulk team, in one launch with a block for the eight columns of each accumulator.
+
+Each block of the team gets a row of a matrix. It has the pieces that the block holds, in the order of their use,
+then each column's inverse scale, and then the pieces that it streams.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxtyping import Array, Float, Int
+
+from pallas_kernels import ptx, scaling
+from pallas_kernels.cell import MOST_GATES
+from pallas_kernels.geometry import FRAGMENT, GROUP, BulkGeometry
+from pallas_kernels.indexing import divide
+from pallas_kernels.layer import Layer
+from pallas_kernels.matmul import tiles
+from pallas_kernels.ptx import VECTOR, WARP, WARPGROUP, Lanes, Ref, splat
+from pallas_kernels.recurrence.bulk.product import PIECE
+
+_MOST_WARPGROUPS = 4
+_WARPGROUP_FRAGMENTS = 16  # four for each warp, which waits for them one after another
+
+
+class _Place(NamedTuple):
+    """The first row of a set of R, a block of its team and an accumulator, and a thread's column and pair of that."""
+
+    first_row: Lanes
+    block: Lanes
+    accumulator: Lanes
+    column: Lanes
+    pair: Lanes
+
+
+class Columns(Protocol):
+    """Those of a block's product, as parts of R. Units that only fill up the team get zeros."""
+
+    @property
+    def group_accumulators(self) -> int: ...
+
+    @property
+    def fragments(self) -> int:
+        """Those of a block's contraction."""
+
+    def read(self, r: Ref, place: _Place, fragment: Lanes) -> list[Lanes]:
+        """A thread's pair in each quarter of a fragment."""
+
+    @property
+    def factor(self) -> float:
+        """What the inverse scales are multiplied by."""
+
+
+@dataclasses.dataclass(frozen=True)
+class ForwardColumns:
+    """Rows of R, by group and then by gate."""
+
+    layer: Layer
+
+    @property
+    def group_accumulators(self) -> int:
+        return len(self.layer.options.cell.recurrent_gates)
+
+    @property
+    def fragments(self) -> int:
+        return self.layer.geometry.hidden // FRAGMENT
+
+    def read(self, r: Ref, place: _Place, fragment: Lanes) -> list[Lanes]:
+        hidden, (group, gate) = self.layer.hidden, divide(place.accumulator, self.group_accumulators)
+        unit = place.block * self.layer.geometry.units + group * GROUP + place.column
+        row, k, width = place.first_row + gate * hidden + unit, fragment * FRAGMENT + 2 * place.pair, 2 - hidden % 2
+        left = jnp.where(unit < hidden, hidden - k, 0)
+        offsets = (quarter + n for quarter in range(0, FRAGMENT, GROUP) for n in range(0, 2, width))
+        return [value for at in offsets for value in ptx.load(r, row, k, [at], width, left > at)]
+
+    @property
+    def factor(self) -> float:
+        return 1 / self.layer.options.h_scale
+
+
+@dataclasses.dataclass(frozen=True)
+class BackwardColumns:
+    """Columns of R, by group and then by the block of the pool that owns them. A fragment is one group's gates."""
+
+    layer: Layer
+    cuts: int
+
+    @property
+    def group_accumulators(self) -> int:
+        return self.cuts
+
+    @property
+    def fragments(self) -> int:
+        return MOST_GATES * self.layer.geometry.hidden // (FRAGMENT * self.cuts)
+
+    def read(self, r: Ref, place: _Place, fragment: Lanes) -> list[Lanes]:
+        hidden, (group, owner) = self.layer.hidden, divide(place.accumulator, self.cuts)
+        cut = divide(place.block, self.cuts)[1]
+        unit = (place.block - cut + owner) * self.layer.geometry.units + group * GROUP + place.column
+        sender = (cut * self.fragments + fragment) * GROUP + 2 * place.pair
+        row, left = place.first_row + sender, jnp.where(unit < hidden, hidden - sender, 0)
+
+        def load(block: int | None, n: int) -> Lanes:
+            if block is None:
+                return splat(0, jnp.float32)
+            return ptx.load(r, row, unit, [(block * hidden + n) * hidden], when=left > n)[0]
+
+        blocks = self.layer.options.cell.recurrent_blocks
+        return [load(block, n) for block in (*blocks, *[None] * (MOST_GATES - len(blocks))) for n in range(2)]
+
+    factor = 1.0
+
+
+def held_words(geometry: BulkGeometry, columns: Columns) -> int:
+    """Those of a block's row that it holds."""
+    fragment_words, scales = _words(geometry, columns)
+    return _held_fragments(geometry, columns) * fragment_words + scales
+
+
+def _held_fragments(geometry: BulkGeometry, columns: Columns) -> int:
+    return columns.fragments * (geometry.hidden - geometry.streamed) // geometry.hidden
+
+
+def _words(geometry: BulkGeometry, columns: Columns) -> tuple[int, int]:
+    """Those of a block's fragment, and of its inverse scales."""
+    accumulators = geometry.groups * columns.group_accumulators
+    return geometry.terms * accumulators * PIECE, accumulators * GROUP
+
+
+@functools.partial(jax.jit, static_argnames=("geometry", "columns", "piece_offsets"))
+def lay_out(
+    r: Float[Array, "ensemble directions rows hidden"],
+    geometry: BulkGeometry,
+    columns: Columns,
+    piece_offsets: Sequence[int],
+) -> Int[Array, "blocks words"]:
+    """R is read twice: for the columns' scales, and again from the cache."""
+    (fragment_words, scales), held = _words(geometry, columns), _held_fragments(geometry, columns)
+    (ensemble, directions, rows, hidden), accumulators = r.shape, scales // GROUP
+    blocks = ensemble * directions * geometry.blocks
+    warpgroups = min(_MOST_WARPGROUPS, pl.cdiv(columns.fragments, _WARPGROUP_FRAGMENTS))
+    warps = warpgroups * WARPGROUP // WARP
+
+    def kernel(r: Ref, out: Ref, shared: Ref) -> None:
+        warp, lane = divide(ptx.thread_index(), WARP)
+        row, accumulator = divide(splat(1, jnp.int32) * lax.axis_index("block"), accumulators)
+        weight_set, block = divide(row, geometry.blocks)
+        place = _Place(weight_set * rows, block, accumulator, *divide(lane, 4))
+
+        def measure(number: Any, largest: Lanes) -> Lanes:
+            return ptx.largest([largest, *columns.read(r, place, jnp.minimum(number * warps + warp, last))])
+
+        def convert(number: Any, _: None) -> None:
+            fragment = number * warps + warp
+            index = fragment * fragment_words + jnp.where(fragment < held, 0, scales) + accumulator * PIECE
+            index += lane * (VECTOR // len(piece_offsets))
+            for term, words in enumerate(scaling.to_terms(columns.read(r, place, fragment), [scale], geometry.terms)):
+                offsets = [term * accumulators * PIECE + each for each in piece_offsets]
+                ptx.store(out, row, index, words, fragment <= last, offsets)
+
+        last, count = columns.fragments - 1, jnp.int32(pl.cdiv(columns.fragments, warps))
+        own = scaling.largest_among(lax.fori_loop(jnp.int32(0), count, measure, splat(0, jnp.float32)), 4)
+        ptx.store_shared(shared, warp * GROUP + place.column, [own], when=place.pair == 0)
+        ptx.sync_block()
+        shares = ptx.load_shared(shared, place.column, range(0, warps * GROUP, GROUP))
+        scale, inv_scale = scaling.scales(ptx.largest(shares))
+        index, leads = held * fragment_words + accumulator * GROUP + place.column, (warp | place.pair) == 0
+        ptx.store(out, row, index, [inv_scale * columns.factor], leads)
+        lax.fori_loop(jnp.int32(0), count, convert, None)
+
+    return plgpu.kernel(
+        kernel,
+        out_type=jax.ShapeDtypeStruct((blocks, columns.fragments * fragment_words + scales), jnp.int32),
+        scratch_types=[plgpu.SMEM((warps * GROUP,), jnp.int32)],
+        grid=(blocks * accumulators,),
+        grid_names=("block",),
+        num_threads=warpgroups,
+        thread_name="warpgroup",
+        kernel_name="lstm_layout",
+        compiler_params=tiles.PARAMS,
+    )(r.reshape(-1, hidden))

@@ -1,0 +1,186 @@
+"""The forward pass of a redo. It projects the input itself, and gives each step's h a scale of its own."""
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jaxtyping import Array, Float, Int
+
+from pallas_kernels import ptx
+from pallas_kernels.layer import Arguments, Layer
+from pallas_kernels.matmul.operands import Operand, convert_row, load_piece
+from pallas_kernels.ptx import WARP, Lanes, Ref, splat
+from pallas_kernels.recurrence import check, spin
+from pallas_kernels.recurrence.constants import Constants
+from pallas_kernels.recurrence.coordinates import Coordinates
+from pallas_kernels.recurrence.forward import Inputs, Outputs, forward_loop
+from pallas_kernels.recurrence.launch import Memory, Needs, Work
+from pallas_kernels.recurrence.masking import Lengths
+from pallas_kernels.recurrence.reads import StepValues, fetch
+from pallas_kernels.recurrence.redo.launch import Redo, launch_redo
+from pallas_kernels.recurrence.redo.team import MESSAGE_ROWS, RedoTeam, message_row, product
+from pallas_kernels.recurrence.schedule import Arrival
+from pallas_kernels.timeline import Step, Timeline
+
+
+class Redone(NamedTuple):
+    """Which sequences were redone, and the inverse scales of their saved h. Those of an output that is handed over."""
+
+    sequences: Int[Array, "ensemble batch"]
+    h_inv_scale: Float[Array, "rows directions"] | None
+    y_inv_scale: Float[Array, "rows 1"] | None
+
+
+class _StepInputs(NamedTuple):
+    """x as the caller gave it, or as float16 with an inverse scale."""
+
+    x: Ref
+    x_inv_scale: Ref | None
+    w: Ref
+    values: StepValues
+
+
+class _Inputs(NamedTuple):
+    evidence: check.Evidence
+    lengths: Ref | None
+    resets: Ref | None
+
+
+class _Outputs(NamedTuple):
+    """`h` and `y` are the float16 operands that the turns leave to be converted."""
+
+    redone: Any
+    h_sizes: Ref | None
+    h: Sequence[Ref]
+    y: Ref | None
+
+
+def redo_forward(
+    layer: Layer,
+    arguments: Arguments,
+    given: Operand | None,
+    evidence: check.Evidence,
+    out: Outputs,
+    report: spin.Report | None,
+    hands_over: bool,
+) -> tuple[Outputs, Redone]:
+    """Mends the outputs of a pass. Without `h_sizes`, that was a single step, and its h is its own evidence."""
+    layer, values = layer.for_redo, StepValues.of(layer, arguments)
+    x, w = (each.reshape(-1, each.shape[-1]) for each in (arguments.x, arguments.weights.w))
+    per_step = _StepInputs(given.terms[0] if given else x, given and given.inv_scale, w, values)
+    lengths = None if arguments.lengths is None else Lengths(arguments.lengths, None)
+    carry = arguments.carry and [state.reshape(-1, layer.hidden) for state in arguments.carry]
+    inputs = Inputs(per_step, lengths, carry, Constants.of(arguments), None)
+    body = functools.partial(forward_loop, RedoForward, False)
+    work = Work(body, layer, RedoForward.needs(layer, arguments.weights.r, 0), inputs)
+
+    h_inv_scale: Any = layer.per_step(1, jnp.float32)
+    sequences: Any = jax.ShapeDtypeStruct((layer.ensemble, layer.batch), jnp.int32)
+    y_inv_scale = h_inv_scale.update(shape=(h_inv_scale.shape[0], 1)) if hands_over else None
+    redone = Redone(sequences, out.tape and h_inv_scale, y_inv_scale)
+    own = _Outputs(redone, out.h_sizes, out.tape.h if out.tape else [], out.ys[0] if hands_over else None)
+    ys = [layer.per_step(layer.hidden, jnp.float32)] if hands_over else out.ys
+    turns = Outputs(ys, out.carry, out.tape and out.tape._replace(h=[]), None)
+    own_inputs = _Inputs(evidence, arguments.lengths, values.resets and values.resets.matrix)
+    turns, own = launch_redo(work, _Forward, "lstm_forward_redo", report, own_inputs, (turns, own))
+    tape = turns.tape and turns.tape._replace(h=own.h)
+    return Outputs([own.y] if hands_over else turns.ys, turns.carry, tape, None), own.redone
+
+
+class RedoForward(RedoTeam):
+    """A `ForwardSchedule`."""
+
+    @staticmethod
+    def needs(layer: Layer, r: Float[Array, "ensemble directions rows hidden"], step_words: int) -> Needs:
+        return Needs((r.reshape(-1, layer.hidden), -1), (MESSAGE_ROWS, layer.hidden), None)
+
+    def __init__(self, coords: Coordinates, memory: Memory, lengths: Lengths | None, inputs: _StepInputs) -> None:
+        super().__init__(coords, memory, lengths)
+        self._inputs = inputs
+
+    def arrivals(self, step: Step) -> Iterator[Sequence[Sequence[Arrival]]]:
+        (x, x_inv_scale, w, values), (row, live) = self._inputs, self._track.timeline.locate(step)
+        words = fetch(values.reads(self._track), step)
+        projected = self._multiply(functools.partial(load_piece, x, row, exists=live), w)
+        if x_inv_scale is not None:
+            (inv_scale,) = ptx.load(x_inv_scale, row, 0, when=live)
+            projected = [[each * inv_scale for each in pair] for pair in projected]
+        h = functools.partial(load_piece, self._messages, self._message_row(step), exists=live, read_only=False)
+        sums, blocks = self._multiply(h, self._weights), self._coords.layer.options.cell.input_blocks
+        by_gate = [projected[block or 0] for block in blocks]
+        by_unit = zip(zip(*by_gate, strict=True), zip(*sums, strict=True), strict=True)
+        yield [[Arrival(*each, [1.0] * len(sums), words.pick(0, n)) for n, each in enumerate(by_unit)]]
+
+    def _multiply(self, left: Callable[[Lanes], Sequence[Lanes]], matrix: Ref) -> list[Any]:
+        """The sums with each block of a matrix of weights."""
+        layer = self._coords.layer
+        rows, exists = matrix.shape[0] // (layer.ensemble * layer.directions), self._column < layer.hidden
+        starts = (self._coords.weight_set * rows + start + self._column for start in range(0, rows, layer.hidden))
+        return product(
+            matrix.shape[1], left, [functools.partial(load_piece, matrix, row, exists=exists) for row in starts]
+        )
+
+    def share(self, microbatch: int, step: Step, h: Sequence[Lanes]) -> None:
+        for unit, value in zip(self._track.units(), h, strict=True):
+            ptx.store(self._messages, self._message_row(step), unit.unit, [value], unit.real)
+
+    def close(self, steps: Step) -> None:
+        """Nothing is on its way."""
+
+
+class _Forward(Redo):
+    def choose(self, stalled: Lanes, shared: Ref) -> Lanes:
+        place, layer, out = self.place, self.layer, self.out
+        h_sizes = self.recurrence_out.carry[-1] if out.h_sizes is None else out.h_sizes
+        sizes = check.measure(layer, self.inputs.evidence, h_sizes, place.member, place.sequence, shared)
+        redo = check.must_redo(layer.options, sizes) | stalled
+        writes = (place.sequence < layer.batch) & (place.rank == 0)
+        flag = jnp.where(redo, splat(1, jnp.int32), 0)
+        ptx.store(out.redone.sequences, place.member, place.sequence, [flag], writes & (place.lane == 0))
+
+        def fill(number: Step, _: None) -> None:
+            time = number * WARP + place.lane
+            row, when = layer.row(place.member, place.sequence, time), writes & ~redo & (time < layer.steps)
+            ptx.store(out.redone.y_inv_scale, row, 0, [inv_scale], when)
+
+        if out.y is not None:
+            inv_scale = jnp.where(sizes.h == 0, 0.0, splat(1 / layer.options.h_scale, jnp.float32))
+            lax.fori_loop(jnp.int32(0), jnp.int32(pl.cdiv(layer.steps, WARP)), fill, None)
+        return redo
+
+    def between_turns(self, chosen: Lanes, number: Step, messages: Ref) -> None:
+        """Saves the h that step `number` starts from, or zeros if that follows a reset."""
+        place, layer, (_, lengths, resets) = self.place, self.layer, self.inputs
+        own = (chosen >> place.warp) & 1 != 0
+
+        def save(direction: Any) -> None:
+            length = layer.steps if lengths is None else ptx.load(lengths, place.member, place.sequence, when=own)[0]
+            timeline = Timeline(layer, place.member, direction, place.sequence, length, own)
+            row, live = timeline.row(number), timeline.live(number)
+            read = live
+            if resets is not None:
+                at, flagged = timeline.locate_reset(number)
+                read &= ptx.load(resets, at, 0, when=flagged)[0] == 0
+            source, columns = message_row(place.team(direction), number, place.warp), range(layer.stored_hidden)
+            where = {"stores": live, "start": direction * layer.stored_hidden, "read_only": False}
+            inv_scale = convert_row(messages, source, read, self.out.h, row, place.lane, WARP, columns, **where)
+            ptx.store(self.out.redone.h_inv_scale, row, direction, [inv_scale], live & (place.lane == 0))
+
+        if self.out.h:
+            place.share_out(layer.directions, save)
+
+    def finish(self, chosen: Lanes) -> None:
+        """Converts an output that is handed over."""
+        place, own = self.place, (chosen >> self.place.warp) & 1 != 0
+
+        def convert(time: Step) -> None:
+            row, (y,) = self.layer.row(place.member, place.sequence, time), self.recurrence_out.ys
+            inv_scale = convert_row(y, row, own, [self.out.y], row, place.lane, WARP, stores=own, read_only=False)
+            ptx.store(self.out.redone.y_inv_scale, row, 0, [inv_scale], own & (place.lane == 0))
+
+        if self.out.y is not None:
+            place.share_out(self.layer.steps, convert)

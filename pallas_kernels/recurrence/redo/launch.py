@@ -1,0 +1,125 @@
+"""Launches a cluster for every eight sequences. It takes the turns of all blocks, in all directions.
+
+The hardware runs a cluster's blocks together, so a redo cannot stall. Without clusters, one block takes all turns.
+"""
+
+import abc
+import functools
+import operator
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_kernels import ptx
+from pallas_kernels.device import PORTABLE_CLUSTER
+from pallas_kernels.geometry import BATCH_TILE
+from pallas_kernels.indexing import divide
+from pallas_kernels.layer import Layer
+from pallas_kernels.ptx import WARP, Lanes, Ref, splat
+from pallas_kernels.recurrence import spin
+from pallas_kernels.recurrence.coordinates import Coordinates
+from pallas_kernels.recurrence.launch import Memory, Work, run_blocks
+from pallas_kernels.recurrence.stepwise.launch import kept_states, take_turn
+from pallas_kernels.timeline import Step
+
+
+class Place(NamedTuple):
+    """A thread's member and `part` of the batch, and its block's `rank` among the cluster's."""
+
+    layer: Layer
+    member: Lanes
+    part: Lanes
+    rank: Any
+    ranks: int
+    warp: Lanes
+    lane: Lanes
+
+    @property
+    def sequence(self) -> Lanes:
+        """The one that the warp looks after between the turns."""
+        return self.part * BATCH_TILE + self.warp
+
+    def team(self, direction: Any) -> Any:
+        return (self.member * self.layer.directions + direction) * self.layer.geometry.teams(
+            self.layer.batch
+        ) + self.part
+
+    def share_out(self, count: int, run: Any) -> None:
+        """Runs the block's share of so many numbers."""
+        own = divide(count - self.rank + self.ranks - 1, self.ranks)[0]
+        lax.fori_loop(jnp.int32(0), own, lambda n, _: run(n * self.ranks + self.rank), None)
+
+
+class Redo(abc.ABC):
+    """A pass's work around its turns. `inputs` and `out` are references to what it needs besides the recurrence's."""
+
+    def __init__(self, place: Place, inputs: Any, out: Any, recurrence_out: Any) -> None:
+        self.place, self.layer, self.inputs, self.out = place, place.layer, inputs, out
+        self.recurrence_out = recurrence_out
+
+    @abc.abstractmethod
+    def choose(self, stalled: Lanes, shared: Ref) -> Lanes:
+        """Whether to redo the warp's sequence. `shared` has two words for each warp."""
+
+    @abc.abstractmethod
+    def between_turns(self, chosen: Lanes, number: Step, messages: Ref) -> None:
+        """After all blocks have had so many turns, and one more. `chosen` has a bit for each sequence."""
+
+    @abc.abstractmethod
+    def finish(self, chosen: Lanes) -> None:
+        """After the last turn."""
+
+
+def launch_redo[Outputs](
+    work: Work, make: type[Redo], name: str, report: spin.Report | None, inputs: Any, outputs: Outputs
+) -> Outputs:
+    """`outputs` is a pair: the recurrence's, as the pass left them, and those of the `Redo`."""
+    body, layer, needs, _, _ = work
+    assert needs.workspace
+    (weights, first_step), (rows, words), blocks = needs.weights, needs.workspace, layer.geometry.blocks
+    clusters, turns = layer.teams // layer.directions, layer.directions * blocks
+    device = layer.options.device
+    most = min(device.max_cluster, PORTABLE_CLUSTER, pl.next_power_of_2(turns), device.multiprocessors // clusters)
+    ranks = 1 << max(0, most.bit_length() - 1)
+
+    def kernel(operands: Any, results: Any, evidence: Ref, votes: Ref) -> None:
+        (weights, recurrence_inputs, inputs, report), ((recurrence_out, out), messages, states) = operands, results
+        member, part = divide(lax.axis_index("team"), layer.geometry.teams(layer.batch))
+        rank = lax.axis_index("block") if ranks > 1 else jnp.int32(0)
+        place = Place(layer, member, part, rank, ranks, *divide(ptx.thread_index(), WARP))
+        redo = make(place, inputs, out, recurrence_out)
+
+        stalled = splat(False if report is None else spin.stalled(report), jnp.bool)
+        vote = redo.choose(stalled, evidence) & (place.sequence < layer.batch)
+        ptx.store_shared(
+            votes, place.warp, [jnp.where(vote, splat(1, jnp.int32) << place.warp, 0)], when=place.lane == 0
+        )
+        ptx.sync_block()
+        chosen = functools.reduce(operator.or_, ptx.load_shared(votes, 0 * place.lane, range(BATCH_TILE), 1, jnp.int32))
+        ptx.exit_warps(chosen == 0)
+
+        def run_turn(number: Step, turn: Any) -> None:
+            direction, block = divide(turn, blocks)
+            coords = Coordinates(layer, index=place.team(direction) * blocks + block, chosen=chosen)
+            loop = body(coords, Memory(weights, messages, None), recurrence_inputs, recurrence_out)
+            take_turn(coords, loop, states, number, first_step)
+
+        def run_turns(number: Step, _: None) -> None:
+            place.share_out(turns, functools.partial(run_turn, number))
+            ptx.sync_cluster() if ranks > 1 else ptx.sync_block()
+            redo.between_turns(chosen, number, messages)
+
+        lax.fori_loop(jnp.int32(0), jnp.int32(layer.steps + 1), run_turns, None)
+        redo.finish(chosen)
+
+    def with_shared(operands: Any, results: Any) -> None:
+        shared = (plgpu.SMEM((each * BATCH_TILE,), jnp.int32) for each in (2, 1))
+        pl.run_scoped(functools.partial(kernel, operands, results), *shared, collective_axes="warpgroup")
+
+    results = outputs, jax.ShapeDtypeStruct((layer.teams * rows, words), jnp.float32), kept_states(layer)
+    operands = weights, work.inputs, inputs, report
+    return run_blocks(with_shared, name, (clusters, ranks), layer.geometry.threads, operands, results)[0]

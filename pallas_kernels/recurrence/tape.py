@@ -1,0 +1,66 @@
+"""What the forward recurrence stores at a step for the backward pass."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax.numpy as jnp
+
+from pallas_kernels import ptx
+from pallas_kernels.cell import derivative
+from pallas_kernels.layer import Layer
+from pallas_kernels.ptx import Lanes, Ref, splat
+from pallas_kernels.recurrence.masking import Track, unless_reset
+from pallas_kernels.scaling import FLOAT16_MAX, to_terms
+from pallas_kernels.timeline import Step
+
+
+class Tape(NamedTuple):
+    """For each step its gates without their biases, the states that its slopes need, and the terms of its h."""
+
+    gates: Ref
+    states: Sequence[Ref]
+    h: Sequence[Ref]
+
+    @classmethod
+    def shapes(cls, layer: Layer) -> "Tape":
+        options, hidden = layer.options, layer.stored_hidden
+        return cls(
+            layer.per_step(options.cell.slots * hidden, jnp.float16 if options.stores_float16 else jnp.float32),
+            [layer.per_step(hidden, jnp.float32)] * len(derivative(options.cell).saved_states),
+            [layer.per_step(hidden, jnp.float16)] * options.terms,
+        )
+
+    def save_step(
+        self, track: Track, step: Step, gates: Sequence[Sequence[Lanes]], states: Sequence[Sequence[Lanes]]
+    ) -> None:
+        """The gates and the states go by unit."""
+        options, hidden = track.layer.options, track.layer.stored_hidden
+        cell, row, when = options.cell, track.timeline.output_row(step), track.locate(step)[1] & track.stores
+
+        def storable(slot: int, unit: Sequence[Lanes]) -> Lanes:
+            """Past float16's range a gate saturates. A GRU adds up two, which then must not cancel."""
+            value, limit = unit[min(slot, len(unit) - 1)], FLOAT16_MAX / 2
+            if options.stores_float16 and slot < len(unit) and not cell.gates[slot].input:
+                return jnp.minimum(jnp.maximum(value, -limit), limit)
+            return value
+
+        values = [storable(slot, unit) for unit in gates for slot in range(cell.slots)]
+        ptx.store_floats(self.gates, row, track.column(hidden, cell.slots), values, when, finite=True)
+        for matrix, state in zip(self.states, derivative(cell).saved_states, strict=True):
+            ptx.store_floats(matrix, row, track.column(hidden), [unit[state] for unit in states], when)
+
+    def save_h(self, track: Track, step: Step, h: Sequence[Lanes]) -> None:
+        """Stores the h that a step starts from, if the layer has that step, as an operand of the weights' gradient."""
+        place = track.timeline.output_row(step), track.column(track.layer.stored_hidden)
+        when, scale = track.owned & (step < track.layer.steps), splat(track.layer.options.h_scale, jnp.float32)
+        for matrix, (word,) in zip(self.h, to_terms([h[0], h[-1]], [scale], len(self.h)), strict=False):
+            ptx.store(matrix, *place, [word], when) if track.width == 2 else ptx.store_low_half(
+                matrix, *place, word, when
+            )
+
+
+def if_read(track: Track, resets: Ref | None, h: Sequence[Lanes]) -> list[Lanes]:
+    """The initial h, or zeros where no step reads it."""
+    (row, flagged), first = track.timeline.locate_reset(jnp.int32(0)), jnp.int32(0)
+    reset = None if resets is None else ptx.load(resets, row, 0, when=flagged)[0]
+    return [unless_reset(reset, track.timeline.if_live(first, each, 0.0)) for each in h]
