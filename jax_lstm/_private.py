@@ -3,9 +3,16 @@
 from typing import Any
 
 from jax._src.config import _check_vma as check_vma
+from jax._src.config import persistent_cache_min_compile_time_secs
 from jax._src.core import remove_explicit_mesh_axis_names
 
-__all__ = ["check_vma", "in_filter", "linen_has_interceptors", "remove_explicit_mesh_axis_names"]
+__all__ = [
+    "check_vma",
+    "in_filter",
+    "linen_has_interceptors",
+    "persistent_cache_min_compile_time_secs",
+    "remove_explicit_mesh_axis_names",
+]
 
 
 def in_filter(collections: Any, name: str) -> bool:

@@ -12,7 +12,7 @@ from jaxtyping import Array, Float, Int
 from pallas_kernels.cell import Operands, derivative
 from pallas_kernels.forward_pass import Saved
 from pallas_kernels.geometry import GROUP, Geometry
-from pallas_kernels.layer import Arguments, Carry, Layer, Options
+from pallas_kernels.layer import Arguments, Carry, Layer, Options, in_32_bits
 from pallas_kernels.matmul.history import Cotangents
 from pallas_kernels.matmul.input_gradient import input_gradient
 from pallas_kernels.matmul.weights_gradient import weights_gradient
@@ -29,6 +29,7 @@ from pallas_kernels.timeline import every_step
 
 
 @functools.partial(jax.jit, static_argnames=("options", "parts", "geometry"), inline=True)
+@in_32_bits
 def backward(
     arguments: Arguments,
     saved: Saved,

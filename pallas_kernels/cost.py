@@ -23,7 +23,7 @@ class _Cycles(NamedTuple):
 
 
 _FORWARD = _Cycles(
-    cell=150,
+    cell=190,
     register=2.8,
     latency={"block": 0, "cluster": 200, "wide": 800, "unsliced": 150, "bulk": 2400},
     overlap=1.0,
@@ -44,9 +44,10 @@ _BACKWARD = _Cycles(
     group=600,
     wait=5.5,
 )
-_COSTS = {"forward": _FORWARD, "saving": _FORWARD._replace(cell=200), "backward": _BACKWARD}
+_COSTS = {"forward": _FORWARD, "saving": _FORWARD._replace(cell=240, overlap=1.1), "backward": _BACKWARD}
 _COMBINE = 60  # the slices' barrier and their sum
 _EIGHT_SLICES = 220  # their longer sum, and a wait for twice the blocks
+_SMALL_BLOCKS = 0.8  # what is left of two blocks' microbatches on one multiprocessor, which fall out of step
 _BULK_COMBINE = 400
 _WGMMA_OPERAND = 2.8  # a unit of the contraction, read for all of a block's sequences
 _WGMMA_PRODUCT = 0.55  # what each group adds to that
@@ -121,7 +122,8 @@ def _register_cycles(geometry: RegisterGeometry, teams: int, costs: _Cycles, dev
 
     def wave(teams: int) -> float:
         sharing = -(-teams * geometry.blocks // multiprocessors)
-        return sharing * geometry.microbatches * work + latency / geometry.microbatches**2
+        crowded = _SMALL_BLOCKS if sharing == geometry.microbatches == 2 else 1.0
+        return crowded * sharing * geometry.microbatches * work + latency / geometry.microbatches**2
 
     full, rest = divmod(teams, capacity)
     return full * wave(capacity) + (wave(rest) if rest else 0)

@@ -10,7 +10,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 from pallas_kernels.geometry import FRAGMENT, Geometry
-from pallas_kernels.layer import Arguments, Carry, Layer, Options
+from pallas_kernels.layer import Arguments, Carry, Layer, Options, in_32_bits
 from pallas_kernels.matmul import operands
 from pallas_kernels.matmul.history import StepOperands
 from pallas_kernels.matmul.operands import Operand
@@ -64,6 +64,7 @@ class Forward(NamedTuple):
 
 
 @functools.partial(jax.jit, static_argnames=("options", "out_dtype", "save", "hands_over", "geometry"), inline=True)
+@in_32_bits
 def forward(
     arguments: Arguments,
     handed: Handover | None = None,

@@ -1,6 +1,7 @@
 """A layer's arguments and sizes."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -15,6 +16,17 @@ from pallas_kernels.geometry import Geometry, RedoGeometry, whole_groups
 
 type Carry = tuple[Float[Array, "ensemble directions batch hidden"], ...]
 """The cell's states, with h last."""
+
+
+def in_32_bits[**P, Result](function: Callable[P, Result]) -> Callable[P, Result]:
+    """Keeps `jax_enable_x64` from widening the Python numbers in a function that launches kernels."""
+
+    @functools.wraps(function)
+    def narrowed(*arguments: P.args, **keywords: P.kwargs) -> Result:
+        with jax.enable_x64(False):
+            return function(*arguments, **keywords)
+
+    return narrowed
 
 
 class Weights(NamedTuple):
@@ -66,6 +78,11 @@ class Options:
     def h_scale(self) -> float:
         """What h is multiplied by to become float16."""
         return scaling.BOUNDED_SCALE if self.cell.saturates else scaling.UNBOUNDED_SCALE
+
+    @property
+    def sum_factors(self) -> list[float]:
+        """For each recurrent gate, what takes R h from h's scale to the gate's gain."""
+        return [self.cell.gains[gate] / self.h_scale for gate in self.cell.recurrent_gates]
 
     @property
     def cell_registers(self) -> int:

@@ -16,6 +16,8 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import mlir
 
+from jax_lstm._private import persistent_cache_min_compile_time_secs
+
 _LOWERED = "/jax/core/compile/jaxpr_to_mlir_module_duration"
 _TARGET = "mosaic_gpu_v2"
 
@@ -27,9 +29,8 @@ _compiling = threading.Lock()  # two threads must not compile one kernel: Mosaic
 
 
 def precompile(context: mlir.ModuleContext) -> None:
-    """For a lowering rule. It leaves out a program that may run elsewhere, or come from the persistent cache."""
-    runs_here = jax.default_backend() == "gpu" and not context.lowering_parameters.for_export
-    if runs_here and not jax.config.values["jax_compilation_cache_dir"]:
+    """For a lowering rule. It leaves out a program that may run elsewhere."""
+    if jax.default_backend() == "gpu" and not context.lowering_parameters.for_export:
         _listen()
         _lowering.module = context.module
 
@@ -42,9 +43,17 @@ def _listen() -> None:
 def _on_event(event: str, duration_secs: float, **_: Any) -> None:
     """A kernel that fails here fails again in its program, which reports it."""
     if event == _LOWERED and (module := vars(_lowering).pop("module", None)) is not None:
-        with _compiling, ThreadPoolExecutor(os.cpu_count()) as threads:
-            for kernel in _kernels(module):
-                threads.submit(_compile, kernel)
+        with _compiling:
+            _compile_all(_kernels(module))
+
+
+def _compile_all(kernels: set[_Kernel]) -> None:
+    try:
+        with ThreadPoolExecutor(os.cpu_count()) as threads:
+            threads.map(_compile, kernels)
+    except RuntimeError:  # Python starts no threads once the main one has ended
+        for kernel in kernels:
+            _compile(kernel)
 
 
 def _kernels(module: ir.Module) -> set[_Kernel]:
@@ -68,7 +77,9 @@ def _value(attribute: Any) -> Any:
 
 @functools.cache
 def _compile(kernel: _Kernel) -> None:
-    _program(kernel).compile()
+    """Where there is a persistent cache, the kernel goes into it, however quick it is to compile."""
+    with persistent_cache_min_compile_time_secs(0):
+        _program(kernel).compile()
 
 
 def _program(kernel: _Kernel) -> jax.stages.Lowered:

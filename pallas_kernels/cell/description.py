@@ -8,7 +8,9 @@ from typing import Any, NamedTuple
 
 from jaxtyping import Array, Float
 
+from pallas_kernels.cell import instructions
 from pallas_kernels.cell.program import Program
+from pallas_kernels.ptx import Lanes
 
 MOST_GATES = 4
 MOST_STATES = 5  # four, and an h that is a function of them
@@ -107,6 +109,20 @@ class Cell:
     def program(self) -> Program:
         """The step of one unit."""
         return Program.of(self.flat_step, self.arity)
+
+    @functools.cached_property
+    def gains(self) -> tuple[float, ...]:
+        """What the kernels carry each slot's gate multiplied by."""
+        return *instructions.gains(self.program, len(self.gates)), *[1.0] * (self.slots - len(self.gates))
+
+    def run(self, arguments: Sequence[Lanes | None], highest: bool) -> list[Lanes]:
+        """The step of one unit in each thread, from its gates times their `gains`."""
+        return instructions.run(self.program, arguments, highest, self.gains[: len(self.gates)])
+
+    @functools.cached_property
+    def is_bounded(self) -> bool:
+        """Whether h is sure to stay within one."""
+        return self.program.results[self.states - 1] in self.program.bounded
 
     @property
     def reads_h(self) -> bool:

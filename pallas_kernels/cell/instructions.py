@@ -14,15 +14,16 @@ from pallas_kernels.cell.program import Constant, Operation, Program, Value
 from pallas_kernels.ptx import Lanes, splat
 
 _LOG2_E = math.log2(math.e)
+_LOGISTIC_GAIN = -_LOG2_E
 
 
 def _exp(x: Lanes) -> Lanes:
     return ptx.approximate("ex2", x * _LOG2_E)
 
 
-def _logistic(x: Lanes) -> Lanes:
+def _logistic(gained: Lanes) -> Lanes:
     """A sigmoid made of a tanh is one instruction, but it loses its digits towards zero."""
-    return ptx.approximate("rcp", 1.0 + ptx.approximate("ex2", x * -_LOG2_E))
+    return ptx.approximate("rcp", 1.0 + ptx.approximate("ex2", gained))
 
 
 def _divide(x: Lanes, y: Lanes) -> Lanes:
@@ -71,7 +72,7 @@ _RULES: dict[str, Callable[..., Lanes]] = {
     "exp2": functools.partial(ptx.approximate, "ex2"),
     "integer_pow": _integer_power,
     "is_finite": lambda x: abs(x) < jnp.inf,
-    "logistic": _logistic,
+    "logistic": lambda x: _logistic(x * _LOGISTIC_GAIN),
     "not": lax.bitwise_not,
     "one_minus_square": lambda x: 1.0 - x * x,
     "or": lax.bitwise_or,
@@ -88,15 +89,27 @@ OPERATIONS = frozenset({*_RULES, "convert_element_type"})
 """The primitives that a step and its derivative may use."""
 
 
-def run(program: Program, arguments: Sequence[Any], highest: bool) -> list[Lanes]:
-    """An argument that the program does not read may be anything."""
+def gains(program: Program, gates: int) -> tuple[float, ...]:
+    """For each gate, the factor with which it is quickest to use. The kernels fold that into the products' scales."""
+    others = {value for each in program.operations.values() if each.name != "logistic" for value in each.operands}
+    return tuple(_LOGISTIC_GAIN if n in program.read - others - {*program.results} else 1.0 for n in range(gates))
+
+
+def run(program: Program, arguments: Sequence[Any], highest: bool, gains: Sequence[float] = ()) -> list[Lanes]:
+    """The first arguments come times their `gains`. One that the program does not read may be anything."""
     values = dict[Value, Any](enumerate(arguments))
+    gained = {n for n, gain in enumerate(gains) if gain != 1}
 
     def read(value: Value) -> Lanes:
-        return splat(value.value, _register_type(value.dtype)) if isinstance(value, Constant) else values[value]
+        if isinstance(value, Constant):
+            return splat(value.value, _register_type(value.dtype))
+        return values[value] * (1 / gains[value]) if value in gained else values[value]
 
     for number, operation in program.operations.items():
-        values[number] = _apply(operation, list(map(read, operation.operands)), highest)
+        if operation.name == "logistic" and operation.operands[0] in gained:
+            values[number] = _logistic(values[operation.operands[0]])
+        else:
+            values[number] = _apply(operation, list(map(read, operation.operands)), highest)
     return list(map(read, program.results))
 
 

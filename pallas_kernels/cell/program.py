@@ -58,6 +58,15 @@ class Program:
         """Every value that a result depends on."""
         return {*self.results, *(value for operation in self.operations.values() for value in operation.operands)}
 
+    @functools.cached_property
+    def bounded(self) -> set[Value]:
+        """The sigmoids, the tanhs and their products."""
+        values = set[Value]()
+        for number, (name, operands, *_) in self.operations.items():
+            if name in ("logistic", "tanh") or (name == "mul" and values.issuperset(operands)):
+                values.add(number)
+        return values
+
     def saturates(self, arguments: Iterable[int]) -> bool:
         """Whether the arguments are only added up, clipped and gated until a function that levels off takes them.
 
@@ -83,7 +92,7 @@ class Program:
 
 def trace(function: Callable[..., Sequence[Any]], arity: int) -> Any:
     """The jaxpr of a function of float32 scalars."""
-    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
+    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())), jax.enable_x64(False):
         return jax.make_jaxpr(function)(*[jax.ShapeDtypeStruct((), jnp.float32)] * arity)
 
 
@@ -121,8 +130,12 @@ class _Builder:
             return operands[0]
         if name == "convert_element_type" and isinstance(operands[0], Constant):
             return _constant(operands[0].value, dtype)
-        if name == "mul" and (one := Constant(1, dtype)) in operands:
+        one = Constant(1, dtype)
+        if name == "mul" and one in operands:
             return operands[1 - operands.index(one)]
+        if name == "mul" and self.numbers.get(Operation("sub", (one, operands[0]), (), dtype)) == operands[1]:
+            square = self._add(operation._replace(operands=(operands[0], operands[0])))
+            return self._add(Operation("sub", (operands[0], square), (), dtype))  # a sigmoid's slope, as one FMA
         return self.numbers.setdefault(operation, self.arity + len(self.numbers))
 
 

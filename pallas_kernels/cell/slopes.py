@@ -62,7 +62,7 @@ class Derivative:
         return self.cell.group(list(map(_is_zero, self.behind.results)))
 
     def residuals(self, arguments: Sequence[Any], highest: bool) -> list[Lanes]:
-        return instructions.run(self.ahead, arguments, highest)
+        return instructions.run(self.ahead, arguments, highest, self.cell.gains[: len(self.cell.gates)])
 
     def pull_back(self, residuals: Sequence[Lanes], cotangents: Sequence[Any], highest: bool) -> list[Lanes]:
         return instructions.run(self.behind, [*residuals, *cotangents], highest)

@@ -47,7 +47,8 @@ def stored_width(width: int) -> int:
 def prepare(arguments: Arguments, given: Operand | None, columns: int, k: int, options: Options) -> Prepared:
     """In one launch, with W padded to the product's `columns` and contraction length. x may be `given` as an operand.
 
-    The rows of W are reordered so that a unit's gates lie side by side. Those of x are zeros past the lengths.
+    The rows of W are reordered so that a unit's gates lie side by side, and take the cell's gains. Those of x
+    are zeros past the lengths.
     """
     (w, r, _), cell = arguments.weights, options.cell
     (ensemble, directions, _, hidden), (_, outer, inner, width) = r.shape, arguments.x.shape
@@ -62,7 +63,7 @@ def prepare(arguments: Arguments, given: Operand | None, columns: int, k: int, o
         source = (member * directions + direction) * w.shape[2] + first + unit
         exists = (direction < directions) & (unit < hidden) & (first >= 0)
         inv_scale = convert_row(refs["w"], source, exists, out.w.terms, target, lane, lanes)
-        ptx.store(out.w.inv_scale, target, 0, [inv_scale], lane == 0)
+        ptx.store(out.w.inv_scale, target, 0, [inv_scale * pick(slot, cell.gains, jnp.float32)], lane == 0)
 
     def measure_r(refs: Any, out: Any, row: Lanes, lane: Lanes) -> None:
         inv_scale = convert_row(refs["r"], row, row < r_rows, [], row, lane, r_lanes, range(hidden))
@@ -123,10 +124,15 @@ def for_each_row[Out](jobs: Sequence[RowJob], name: str, inputs: Any, out_type: 
 
 def first_row(slot: Lanes, blocks: Blocks, hidden: int) -> Lanes:
     """Where a slot's block starts in one direction's weights. It is negative for a slot that has none."""
-    first, *others = (splat(-1 if block is None else block * hidden, jnp.int32) for block in blocks)
-    for n, start in enumerate(others, 1):
-        first = jnp.where(slot == n, start, first)
-    return first
+    return pick(slot, [-1 if block is None else block * hidden for block in blocks], jnp.int32)
+
+
+def pick(index: Lanes, choices: Sequence[float], dtype: Any) -> Lanes:
+    """Each thread's choice among constants."""
+    chosen = splat(choices[0], dtype)
+    for n, choice in enumerate(choices[1:], 1):
+        chosen = jnp.where(index == n, splat(choice, dtype), chosen)
+    return chosen
 
 
 def convert_row(

@@ -6,7 +6,7 @@ from itertools import batched
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from pallas_kernels.ptx.assembly import Lanes, assemble
+from pallas_kernels.ptx.assembly import Lanes, assemble, splat
 from pallas_kernels.ptx.syntax import F32, I32, Index
 
 type Chain = Sequence[tuple[Sequence[Lanes], Sequence[Lanes]]]
@@ -76,6 +76,18 @@ def largest(values: Sequence[Lanes]) -> Lanes:
         yield f"mov.b32 {out[0]}, m0"
 
     return assemble(write, list(values), results=[F32], pure=True)[0]
+
+
+def first_or_large(kept: Lanes, new: Lanes, limit: float | None) -> Lanes:
+    """`new` where `kept` is zero or `new` passes the limit. Written with `where`, it takes an instruction more."""
+
+    def write(out: list[str], kept: str, new: str, limit: str | None) -> Iterator[str]:
+        yield from (".reg .pred take", f"setp.eq.f32 take, {kept}, 0f00000000")
+        if limit:
+            yield f"setp.gt.or.f32 take, {new}, {limit}, take"
+        yield f"selp.f32 {out[0]}, {new}, {kept}, take"
+
+    return assemble(write, kept, new, limit and splat(limit, F32), results=[F32], pure=True)[0]
 
 
 def approximate(instruction: str, x: Lanes) -> Lanes:

@@ -39,7 +39,7 @@ class Sizes(NamedTuple):
 
 def note_size(options: Options, noted: Lanes, size: Lanes) -> Lanes:
     """Keeps the size of the first h that is not zero, or of one that overflows. One that has decayed does not count."""
-    return jnp.where((noted == 0) | _overflows(options, size), size, noted)
+    return ptx.first_or_large(noted, size, None if options.cell.is_bounded else FLOAT16_MAX / options.h_scale)
 
 
 def note_initial_size(options: Options, noted: Lanes, size: Lanes, saves: bool) -> Lanes:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
 from pallas_kernels import ptx
@@ -16,7 +17,7 @@ from pallas_kernels.recurrence.reads import StepValues
 
 
 class Constants(NamedTuple):
-    """First as matrices, and then as one unit's values."""
+    """First as matrices, and then as one unit's values, in which the biases have their gates' gains."""
 
     biases: Sequence[Any]
     unit: Sequence[Any]
@@ -58,13 +59,14 @@ def load(
     units = {_key(unit): unit for track in tracks for unit in track.units()}
 
     def from_device(unit: Track) -> list[Lanes]:
-        return [
+        values = [
             value
             for matrix in (*matrices.biases, *matrices.unit)
             for value in ptx.load(
                 matrix, coords.weight_set, unit.unit, range(0, matrix.shape[1], layer.hidden), 1, unit.real
             )
         ]
+        return [*map(jnp.multiply, values[:gates], layer.options.cell.gains), *values[gates:]]
 
     def in_table(unit: Track) -> tuple[Lanes, range]:
         first, stride = unit.unit.base - coords.block * layer.geometry.units, VECTOR * max(layer.geometry.units, WARP)

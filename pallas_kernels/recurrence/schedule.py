@@ -22,7 +22,7 @@ from pallas_kernels.timeline import Step
 class Arrival(NamedTuple):
     """What a unit gets at a forward step.
 
-    That is W x for each gate, and for each recurrent gate R h as two factors.
+    That is W x for each gate, and for each recurrent gate R h as two factors. Both come times the gate's gain.
     """
 
     projected: Sequence[Lanes]

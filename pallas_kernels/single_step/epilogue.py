@@ -1,13 +1,12 @@
 """Runs the cell on a tile's sums, and stores the carry."""
 
 import math
-import operator
 from collections.abc import Sequence
 from itertools import batched
 from typing import NamedTuple
 
 from pallas_kernels import ptx
-from pallas_kernels.cell import MOST_GATES, instructions
+from pallas_kernels.cell import MOST_GATES
 from pallas_kernels.indexing import divide
 from pallas_kernels.matmul.order import Number
 from pallas_kernels.ptx import VECTOR, Lanes, Ref
@@ -73,9 +72,12 @@ def run_cell(
             for kind in (inputs.biases, inputs.operands)
         )
         for at, exists, own, values in zip(rows, exist, states, totals, strict=True):
-            gates = [list(map(operator.add, values[n::MOST_GATES], bias)) for n, bias in enumerate(biases)]
+            gates = [
+                [(total + each) * cell.gains[n] for total, each in zip(values[n::MOST_GATES], bias, strict=True)]
+                for n, bias in enumerate(biases)
+            ]
             arguments = zip(*gates, *own, *[[None] * VECTOR] * (cell.states - len(own)), *operands, strict=True)
-            results = zip(*(instructions.run(cell.program, each, options.highest) for each in arguments), strict=True)
+            results = zip(*(cell.run(each, options.highest) for each in arguments), strict=True)
             for matrix, new in zip(out, results, strict=True):
                 units.store(matrix, at, new, exists)
 

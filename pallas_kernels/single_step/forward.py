@@ -15,7 +15,7 @@ from pallas_kernels.cell import MOST_GATES
 from pallas_kernels.forward_pass import Forward
 from pallas_kernels.geometry import RedoGeometry
 from pallas_kernels.indexing import divide
-from pallas_kernels.layer import Arguments, Layer, Options
+from pallas_kernels.layer import Arguments, Layer, Options, in_32_bits
 from pallas_kernels.matmul.chips import rows_for, tiles_for
 from pallas_kernels.matmul.order import Number, Order
 from pallas_kernels.matmul.tiles import TILE_N, Midway, Sums, Tiles, Window, span
@@ -52,6 +52,7 @@ def pays(hidden: int, batch: int) -> bool:
 
 
 @functools.partial(jax.jit, static_argnames=("options", "out_dtype", "tile_rows"))
+@in_32_bits
 def forward(arguments: Arguments, *, options: Options, out_dtype: DTypeLike, tile_rows: int | None = None) -> Forward:
     """What a layer's `forward` gives for one step, with nothing saved. The cell is an LSTM or a GRU."""
     layer, (x, _, carry, _, lengths, resets) = Layer.of(arguments, options, lambda *_: RedoGeometry(1)), arguments

@@ -22,6 +22,7 @@ from pallas_kernels.geometry import FRAGMENT, GROUP, BulkGeometry
 from pallas_kernels.indexing import divide
 from pallas_kernels.layer import Layer
 from pallas_kernels.matmul import tiles
+from pallas_kernels.matmul.operands import pick
 from pallas_kernels.ptx import VECTOR, WARP, WARPGROUP, Lanes, Ref, splat
 from pallas_kernels.recurrence.bulk.product import PIECE
 
@@ -52,9 +53,8 @@ class Columns(Protocol):
     def read(self, r: Ref, place: _Place, fragment: Lanes) -> list[Lanes]:
         """A thread's pair in each quarter of a fragment."""
 
-    @property
-    def factor(self) -> float:
-        """What the inverse scales are multiplied by."""
+    def factor(self, place: _Place) -> Lanes | float:
+        """What a column's inverse scale is multiplied by."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -79,9 +79,8 @@ class ForwardColumns:
         offsets = (quarter + n for quarter in range(0, FRAGMENT, GROUP) for n in range(0, 2, width))
         return [value for at in offsets for value in ptx.load(r, row, k, [at], width, left > at)]
 
-    @property
-    def factor(self) -> float:
-        return 1 / self.layer.options.h_scale
+    def factor(self, place: _Place) -> Lanes:
+        return pick(divide(place.accumulator, self.group_accumulators)[1], self.layer.options.sum_factors, jnp.float32)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -114,7 +113,8 @@ class BackwardColumns:
         blocks = self.layer.options.cell.recurrent_blocks
         return [load(block, n) for block in (*blocks, *[None] * (MOST_GATES - len(blocks))) for n in range(2)]
 
-    factor = 1.0
+    def factor(self, place: _Place) -> float:
+        return 1.0
 
 
 def held_words(geometry: BulkGeometry, columns: Columns) -> int:
@@ -171,7 +171,7 @@ def lay_out(
         shares = ptx.load_shared(shared, place.column, range(0, warps * GROUP, GROUP))
         scale, inv_scale = scaling.scales(ptx.largest(shares))
         index, leads = held * fragment_words + accumulator * GROUP + place.column, (warp | place.pair) == 0
-        ptx.store(out, row, index, [inv_scale * columns.factor], leads)
+        ptx.store(out, row, index, [inv_scale * columns.factor(place)], leads)
         lax.fori_loop(jnp.int32(0), count, convert, None)
 
     return plgpu.kernel(

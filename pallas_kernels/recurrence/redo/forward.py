@@ -110,10 +110,18 @@ class RedoForward(RedoTeam):
             (inv_scale,) = ptx.load(x_inv_scale, row, 0, when=live)
             projected = [[each * inv_scale for each in pair] for pair in projected]
         h = functools.partial(load_piece, self._messages, self._message_row(step), exists=live, read_only=False)
-        sums, blocks = self._multiply(h, self._weights), self._coords.layer.options.cell.input_blocks
-        by_gate = [projected[block or 0] for block in blocks]
+        sums, cell = self._multiply(h, self._weights), self._coords.layer.options.cell
+        by_gate = [
+            [each * gain for each in projected[block or 0]]
+            for block, gain in zip(cell.input_blocks, cell.gains, strict=True)
+        ]
         by_unit = zip(zip(*by_gate, strict=True), zip(*sums, strict=True), strict=True)
-        yield [[Arrival(*each, [1.0] * len(sums), words.pick(0, n)) for n, each in enumerate(by_unit)]]
+        yield [
+            [
+                Arrival(*each, [cell.gains[gate] for gate in cell.recurrent_gates], words.pick(0, n))
+                for n, each in enumerate(by_unit)
+            ]
+        ]
 
     def _multiply(self, left: Callable[[Lanes], Sequence[Lanes]], matrix: Ref) -> list[Any]:
         """The sums with each block of a matrix of weights."""

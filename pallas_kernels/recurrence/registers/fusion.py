@@ -34,6 +34,6 @@ def pays(layer: Layer, width: int) -> bool:
 
 
 def _is_for_many_sequences(geometry: RegisterGeometry) -> bool:
-    """One block, or a cluster of large ones, in which each warp has whole batch tiles of one term to itself."""
-    on_chip = geometry.kind == "block" or (geometry.clustered and geometry.warpgroups > 1)
+    """One block, or a cluster that has other work to hide it behind. Each warp has whole batch tiles of one term."""
+    on_chip = geometry.kind == "block" or (geometry.clustered and geometry.warpgroups * geometry.microbatches > 1)
     return on_chip and geometry.terms == geometry.slices == 1 and geometry.thread_sequences == 2

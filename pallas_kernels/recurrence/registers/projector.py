@@ -56,7 +56,7 @@ class Projector:
 
     def read(self, step: Step) -> Iterator[Gates]:
         self._ring.advance(step)
-        return (self._project(each, step) for each in range(self._warp.geometry.microbatches))
+        return (self._unscale(self._project(each, step)) for each in range(self._warp.geometry.microbatches))
 
     def refill(self, step: Step) -> None:
         """The ring does as it advances."""
@@ -76,17 +76,19 @@ class Projector:
     def _inv_scales(self) -> Sequence[Lanes]:
         return self._held_inv_scales
 
+    def _unscale(self, gates: Gates) -> Gates:
+        """Takes W's scales off last, so that one instruction also adds the bias."""
+        inv_scales = self._inv_scales()
+        return gates._replace(projected=[list(map(jnp.multiply, each, inv_scales)) for each in gates.projected])
+
     def _project(self, microbatch: int, step: Step) -> Gates:
         sums: list[Sequence[Lanes]] = []
         for first in range(0, self._k, FRAGMENT):
             for product, x in enumerate(batched(self._ring.fragment(microbatch, step, first), 2), first // _DEPTH):
                 sums = ptx.mma([[(w, x)] for w in batched(self._weights(product), 4)], sums)
         x_inv_scales, resets = self._ring.inv_scales(microbatch, step), self._ring.resets(microbatch, step)
-        totals, inv_scales = [*sums[0], *sums[1]], self._inv_scales()
-        projected = [
-            [total * x_inv_scale * inv_scale for total, inv_scale in zip(totals[n::2], inv_scales, strict=True)]
-            for n, x_inv_scale in enumerate(x_inv_scales)
-        ]
+        totals = [*sums[0], *sums[1]]
+        projected = [[total * x_inv_scale for total in totals[n::2]] for n, x_inv_scale in enumerate(x_inv_scales)]
         return Gates(projected, StepValues(resets, (), ()))
 
 
@@ -102,7 +104,7 @@ class SharedProjector(Projector):
 
     def read(self, step: Step) -> Iterator[Gates]:
         self._ring.advance(step + 1)
-        return iter([self.next])
+        return iter([self._unscale(self.next)])
 
     def refill(self, step: Step) -> None:
         self.next = self._project(0, step + 1)

@@ -11,7 +11,7 @@ from jaxtyping import Array, Int
 from pallas_kernels import ptx
 from pallas_kernels.cell import derivative
 from pallas_kernels.layer import Layer
-from pallas_kernels.ptx import Lanes, Ref
+from pallas_kernels.ptx import Lanes, Ref, splat
 from pallas_kernels.recurrence.coordinates import Coordinates
 from pallas_kernels.recurrence.launch import Loop, Memory, Work, run_blocks
 from pallas_kernels.recurrence.stepwise.product import Left, StepProduct
@@ -80,7 +80,10 @@ class _KeptState:
         assert self._offsets.stop <= matrix.shape[1]
 
     def store(self, state: Any) -> None:
-        words = [jnp.where(leaf, 1.0, 0.0) if leaf.dtype == jnp.bool else leaf for leaf in jax.tree.leaves(state)]
+        words = [
+            jnp.where(leaf, splat(1, jnp.float32), 0.0) if leaf.dtype == jnp.bool else leaf
+            for leaf in jax.tree.leaves(state)
+        ]
         ptx.store(*self._place, words, None, self._offsets)
 
     def load(self) -> Any:

@@ -45,10 +45,10 @@ class StepProduct:
     layer: Layer
 
     @classmethod
-    def of(cls, layer: Layer, weights: Float[Array, "sets columns k"], factor: float = 1.0) -> "StepProduct":
-        """The sums come times the `factor`."""
+    def of(cls, layer: Layer, weights: Float[Array, "sets columns k"], factors: Any = 1.0) -> "StepProduct":
+        """Each column's sums come times its factor."""
         terms, inv_scale = scaling.split(weights, 2, layer.geometry.terms)
-        return cls([term.reshape(-1, weights.shape[2]) for term in terms], (inv_scale * factor).ravel(), layer)
+        return cls([term.reshape(-1, weights.shape[2]) for term in terms], (inv_scale * factors).ravel(), layer)
 
     def zero_left(self, scaled: bool) -> Left:
         rows = self._sets * set_rows(self.layer)

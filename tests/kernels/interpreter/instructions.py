@@ -151,8 +151,10 @@ class _Threads:
         total = S64 if "wide" in self.modifiers else self.type
         self.set(target, self.get(a, self.type).astype(total) * self.get(b, self.type) + self.get(c, total))
 
-    def do_setp(self, target, a, b):
-        self.compute(getattr(operator, self.modifiers[0]), target, a, b)
+    def do_setp(self, target, a, b, other=None):
+        assert other is None or self.modifiers[1] == "or"
+        already = other is not None and self.get(other, PRED)
+        self.compute(lambda a, b: getattr(operator, self.modifiers[0])(a, b) | already, target, a, b)
 
     def do_testp(self, target, source):
         self.compute(
