@@ -8,9 +8,9 @@ import flax.linen as nn
 from flax import nnx
 from jax.nn.initializers import Initializer
 from jax.typing import DTypeLike
-from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray
+from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
-from jax_lstm._core.arguments import Implementation, Lengths, Precision
+from jax_lstm._core.arguments import Flags, Implementation, Lengths, Precision
 from jax_lstm._core.call import Call, prepare
 from jax_lstm._core.config import Config, GRUConfig, LSTMConfig
 from jax_lstm._core.weights import GRUWeights, LayerWeights, LSTMWeights, Weights, check_weights, make_weights
@@ -94,10 +94,10 @@ class _Stack(nn.Module):
         *,
         initial_carry: Any = None,
         seq_lengths: Lengths | None = None,
-        resets: Bool[ArrayLike, "batch time"] | None = None,
+        resets: Flags | None = None,
         return_carry: bool | None = None,
         deterministic: bool | None = None,
-        mask: Bool[ArrayLike, "batch time"] | None = None,
+        mask: Flags | None = None,
     ) -> Any:
         """Returns `y`, or `(carry, y)` with `return_carry`. The arrays are those of `jax_lstm.lstm` or `gru`."""
 
@@ -164,7 +164,7 @@ class _Stack(nn.Module):
         resets: ArrayLike | None = None,
         return_carry: bool | None = None,
         deterministic: bool | None = None,
-        mask: Bool[ArrayLike, "batch time"] | None = None,
+        mask: Flags | None = None,
     ) -> None:
         self._prepare(x, initial_carry, seq_lengths, resets, mask)
 

@@ -6,9 +6,9 @@ from typing import Any, ClassVar, Self
 from flax import nnx
 from jax.nn.initializers import Initializer
 from jax.typing import DTypeLike
-from jaxtyping import Array, ArrayLike, Bool, Float
+from jaxtyping import Array, ArrayLike, Float
 
-from jax_lstm._core.arguments import Implementation, Lengths, Precision
+from jax_lstm._core.arguments import Flags, Implementation, Lengths, Precision
 from jax_lstm._core.call import prepare
 from jax_lstm._core.config import Config, GRUConfig, LSTMConfig
 from jax_lstm._core.weights import GRUWeights, LayerWeights, LSTMWeights, Weights, check_weights, make_weights
@@ -106,11 +106,11 @@ class _Stack(nnx.Module):
         *,
         initial_carry: Any = None,
         seq_lengths: Lengths | None = None,
-        resets: Bool[ArrayLike, "batch time"] | None = None,
+        resets: Flags | None = None,
         return_carry: bool | None = None,
         deterministic: bool | None = None,
         rngs: nnx.Rngs | None = None,
-        mask: Bool[ArrayLike, "batch time"] | None = None,
+        mask: Flags | None = None,
     ) -> Any:
         """Returns `y`, or `(carry, y)` with `return_carry`. The arrays are those of `jax_lstm.lstm` or `gru`.
 

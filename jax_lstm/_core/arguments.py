@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.typing import DTypeLike
-from jaxtyping import Array, ArrayLike, Bool, Float, Int
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, Shaped
 
 from jax_lstm._core.config import Config
 from jax_lstm._core.weights import Carry
@@ -18,6 +18,8 @@ from jax_lstm._core.weights import Carry
 type Precision = str | lax.Precision | None
 type Implementation = Literal["mosaic", "xla"] | None
 type Lengths = Int[ArrayLike, " batch"] | Sequence[int]
+# Booleans, or 0 and 1 in any dtype.
+type Flags = Shaped[ArrayLike, "batch time"]
 
 # A warning points at the first frame outside these.
 LIBRARIES = (os.path.dirname(os.path.dirname(__file__)) + os.sep, os.path.dirname(jax.__file__) + os.sep)
@@ -173,13 +175,17 @@ def _check_integers(lengths: Array) -> None:
 def as_flags(
     name: str, value: ArrayLike | None, shape: tuple[int, ...], time_major: bool
 ) -> Bool[Array, "batch time"] | None:
-    """`resets` or `mask`: a boolean for each step of each row."""
+    """`resets` or `mask`: a boolean for each step of each row, from 0 and 1 in any dtype. Concrete ones are checked."""
     if value is None:
         return None
     flags = jnp.asarray(value)
     if flags.shape != shape:
         axes = "[time, batch]" if time_major else "[batch, time]"
         raise ValueError(f"{name} must have shape {axes} = {shape}, got {flags.shape}.")
-    if flags.dtype != jnp.bool:
-        raise TypeError(f"{name} must be boolean, got {flags.dtype}. Convert it with .astype(bool).")
-    return flags
+    if flags.dtype != jnp.bool and (values := _on_host(value)) is not None:
+        others = values[(values != 0) & (values != 1)]
+        if others.size:
+            raise ValueError(
+                f"{name} must hold booleans, or only 0 and 1, got {others[0]}. Compare them first."
+            )
+    return flags.astype(jnp.bool)

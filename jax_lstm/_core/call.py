@@ -10,7 +10,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from jax_lstm._core import arguments, dispatch, packing
-from jax_lstm._core.arguments import Implementation, Lengths, Precision
+from jax_lstm._core.arguments import Flags, Implementation, Lengths, Precision
 from jax_lstm._core.weights import Carry, Weights, check_weights, state_dtype
 
 
@@ -66,11 +66,11 @@ def prepare(
     x: Float[ArrayLike, "batch time input"],
     initial_carry: Any,
     seq_lengths: Lengths | None,
-    resets: Bool[ArrayLike, "batch time"] | None,
+    resets: Flags | None,
     time_major: bool,
     precision: Precision,
     implementation: Implementation,
-    mask: Bool[ArrayLike, "batch time"] | None,
+    mask: Flags | None,
 ) -> Call:
     """Checks the arguments of `lstm` or `gru` and chooses the path."""
     check_weights(weights)

@@ -1,9 +1,9 @@
 """A stack of layers as a plain function."""
 
 import jax
-from jaxtyping import Array, ArrayLike, Bool, Float
+from jaxtyping import Array, ArrayLike, Float
 
-from jax_lstm._core.arguments import Implementation, Lengths, Precision
+from jax_lstm._core.arguments import Flags, Implementation, Lengths, Precision
 from jax_lstm._core.call import prepare
 from jax_lstm._core.weights import GRUCarry, GRUWeights, LSTMCarry, LSTMWeights, Weights, check_weights
 
@@ -13,11 +13,11 @@ def lstm(
     x: Float[ArrayLike, "batch time input"],
     initial_carry: LSTMCarry | None = None,
     seq_lengths: Lengths | None = None,
-    resets: Bool[ArrayLike, "batch time"] | None = None,
+    resets: Flags | None = None,
     time_major: bool = False,
     precision: Precision = None,
     implementation: Implementation = None,
-    mask: Bool[ArrayLike, "batch time"] | None = None,
+    mask: Flags | None = None,
 ) -> tuple[LSTMCarry, Float[Array, "batch time output"]]:
     """Runs a stack of LSTM layers over a batch of sequences.
 
@@ -28,11 +28,11 @@ def lstm(
             default is the config's initial state, or zeros.
         seq_lengths: Each row's number of real steps. Later outputs are zero, and what `x` holds there
             reaches no value and no gradient.
-        resets: Booleans shaped like `x`'s first two axes. True starts a new segment, from a zero state.
+        resets: Booleans, or 0 and 1, shaped like `x`'s first two axes. True starts a new segment, from a zero state.
         time_major: Whether time is the first axis of `x`, `resets`, `mask` and the output.
         precision: `"highest"` for float32-grade products. `None` follows `jax.default_matmul_precision`.
         implementation: `"mosaic"` for the GPU kernels or an error, `"xla"` for `lax.scan`, `None` to choose.
-        mask: Booleans shaped like `resets`. A false step is skipped, and its output is zero.
+        mask: Flags like `resets`. A false step is skipped, and its output is zero.
 
     Returns:
         The final carry `(c, h)`, and the output `[batch, time, directions * hidden]` in `x`'s dtype.
@@ -47,11 +47,11 @@ def gru(
     x: Float[ArrayLike, "batch time input"],
     initial_carry: GRUCarry | None = None,
     seq_lengths: Lengths | None = None,
-    resets: Bool[ArrayLike, "batch time"] | None = None,
+    resets: Flags | None = None,
     time_major: bool = False,
     precision: Precision = None,
     implementation: Implementation = None,
-    mask: Bool[ArrayLike, "batch time"] | None = None,
+    mask: Flags | None = None,
 ) -> tuple[GRUCarry, Float[Array, "batch time output"]]:
     """Runs a stack of GRU layers over a batch of sequences.
 
@@ -69,11 +69,11 @@ def explain(
     x: Float[ArrayLike, "batch time input"] | jax.ShapeDtypeStruct,
     initial_carry: LSTMCarry | GRUCarry | None = None,
     seq_lengths: Lengths | None = None,
-    resets: Bool[ArrayLike, "batch time"] | None = None,
+    resets: Flags | None = None,
     time_major: bool = False,
     precision: Precision = None,
     implementation: Implementation = None,
-    mask: Bool[ArrayLike, "batch time"] | None = None,
+    mask: Flags | None = None,
 ) -> str:
     """Says which path `lstm` or `gru` would take with these arguments, and why, without running it.
 

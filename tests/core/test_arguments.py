@@ -39,7 +39,7 @@ def weights():
         ({"initial_carry": [(STATE[0], STATE[1])]}, TypeError, "Flax's carries.*stack them"),
         ({"initial_carry": [((STATE[0], STATE[1]),) * 2] * 2}, TypeError, "Flax's carries.*stack them"),
         ({"mask": np.ones((6, 3), bool)}, ValueError, r"mask must have shape \[batch, time\] = \(3, 6\)"),
-        ({"mask": np.ones((3, 6), np.int32)}, TypeError, "mask must be boolean, got int32"),
+        ({"mask": np.full((3, 6), -np.inf)}, ValueError, "mask must hold booleans, or only 0 and 1, got -inf"),
         ({"time_major": "highest"}, TypeError, "time_major must be True or False"),
         ({"seq_lengths": np.ones((3, 6), bool)}, ValueError, "as mask"),
         ({"seq_lengths": [1, 2]}, ValueError, r"\(3,\), got \(2,\)"),
@@ -48,7 +48,7 @@ def weights():
         ({"seq_lengths": [1, 2, -1]}, ValueError, "got -1 in row 2"),
         ({"seq_lengths": np.array([2**32 + 1, 1, 1])}, ValueError, "got 4294967297 in row 0"),
         ({"resets": np.zeros((6, 3), bool)}, ValueError, r"\[batch, time\] = \(3, 6\), got \(6, 3\)"),
-        ({"resets": np.zeros((3, 6), np.float32)}, TypeError, "boolean, got float32"),
+        ({"resets": np.arange(18).reshape(3, 6)}, ValueError, "only 0 and 1, got 2"),
         ({"precision": "float8"}, ValueError, "'highest'.*got 'float8'"),
         ({"implementation": "cudnn"}, ValueError, "'mosaic' or 'xla', got 'cudnn'"),
         ({"weights": {"params": {}}}, TypeError, "Expected LSTMWeights.*, got dict.*to_weights"),
@@ -80,6 +80,17 @@ def test_states_in_lists_that_have_one_meaning():
     expected = jax_lstm.lstm(weights, X, carry)[1]
     for convert in (list, np.ndarray.tolist):
         np.testing.assert_array_equal(jax_lstm.lstm(weights, X, tuple(map(convert, carry)))[1], expected)
+
+
+@pytest.mark.parametrize("name", ["resets", "mask"])
+def test_flags_of_any_dtype(weights, name):
+    flags = X[..., 0] > 0
+    expected = jax_lstm.lstm(weights, X, **{name: flags})[1]
+    for dtype in ("float32", "float64", "bfloat16", "int64", "uint8"):
+        np.testing.assert_array_equal(jax_lstm.lstm(weights, X, **{name: flags.astype(dtype)})[1], expected)
+    layer = jax_lstm.nnx.LSTM.from_weights(weights, precision="highest")
+    traced = jax.jit(lambda flags: layer(X, **{name: flags}))(flags.astype("float32"))
+    np.testing.assert_allclose(traced, expected, atol=1e-6)
 
 
 def test_concrete_lengths_are_checked_inside_jit(weights):
