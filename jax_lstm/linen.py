@@ -5,7 +5,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, Self
 
 import flax.linen as nn
-from flax import nnx
+import jax
+import jax.numpy as jnp
 from jax.nn.initializers import Initializer
 from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
@@ -52,7 +53,7 @@ class _Stack(nn.Module):
     bidirectional: bool = False
     precision: Precision = None
     implementation: Implementation = None
-    time_major: bool = False
+    time_major: bool | None = None
     return_carry: bool = False
     dropout_rate: float = 0.0
     deterministic: bool | None = None
@@ -64,7 +65,9 @@ class _Stack(nn.Module):
     _source: _Source | None = dataclasses.field(default=None, repr=False)
 
     def __post_init__(self) -> None:
-        modules.check_options(self.precision, self.implementation, self.dropout_rate, self.dtype, self.param_dtype)
+        modules.check_options(
+            self.precision, self.implementation, self.dropout_rate, self.num_layers, self.dtype, self.param_dtype
+        )
         given, fixed = self._sizes(self._plain_config(input_size=1)), self._sizes(self._config(input_size=1))
         if given != fixed:
             raise ValueError(f"The config fixes {fixed}, got {given}.")
@@ -101,13 +104,9 @@ class _Stack(nn.Module):
     ) -> Any:
         """Returns `y`, or `(carry, y)` with `return_carry`. The arrays are those of `jax_lstm.lstm` or `gru`."""
 
-        def dropout(y: Array) -> Array:
-            # Unlike linen's own, NNX's dropout takes an input that is sharded over explicit mesh axes.
-            return nnx.Dropout(self.dropout_rate)(y, rngs=self.make_rng("dropout"))
-
         drops = self.dropout_rate and self.num_layers > 1
         drops = drops and not nn.merge_param("deterministic", self.deterministic, deterministic)
-        carry, y = self._prepare(x, initial_carry, seq_lengths, resets, mask).run(dropout if drops else None)
+        carry, y = self._prepare(x, initial_carry, seq_lengths, resets, mask).run(self._dropout if drops else None)
         return (carry, y) if (self.return_carry if return_carry is None else return_carry) else y
 
     @nn.nowrap
@@ -122,7 +121,7 @@ class _Stack(nn.Module):
     def initialize_carry(self, rng: PRNGKeyArray | None, input_shape: Sequence[int]) -> Any:
         """The default carry for an input of `input_shape`, or for `(batch, features)`. `rng` is unused."""
         dtype = self.dtype or self.param_dtype
-        return modules.initial_carry(self._config(input_size=1), input_shape, self.time_major, dtype)
+        return modules.initial_carry(self._config(input_size=1), input_shape, dtype)
 
     @nn.nowrap
     def to_weights(self, variables: Mapping[str, Any]) -> Any:
@@ -139,7 +138,8 @@ class _Stack(nn.Module):
 
     @nn.nowrap
     def _config(self, input_size: int) -> Config:
-        return self._plain_config(input_size) if self._source is None else self._source.config
+        config = self._plain_config(input_size) if self._source is None else self._source.config
+        return modules.with_layout(config, self.time_major)
 
     @nn.nowrap
     def _plain_config(self, input_size: int) -> Config:
@@ -166,7 +166,15 @@ class _Stack(nn.Module):
         deterministic: bool | None = None,
         mask: Flags | None = None,
     ) -> None:
-        self._prepare(x, initial_carry, seq_lengths, resets, mask)
+        # Parameters can be made without the inputs that the config requires of a call.
+        self._prepare(x, initial_carry, seq_lengths, resets, mask, required_inputs=())
+
+    @nn.nowrap
+    def _dropout(self, y: Float[Array, "batch time output"]) -> Float[Array, "batch time output"]:
+        """Unlike linen's own, it takes an input that is sharded over explicit mesh axes."""
+        keep = 1 - float(self.dropout_rate)
+        kept = jax.random.bernoulli(self.make_rng("dropout"), keep, y.shape, out_sharding=jax.typeof(y).sharding)
+        return jnp.where(kept, y / (keep or 1), 0)
 
     @nn.nowrap
     def _prepare(
@@ -176,8 +184,9 @@ class _Stack(nn.Module):
         seq_lengths: Lengths | None,
         resets: ArrayLike | None,
         mask: ArrayLike | None,
+        **config_changes: Any,
     ) -> Call:
-        x = modules.module_input(x, self.dtype, self.time_major)
+        x = modules.module_input(x, self.dtype, self._config(input_size=1).time_major)
         if self.has_variable("params", extra := modules.layer_name(self.num_layers)):
             raise ValueError(f"The parameters hold {extra}, but this module has {self.num_layers} layer(s).")
         params: dict[str, modules.LayerParams] = {}
@@ -189,9 +198,9 @@ class _Stack(nn.Module):
             else:
                 params[name] = self.param(name, self._init_layer, index, x.shape[-1])
         weights = self.to_weights(params)
-        return prepare(
-            weights, x, initial_carry, seq_lengths, resets, self.time_major, self.precision, self.implementation, mask
-        )
+        if config_changes:
+            weights = make_weights(weights.layers, dataclasses.replace(weights.config, **config_changes))
+        return prepare(weights, x, initial_carry, seq_lengths, resets, None, self.precision, self.implementation, mask)
 
     @nn.nowrap
     def _init_layer(self, key: PRNGKeyArray, index: int, input_size: int) -> modules.LayerParams:
@@ -217,7 +226,8 @@ class LSTM(_Stack):
         bidirectional: Whether each layer runs in both directions.
         precision: `"highest"` for float32-grade products. `None` follows `jax.default_matmul_precision`.
         implementation: `"mosaic"` for the GPU kernels or an error, `"xla"` for `lax.scan`, `None` to choose.
-        time_major: Whether time is the first axis of the input, `resets`, `mask` and the output.
+        time_major: Whether time is the first axis of the input, `resets`, `mask` and the output. `None` follows the
+            config, which for a fresh module is batch first.
         return_carry: Whether a call returns `(carry, y)` rather than `y`, unless it says otherwise.
         dropout_rate: Dropout between layers, from the `"dropout"` RNG stream.
         deterministic: Whether dropout is off. With dropout, give it either here or in the call.

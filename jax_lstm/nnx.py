@@ -44,7 +44,7 @@ class _Stack(nnx.Module):
         *,
         precision: Precision = None,
         implementation: Implementation = None,
-        time_major: bool = False,
+        time_major: bool | None = None,
         return_carry: bool = False,
         dropout_rate: float = 0.0,
         deterministic: bool = False,
@@ -58,15 +58,16 @@ class _Stack(nnx.Module):
         _config: Config | None = None,
         _layers: Sequence[LayerWeights] | None = None,
     ) -> None:
-        modules.check_options(precision, implementation, dropout_rate, dtype, param_dtype)
-        if proj_size and (_config or self._config_class is not LSTMConfig):
+        modules.check_options(precision, implementation, dropout_rate, num_layers, dtype, param_dtype)
+        if proj_size and (_config or not hasattr(self._config_class, "proj_size")):
             raise TypeError("proj_size is an option of LSTM(in_features, hidden_features), or a field of LSTMConfig.")
         sizes = in_features, hidden_features, num_layers, bidirectional
         fields: dict[str, Any] = {"proj_size": proj_size} if proj_size else {}
-        self.config = _config or modules.plain_config(self._config_class, *sizes, **fields)
+        config = _config or modules.plain_config(self._config_class, *sizes, **fields)
+        self.config = modules.with_layout(config, time_major)
         self.precision = precision
         self.implementation = implementation
-        self.time_major = time_major
+        self.time_major = self.config.time_major
         self.return_carry = return_carry
         self.dtype = dtype
         self.param_dtype = param_dtype
@@ -129,7 +130,8 @@ class _Stack(nnx.Module):
 
     def initialize_carry(self, input_shape: Sequence[int], rngs: nnx.Rngs | None = None) -> Any:
         """The default carry for an input of `input_shape`, or for `(batch, features)`. `rngs` is unused."""
-        return modules.initial_carry(self.config, input_shape, self.time_major, self.dtype or self.param_dtype)
+        config = modules.with_layout(self.config, self.time_major)
+        return modules.initial_carry(config, input_shape, self.dtype or self.param_dtype)
 
     def to_weights(self) -> Any:
         """The current parameters, with the config."""
@@ -139,7 +141,8 @@ class _Stack(nnx.Module):
     def _weights(self) -> Any:
         layers = (getattr(self, modules.layer_name(index)) for index in range(self.config.num_layers))
         arrays = ({name: getattr(layer, name)[...] for name in layer.names} for layer in layers)
-        return make_weights(tuple(LayerWeights(**each) for each in arrays), self.config)
+        config = modules.with_layout(self.config, self.time_major)
+        return make_weights(tuple(LayerWeights(**each) for each in arrays), config)
 
 
 class LSTM(_Stack):
@@ -158,7 +161,8 @@ class LSTM(_Stack):
         bidirectional: Whether each layer runs in both directions.
         precision: `"highest"` for float32-grade products. `None` follows `jax.default_matmul_precision`.
         implementation: `"mosaic"` for the GPU kernels or an error, `"xla"` for `lax.scan`, `None` to choose.
-        time_major: Whether time is the first axis of the input, `resets`, `mask` and the output.
+        time_major: Whether time is the first axis of the input, `resets`, `mask` and the output. `None` follows the
+            config, which for a fresh module is batch first.
         return_carry: Whether a call returns `(carry, y)` rather than `y`, unless it says otherwise.
         dropout_rate: Dropout between layers. `train()` and `eval()` turn it on and off.
         deterministic: Whether dropout starts off.

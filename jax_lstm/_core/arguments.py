@@ -62,10 +62,25 @@ def as_floats(name: str, value: Any, dtype: DTypeLike | None = None) -> Array:
     return array
 
 
-def as_input(x: ArrayLike, time_major: bool, features: int | None) -> Float[Array, "batch time input"]:
-    """The input sequences. `features=None` accepts any width."""
+def is_time_major(time_major: bool | None, config: Config) -> bool:
+    """The layout that a call or a module asks for, or else the config's."""
     if not isinstance(time_major, int | np.bool | None) or time_major not in (None, False, True):
         raise TypeError(f"time_major must be True or False, and static under jax.jit, got {time_major!r}.")
+    return config.time_major if time_major is None else bool(time_major)
+
+
+def check_required(config: Config, **given: bool) -> None:
+    """Raises if an argument that the config requires is not given."""
+    if missing := [name for name in config.required_inputs if not given.get(name, True)]:
+        raise ValueError(
+            f"These weights need {' and '.join(missing)}: their source model computes or fixes values that weights "
+            "cannot hold, so a default would give another result. Pass the model's own values. For an ONNX file, "
+            "list_onnx shows fixed lengths, and load_onnx_model runs the whole model."
+        )
+
+
+def as_input(x: ArrayLike, time_major: bool, features: int | None) -> Float[Array, "batch time input"]:
+    """The input sequences. `features=None` accepts any width."""
     x = as_floats("x", x)
     expected = f"[{'time, batch' if time_major else 'batch, time'}, {features or 'features'}]"
     if x.ndim != 3:
@@ -185,7 +200,5 @@ def as_flags(
     if flags.dtype != jnp.bool and (values := _on_host(value)) is not None:
         others = values[(values != 0) & (values != 1)]
         if others.size:
-            raise ValueError(
-                f"{name} must hold booleans, or only 0 and 1, got {others[0]}. Compare them first."
-            )
+            raise ValueError(f"{name} must hold booleans, or only 0 and 1, got {others[0]}. Compare them first.")
     return flags.astype(jnp.bool)

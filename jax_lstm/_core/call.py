@@ -58,6 +58,8 @@ class Call:
             carries.append(carry)
         if positions is not None:
             y = packing.unpack(y, positions, self.batch_axis)
+        if not config.keep_order:
+            y = packing.last_step_first(y, self.seq_lengths, self.batch_axis)
         return config.to_carry([jnp.concatenate(states) for states in zip(*carries, strict=True)]), y
 
 
@@ -67,7 +69,7 @@ def prepare(
     initial_carry: Any,
     seq_lengths: Lengths | None,
     resets: Flags | None,
-    time_major: bool,
+    time_major: bool | None,
     precision: Precision,
     implementation: Implementation,
     mask: Flags | None,
@@ -77,6 +79,10 @@ def prepare(
     arguments.check_path(precision, implementation)
     highest = arguments.is_highest(precision)
     config = weights.config
+    time_major = arguments.is_time_major(time_major, config)
+    # A mask can say all that lengths do.
+    has_lengths = seq_lengths is not None or mask is not None
+    arguments.check_required(config, initial_carry=initial_carry is not None, seq_lengths=has_lengths)
     weights = jax.tree.map(lambda array: arguments.as_floats("A weight", array), weights)
     weights_dtype = state_dtype(*(array.dtype for array in jax.tree.leaves(weights)))
     weights = jax.tree.map(lambda array: array.astype(weights_dtype), weights)

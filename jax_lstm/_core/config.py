@@ -16,16 +16,29 @@ type Rows = tuple[tuple[tuple[float, ...], ...], ...]
 type Config = LSTMConfig | GRUConfig
 
 _REVERSE = {"forward": (False,), "reverse": (True,), "bidirectional": (False, True)}
+_REQUIRABLE = ("initial_carry", "seq_lengths")
 
 
 @dataclasses.dataclass(frozen=True)
-class _StackConfig(abc.ABC):
-    """What the configs of all cells share."""
+class StackConfig(abc.ABC):
+    """What the configs of all cells share.
+
+    Attributes:
+        time_major: Whether time is the first axis, unless a call or a module says otherwise.
+        keep_order: Whether the output is aligned with the input. If not, the direction `"reverse"` gives each row's
+            last step first. As in Flax, the other directions ignore it.
+        required_inputs: The arguments without which a call is refused, of `"initial_carry"` and `"seq_lengths"`:
+            the source model computes them, so no default would give its result.
+    """
 
     input_size: int
     hidden_size: int
     num_layers: int = 1
     direction: Direction = "forward"
+    _: dataclasses.KW_ONLY
+    time_major: bool = False
+    keep_order: bool = True
+    required_inputs: tuple[str, ...] = ()
 
     # The cell's name, its gates' count, its states in the carry's order, and what `activations=None` stands for.
     cell: ClassVar[str]
@@ -46,6 +59,11 @@ class _StackConfig(abc.ABC):
         self._check_sizes("input_size", "hidden_size", "num_layers")
         if self.direction not in _REVERSE:
             raise ValueError(f"direction must be one of {list(_REVERSE)}, got {self.direction!r}.")
+        self._check_flags("time_major", "keep_order")
+        self._store("keep_order", self.keep_order or self.direction != "reverse")
+        if any(name not in _REQUIRABLE for name in self.required_inputs):
+            raise ValueError(f"required_inputs must be some of {_REQUIRABLE}, got {self.required_inputs!r}.")
+        self._store("required_inputs", tuple(name for name in _REQUIRABLE if name in self.required_inputs))
         if self.clip is not None:
             if not self.clip > 0:
                 raise ValueError(f"clip must be positive, or None for no limit, got {self.clip!r}.")
@@ -110,6 +128,11 @@ class _StackConfig(abc.ABC):
         """The width of each state. The last is h's, which is also one direction's share of the output."""
 
     @property
+    @abc.abstractmethod
+    def extra_shapes(self) -> dict[str, tuple[int, ...]]:
+        """One direction's shape of each array that a layer has besides `w`, `r` and `b`."""
+
+    @property
     def output_size(self) -> int:
         """The width of a layer's output."""
         return self.directions * self.state_sizes[-1]
@@ -141,7 +164,7 @@ class _StackConfig(abc.ABC):
 
 
 @dataclasses.dataclass(frozen=True)
-class LSTMConfig(_StackConfig):
+class LSTMConfig(StackConfig):
     """The static description of a stack of LSTM layers. Two configs of the same stack are equal.
 
     Attributes:
@@ -178,9 +201,14 @@ class LSTMConfig(_StackConfig):
     def state_sizes(self) -> tuple[int, ...]:
         return self.hidden_size, self.proj_size or self.hidden_size
 
+    @property
+    def extra_shapes(self) -> dict[str, tuple[int, ...]]:
+        shapes: dict[str, tuple[int, ...]] = {"p": (3 * self.hidden_size,)} if self.peepholes else {}
+        return shapes | ({"proj": (self.proj_size, self.hidden_size)} if self.proj_size else {})
+
 
 @dataclasses.dataclass(frozen=True)
-class GRUConfig(_StackConfig):
+class GRUConfig(StackConfig):
     """The static description of a stack of GRU layers. Two configs of the same stack are equal.
 
     Attributes:
@@ -209,3 +237,7 @@ class GRUConfig(_StackConfig):
     @property
     def state_sizes(self) -> tuple[int, ...]:
         return (self.hidden_size,)
+
+    @property
+    def extra_shapes(self) -> dict[str, tuple[int, ...]]:
+        return {"b_hn": (self.hidden_size,)}

@@ -14,7 +14,7 @@ def lstm(
     initial_carry: LSTMCarry | None = None,
     seq_lengths: Lengths | None = None,
     resets: Flags | None = None,
-    time_major: bool = False,
+    time_major: bool | None = None,
     precision: Precision = None,
     implementation: Implementation = None,
     mask: Flags | None = None,
@@ -29,7 +29,7 @@ def lstm(
         seq_lengths: Each row's number of real steps. Later outputs are zero, and what `x` holds there
             reaches no value and no gradient.
         resets: Booleans, or 0 and 1, shaped like `x`'s first two axes. True starts a new segment, from a zero state.
-        time_major: Whether time is the first axis of `x`, `resets`, `mask` and the output.
+        time_major: Whether time is the first axis of `x`, `resets`, `mask` and the output. `None` follows the config.
         precision: `"highest"` for float32-grade products. `None` follows `jax.default_matmul_precision`.
         implementation: `"mosaic"` for the GPU kernels or an error, `"xla"` for `lax.scan`, `None` to choose.
         mask: Flags like `resets`. A false step is skipped, and its output is zero.
@@ -48,7 +48,7 @@ def gru(
     initial_carry: GRUCarry | None = None,
     seq_lengths: Lengths | None = None,
     resets: Flags | None = None,
-    time_major: bool = False,
+    time_major: bool | None = None,
     precision: Precision = None,
     implementation: Implementation = None,
     mask: Flags | None = None,
@@ -70,7 +70,7 @@ def explain(
     initial_carry: LSTMCarry | GRUCarry | None = None,
     seq_lengths: Lengths | None = None,
     resets: Flags | None = None,
-    time_major: bool = False,
+    time_major: bool | None = None,
     precision: Precision = None,
     implementation: Implementation = None,
     mask: Flags | None = None,

@@ -1,6 +1,7 @@
-"""`mask` in terms of lengths: each row's true steps move to its front, and their outputs move back.
+"""Moves steps within their rows, for `mask` and for `keep_order=False`.
 
-The skipped steps become the row's padding, which the layers neither read nor give a non-zero output.
+A mask is run as lengths: each row's true steps move to its front, and their outputs move back. The skipped steps become
+the row's padding, which the layers neither read nor give a non-zero output.
 """
 
 import functools
@@ -45,6 +46,22 @@ def unpack(
     return jax.vmap(lambda y, positions: y.at[positions].get(**_PERMUTATION), batch_axis, batch_axis)(
         *shard_by_rows((y, positions), (batch_axis, batch_axis))
     )
+
+
+@functools.partial(jax.jit, static_argnames="batch_axis")
+def last_step_first(
+    y: Float[Array, "batch time output"], seq_lengths: Int[Array, " batch"] | None, batch_axis: int
+) -> Float[Array, "batch time output"]:
+    """Reverses each row within its length, so that the padding stays at the end."""
+    axes = batch_axis, 0
+    return jax.vmap(_reverse_row, axes, batch_axis)(*shard_by_rows((y, seq_lengths), axes))
+
+
+def _reverse_row(y: Array, length: Array | None) -> Array:
+    if length is None:
+        return jnp.flip(y, 0)
+    times = jnp.arange(y.shape[0], dtype=jnp.int32)
+    return y.at[jnp.where(times < length, length - 1 - times, times)].get(**_PERMUTATION)
 
 
 def _pack_row(x: Array, mask: Array, length: Array | None, resets: Array | None) -> Packed:

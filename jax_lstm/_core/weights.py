@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
-from jax_lstm._core.config import Config, GRUConfig, LSTMConfig
+from jax_lstm._core.config import Config, GRUConfig, LSTMConfig, StackConfig
 
 type State = Float[Array, "sets batch width"]
 type LSTMCarry = tuple[State, State]
@@ -80,21 +80,18 @@ class GRUWeights:
     config: GRUConfig = dataclasses.field(metadata={"static": True})
 
 
+_WEIGHTS_CLASSES: dict[str, type[Any]] = {LSTMConfig.cell: LSTMWeights, GRUConfig.cell: GRUWeights}
+
+
 def make_weights(layers: Iterable[LayerWeights], config: Config) -> Weights:
     """The weights of the class that goes with the config."""
-    return GRUWeights(tuple(layers), config) if isinstance(config, GRUConfig) else LSTMWeights(tuple(layers), config)
+    return _WEIGHTS_CLASSES[config.cell](tuple(layers), config)
 
 
 def layer_shapes(config: Config, index: int) -> dict[str, tuple[int, ...]]:
     """The shape of each array of a layer, by its name in `LayerWeights`."""
-    hidden, h = config.hidden_size, config.state_sizes[-1]
-    rows = config.gates * hidden
-    shapes = {"w": (rows, config.output_size if index else config.input_size), "r": (rows, h), "b": (rows,)}
-    if isinstance(config, GRUConfig):
-        shapes["b_hn"] = (hidden,)
-    else:
-        shapes |= {"p": (3 * hidden,)} if config.peepholes else {}
-        shapes |= {"proj": (h, hidden)} if config.proj_size else {}
+    rows, width = config.gates * config.hidden_size, config.output_size if index else config.input_size
+    shapes = {"w": (rows, width), "r": (rows, config.state_sizes[-1]), "b": (rows,), **config.extra_shapes}
     return {name: (config.directions, *shape) for name, shape in shapes.items()}
 
 
@@ -104,11 +101,11 @@ def check_weights(weights: Weights, kind: type[Weights] | None = None) -> None:
     The constructor cannot check this: JAX rebuilds pytrees around leaves of any shape and type.
     """
     mismatch = f"Expected {kind.__name__ if kind else 'LSTMWeights or GRUWeights'}, got {type(weights).__name__}."
-    if not isinstance(weights, LSTMWeights | GRUWeights):
+    if not isinstance(weights, tuple(_WEIGHTS_CLASSES.values())):
         raise TypeError(
             f"{mismatch} Make them with load_onnx, from_torch, from_keras, from_flax or a module's to_weights."
         )
-    if not isinstance(weights.config, GRUConfig if isinstance(weights, GRUWeights) else LSTMConfig):
+    if not isinstance(weights.config, StackConfig) or not isinstance(weights, _WEIGHTS_CLASSES[weights.config.cell]):
         raise TypeError(f"{type(weights).__name__} cannot have a {type(weights.config).__name__} as their config.")
     if kind and not isinstance(weights, kind):
         cell = weights.config.cell

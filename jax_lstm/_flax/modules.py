@@ -1,9 +1,13 @@
-"""What the linen and the NNX modules share: making their parameters and preparing a call. Imports no Flax."""
+"""What the linen and the NNX modules share: making their parameters and preparing a call. Imports no NNX."""
 
+import dataclasses
 import functools
+import os
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import flax
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -14,7 +18,7 @@ from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
 from jax_lstm._core import arguments
 from jax_lstm._core.arguments import Implementation, Precision
-from jax_lstm._core.config import Config, GRUConfig, LSTMConfig
+from jax_lstm._core.config import Config, StackConfig
 from jax_lstm._core.weights import LayerWeights, layer_shapes, state_dtype
 
 type LayerParams = Mapping[str, Array]
@@ -22,6 +26,8 @@ type LayerParams = Mapping[str, Array]
 KERNEL_INIT = jax.nn.initializers.lecun_normal()
 RECURRENT_KERNEL_INIT = jax.nn.initializers.orthogonal()
 BIAS_INIT = jax.nn.initializers.zeros
+# A warning points at the first frame outside these. A dataclass's generated `__init__` lies in "<string>".
+_LIBRARIES = (*arguments.LIBRARIES, os.path.dirname(flax.__file__) + os.sep, "<string")
 
 
 def layer_name(index: int) -> str:
@@ -33,12 +39,19 @@ def check_options(
     precision: Precision,
     implementation: Implementation,
     dropout_rate: float,
+    num_layers: int,
     dtype: DTypeLike | None,
     param_dtype: DTypeLike | None,
 ) -> None:
     arguments.check_path(precision, implementation)
     if not 0 <= dropout_rate <= 1:
         raise ValueError(f"dropout_rate must be between 0 and 1, got {dropout_rate!r}.")
+    if dropout_rate and num_layers == 1:
+        warnings.warn(
+            f"dropout_rate={dropout_rate} does nothing: it acts between layers, and this module has one. "
+            "Apply Flax's Dropout to the input or the output instead.",
+            skip_file_prefixes=_LIBRARIES,
+        )
     for name, value in (("dtype", dtype), ("param_dtype", param_dtype)):
         if value is not None and not jnp.issubdtype(value, jnp.floating):
             raise TypeError(f"{name} must be floating-point, got {jnp.dtype(value)}.")
@@ -50,6 +63,12 @@ def plain_config(
     return kind(input_size, hidden_size, num_layers, "bidirectional" if bidirectional else "forward", **fields)
 
 
+def with_layout(config: Config, time_major: bool | None) -> Config:
+    """The config with a module's own layout, if it has one."""
+    time_major = arguments.is_time_major(time_major, config)
+    return config if time_major == config.time_major else dataclasses.replace(config, time_major=time_major)
+
+
 def sizes(config: Config) -> tuple[int, int, bool]:
     """The hidden size, `num_layers` and `bidirectional`, as both modules' constructors take them."""
     return config.hidden_size, config.num_layers, config.directions == 2
@@ -58,7 +77,7 @@ def sizes(config: Config) -> tuple[int, int, bool]:
 def check_config(config: Config, kind: type[Config]) -> None:
     if not isinstance(config, kind):
         remedy = f"Pass weights.config or {kind.__name__}.from_json(text)."
-        if isinstance(config, LSTMConfig | GRUConfig):
+        if isinstance(config, StackConfig):
             remedy = f"Use the module {config.cell.upper()}."
         raise TypeError(f"Expected {kind.__name__}, got {type(config).__name__}. {remedy}")
 
@@ -131,9 +150,10 @@ def module_input(x: ArrayLike, dtype: DTypeLike | None, time_major: bool) -> Flo
     return arguments.as_input(x, time_major, features=None)
 
 
-def initial_carry(config: Config, input_shape: Sequence[int], time_major: bool, dtype: DTypeLike | None) -> Any:
+def initial_carry(config: Config, input_shape: Sequence[int], dtype: DTypeLike | None) -> Any:
     """The default carry for an input of this shape, or for one step of it, as Flax's cells are given."""
     if len(input_shape) not in (2, 3):
         raise ValueError(f"input_shape must be the input's shape or (batch, features), got {input_shape}.")
-    batch = input_shape[-2] if time_major else input_shape[0]
+    arguments.check_required(config, initial_carry=False)
+    batch = input_shape[-2] if config.time_major else input_shape[0]
     return config.to_carry(arguments.default_carry(config, batch, state_dtype(dtype or jnp.float32)))

@@ -4,19 +4,31 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
+from jaxtyping import Float
+
 from jax_lstm._core.activations import Activation
 from jax_lstm._core.config import Config
 from jax_lstm._core.weights import LayerWeights
 from jax_lstm._importers.arrays import AnyArray, as_weights, config_of, join_directions
-from jax_lstm._importers.notices import warn
 
 
 @dataclasses.dataclass(frozen=True)
 class Cell:
-    """What `one_direction` returns, the cell's functions if they are not the standard ones, and more config fields."""
+    """One direction of one layer.
+
+    Attributes:
+        arrays: What `one_direction` returns.
+        gate: The function of the gates.
+        activation: The function of the candidate and, where the cell has one, of the output.
+        states: The initial states, in our carry's order. Empty for zeros, and `None` if a config cannot hold them.
+        fields: More fields of the config.
+    """
 
     arrays: dict[str, AnyArray]
-    activations: tuple[Activation, ...] | None = None
+    gate: Activation
+    activation: Activation
+    states: Sequence[Float[np.ndarray, "rows hidden"]] | None = ()
     fields: Mapping[str, Any] = dataclasses.field(default_factory=dict)
 
 
@@ -28,6 +40,7 @@ class Layer:
     cells: Sequence[Cell]
     backwards: bool = False
     flips: bool = False
+    time_major: bool = False
 
 
 def stack(layers: Sequence[Layer]) -> Any:
@@ -49,12 +62,25 @@ def stack(layers: Sequence[Layer]) -> Any:
                     f"The layers are not one stack: {layer.name} has {field}={value!r}, where the "
                     f"layers before it need {above[field]!r}. Import it apart, and chain the results."
                 )
-    if flipped:
-        warn(
-            "The original layer returns its outputs last step first. Ours are aligned with the input's time: "
-            "flip them to get the same array."
+    cells = [cell for layer in layers for cell in layer.cells]
+    config = dataclasses.replace(
+        first,
+        num_layers=len(layers),
+        keep_order=not flipped,
+        initial_carry=_initial_carry(first, cells),
+        required_inputs=("initial_carry",) * any(cell.states is None for cell in cells),
+    )
+    return as_weights(weights, config)
+
+
+def _initial_carry(config: Config, cells: Sequence[Cell]) -> Any:
+    zeros = [np.zeros((1, size)) for size in config.state_sizes]
+    states = [cell.states or zeros for cell in cells]
+    if len(batches := {len(state) for each in states for state in each} - {1}) > 1:
+        raise ValueError(
+            f"The layers are not one stack: they have states for the batches {batches}. Import each apart."
         )
-    return as_weights(weights, dataclasses.replace(first, num_layers=len(layers)))
+    return config.to_carry([np.stack(np.broadcast_arrays(*column)) for column in zip(*states, strict=True)])
 
 
 def _config(layer: Layer, arrays: LayerWeights, flipped: bool) -> Config:
@@ -63,8 +89,10 @@ def _config(layer: Layer, arrays: LayerWeights, flipped: bool) -> Config:
     if fields[0] != fields[-1]:
         raise ValueError(f"The two directions of {layer.name} must be the same cell, got {fields}. Import each alone.")
     direction = "bidirectional" if len(layer.cells) == 2 else "reverse" if layer.backwards != flipped else "forward"
-    activations = [cell.activations for cell in layer.cells if cell.activations] or None
-    return config_of(arrays, direction=direction, activations=activations, **fields[0])
+    config = config_of(arrays, direction=direction, time_major=layer.time_major, **fields[0])
+    others = len(config.standard_activations) - 1
+    activations: Any = [[cell.gate, *[cell.activation] * others] for cell in layer.cells]
+    return dataclasses.replace(config, activations=activations)
 
 
 def _description(config: Config) -> dict[str, Any]:

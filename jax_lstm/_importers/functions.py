@@ -1,12 +1,12 @@
 """Tells what the Python functions in another library's layer compute, by calling them."""
 
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Float, PRNGKeyArray
 
 from jax_lstm._core.activations import Activation
 from jax_lstm._importers.arrays import as_numpy
@@ -20,6 +20,7 @@ _KNOWN = (
 )
 # The far points tell relu from its capped relatives, and the near ones from those with a threshold.
 _POINTS = np.array([-1e4, -30, -2.75, -1, -0.25, -1 / 128, 0, 1 / 128, 0.25, 1, 2.75, 30, 1e4], np.float32)
+_TRIAL_BATCHES = (1, 64)
 
 
 def identify(
@@ -31,6 +32,8 @@ def identify(
         apply: Evaluates `function` on float32 points, if it does not take JAX's arrays.
         rounded: Whether `apply` computes in 16 bits.
     """
+    if isinstance(function, Activation):
+        return function
     if function is jax.nn.sigmoid or function is jnp.tanh:  # Flax's defaults, known without a compilation
         return Activation(function.__name__)
     rtol, atol = (5e-3, 1e-4) if rounded else (1e-5, 1e-6)
@@ -51,25 +54,33 @@ def identify(
 
 def concatenates(merge_fn: Callable[..., Any]) -> bool:
     """Whether it joins two outputs along their features."""
-    halves = np.arange(6, dtype=np.float32).reshape(2, 1, 1, 3)
+    halves = np.arange(-12, 12, dtype=np.float32).reshape(2, 2, 2, 3)
     merged = _outside_any_trace(lambda: np.asarray(merge_fn(*jnp.asarray(halves))))
     return merged is not None and np.array_equal(merged, np.concatenate(halves, axis=-1))
 
 
-def draws_zeros(initializer: Callable[..., Any]) -> bool:
-    if initializer is jax.nn.initializers.zeros:  # Known without a compilation
-        return True
-    return bool(_outside_any_trace(lambda: not np.asarray(initializer(jax.random.key(0), (1, 8), jnp.float32)).any()))
+def constant_states(draw: Callable[[PRNGKeyArray, int], Any]) -> list[Float[np.ndarray, "1 hidden"]] | None:
+    """The states that `draw(key, batch)` gives every row, or `None` if they depend on anything."""
+
+    def find() -> list[np.ndarray] | None:
+        try:
+            carries = [jax.tree.leaves(draw(jax.random.key(batch), batch)) for batch in _TRIAL_BATCHES]
+        except (ValueError, TypeError):  # It is made for one batch size.
+            return None
+        states = [np.concatenate(parts).astype(np.float64) for parts in zip(*carries, strict=True)]
+        is_constant = all(len(state) == sum(_TRIAL_BATCHES) and (state == state[0]).all() for state in states)
+        return [state[:1] for state in states] if is_constant else None
+
+    return _outside_any_trace(find)
 
 
 def _outside_any_trace[T](compute: Callable[[], T]) -> T | None:
     """The result of `compute` on concrete arrays, or `None` if it uses a tracer.
 
-    The current trace and mesh belong to a thread. `jax.ensure_compile_time_eval` leaves neither `vmap` nor `shard_map`.
+    `jax.ensure_compile_time_eval` would leave neither `vmap` nor `shard_map`'s mesh.
     """
-    on_our_device = jax.default_device(jax.default_device.value)(compute)
-    with ThreadPoolExecutor(1) as pool:
+    with jax.core.eval_context(), jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
         try:
-            return pool.submit(on_our_device).result()
+            return compute()
         except (jax.errors.UnexpectedTracerError, jax.errors.TracerArrayConversionError):
             return None

@@ -1,4 +1,4 @@
-"""Warnings about what an importer was given and did not import."""
+"""What an importer says about the parts of its source that it does not import."""
 
 import os
 import warnings
@@ -9,24 +9,24 @@ _PACKAGE = f"{Path(__file__).parents[1]}{os.sep}"
 
 
 def warn(message: str) -> None:
-    """Warns at the line that called into this package."""
+    """For what cannot change a result. Points at the line that called into this package."""
     warnings.warn(message, skip_file_prefixes=(_PACKAGE,), stacklevel=2)
 
 
-def warn_unread(what: str, names: list[str]) -> None:
-    """Names the keys or variables that no weight came from, if there are any."""
+def refuse_unread(what: str, names: list[str]) -> None:
+    """Raises if there are keys or variables that no weight came from."""
     if names:
-        warn(
-            f"The {what} {names} are not imported. If the layer computes with them, ours gives another result. "
-            "If it does not, leave them out."
+        raise ValueError(
+            f"The {what} {names} belong to no plain LSTM or GRU, and the layer may compute with them. "
+            "If it does not, leave them out. If it does, keep the layer in its own library."
         )
 
 
-def warn_if_namesake(layer: Any, packages: tuple[str, ...]) -> None:
-    """Layers are told by their class's name, which a class from elsewhere may have too."""
+def refuse_foreign_class(layer: Any, packages: tuple[str, ...], remedy: str) -> None:
+    """Layers are told by their class's name, which a subclass or another library's class may have too."""
     cls = type(layer)
-    if cls.__module__.partition(".")[0] not in packages:
-        warn(
-            f"{cls.__module__}.{cls.__qualname__} is read as {packages[0]}'s own {cls.__name__}. "
-            "Whatever it computes differently is not imported."
+    if not f"{cls.__module__}.".startswith(tuple(f"{package}." for package in packages)):
+        raise TypeError(
+            f"{cls.__module__}.{cls.__qualname__} is not {packages[0]}'s own class, and may compute something else. "
+            f"If it computes the same, {remedy}."
         )

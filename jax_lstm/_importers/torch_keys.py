@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from jax_lstm._importers.notices import warn, warn_unread
+from jax_lstm._importers.notices import refuse_unread, warn
 
 # How a parameter's key begins, also where pruning or a parametrization has renamed it.
 PARAMETER = re.compile(r"(parametrizations\.)?(weight|bias)_(ih|hh|hr)")
@@ -33,12 +33,12 @@ def layer_entries(state_dict: Mapping[Any, Any], prefix: str) -> tuple[str, dict
             raw.append(key)
         elif prefix in owners and not key.startswith(prefix):
             outside.append(key)
+    refuse_unread("keys", outside)
     if raw:
         warn(
             f"The keys {raw} are read in place of those without _raw, where a weight-dropout wrapper leaves its "
             "last dropped copies. The weight dropout itself is not imported."
         )
-    warn_unread("keys", outside)
     return prefix, own
 
 

@@ -22,6 +22,7 @@ class OnnxStack:
         runtime_inputs: What the model computes for it besides `x`, and a caller must pass to get the
             same result: `"initial_carry"`, `"seq_lengths"`, both or neither.
         boundary: If it reads another such node's output, why it is not part of that one's stack.
+        seq_lengths: The lengths to pass, if the file fixes them.
     """
 
     node: str
@@ -32,10 +33,12 @@ class OnnxStack:
     location: str
     runtime_inputs: tuple[str, ...]
     boundary: str
+    seq_lengths: tuple[int, ...] | None = None
 
     def __str__(self) -> str:
         parts = [f"{self.num_layers} {self.direction} layer(s), input {self.input_size}, hidden {self.hidden_size}"]
         parts += [f"in {self.location}"] * bool(self.location)
         parts += [f"given {' and '.join(self.runtime_inputs)} at run time"] * bool(self.runtime_inputs)
+        parts += [f"with seq_lengths={list(self.seq_lengths)}"] if self.seq_lengths else []
         parts += [self.boundary] * bool(self.boundary)
         return f"{self.node!r}: {'; '.join(parts)}"

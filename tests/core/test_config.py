@@ -21,6 +21,8 @@ def test_json_keeps_every_field():
         activations=[STANDARD, [Activation("HardSigmoid", 1 / 6), Activation("Elu"), Activation("Relu")]],
         clip=np.float32(0.3),
         input_forget=1,
+        time_major=True,
+        required_inputs=["seq_lengths"],
         initial_carry=tuple(np.random.default_rng(0).standard_normal((2, 2, 1, 2), np.float32)),
     )
     assert json.loads(config.to_json())["activations"][1][0] == {"name": "hardsigmoid", "alpha": 1 / 6, "beta": 0.5}
@@ -28,7 +30,7 @@ def test_json_keeps_every_field():
 
 
 def test_each_cell_reads_only_its_own_json():
-    gru = GRUConfig(3, 2, 1, "reverse", False, [STANDARD[1:]], 0.5, np.ones((1, 1, 2)))
+    gru = GRUConfig(3, 2, 1, "reverse", False, [STANDARD[1:]], 0.5, np.ones((1, 1, 2)), keep_order=False)
     projected = LSTMConfig(3, 2, proj_size=1, initial_carry=(np.ones((1, 1, 2)), np.ones((1, 1, 1))))
     for config, other in [(gru, LSTMConfig), (projected, GRUConfig)]:
         assert {config: "found"}[type(config).from_json(config.to_json())] == "found"
@@ -38,6 +40,7 @@ def test_each_cell_reads_only_its_own_json():
 
 def test_spelling_out_the_defaults_gives_an_equal_config():
     assert LSTMConfig(3, 2, activations=[STANDARD], initial_carry=np.zeros((2, 1, 5, 2))) == LSTMConfig(3, 2)
+    assert LSTMConfig(3, 2, keep_order=False) == LSTMConfig(3, 2)
     assert LSTMConfig(3, 2, proj_size=0) == LSTMConfig(3, 2)
     assert GRUConfig(3, 2, activations=[STANDARD[:2]], initial_carry=np.zeros((1, 5, 2))) == GRUConfig(3, 2)
 
@@ -50,6 +53,8 @@ def test_spelling_out_the_defaults_gives_an_equal_config():
         ({"num_layers": True}, "num_layers must be a positive integer"),
         ({"direction": "backward"}, "'reverse'.*got 'backward'"),
         ({"proj_size": -1}, "proj_size must be a positive integer"),
+        ({"time_major": None}, "time_major must be True or False"),
+        ({"required_inputs": "mask"}, "required_inputs must be some of"),
         ({"clip": -1}, "clip must be positive"),
         ({"clip": float("nan")}, "clip must be positive"),
         ({"peepholes": "no"}, "peepholes must be True or False"),

@@ -2,6 +2,8 @@
 
 import dataclasses
 import functools
+import subprocess
+import sys
 from pathlib import Path
 
 import flax.linen as nn
@@ -210,6 +212,74 @@ def test_dropout_lies_between_layers_only(make):
     y = np.asarray(model.apply(model.params, x, deterministic=False))
     assert 0.2 < np.mean(y == 0) < 0.3
     assert relative_error(y, np.where(y == 0, 0, expected / 0.75)) < 1e-5
+
+
+@both
+def test_dropout_on_one_layer_is_pointed_out(make):
+    with pytest.warns(UserWarning, match="dropout_rate=0.5 does nothing") as caught:
+        make(random_weights(), dropout_rate=0.5)
+    assert {warning.filename for warning in caught} == {__file__}
+
+
+def test_linen_works_where_nnx_does_not_import():
+    program = """if True:
+        import sys
+        sys.modules["flax.nnx"] = None
+        import flax.linen as nn, jax, jax_lstm, numpy as np
+        key, x, ones = jax.random.key(0), np.ones((8, 1, 2), np.float32), nn.initializers.ones
+        model = jax_lstm.linen.GRU(4, 2, dropout_rate=0.5, kernel_init=ones, recurrent_kernel_init=ones)
+        run = lambda: model.apply(model.init(key, x), x, deterministic=False, rngs={"dropout": key})
+        assert np.ptp(np.asarray(jax.jit(run)()), axis=0).all()
+        jax.eval_shape(jax_lstm.linen.RNN(nn.GRUCell(4)).init, key, x)
+    """
+    subprocess.run([sys.executable, "-c", program], check=True)
+
+
+@both
+@pytest.mark.parametrize("option", [None, False])
+def test_a_module_takes_the_configs_layout_and_order(make, option):
+    weights = random_weights(direction="reverse", time_major=True, keep_order=False)
+    model, time_major = make(weights, precision="highest", time_major=option), option is None
+    expected = np.flip(reference_lstm(weights, X, time_major=time_major)[1], 0 if time_major else 1)
+    assert relative_error(model.apply(model.params, X), expected) < 1e-5
+    assert model.initialize_carry(X.shape)[0].shape[1] == X.shape[1 if time_major else 0]
+    assert relative_error(jax_lstm.lstm(model.weights(), X)[1], expected) < 1e-5
+
+
+@pytest.mark.parametrize("lengths", [None, np.array([6, 0, 2, 5])])
+def test_reversed_outputs_and_their_gradient_on_a_sharded_batch(lengths):
+    weights = jax.tree.map(np.asarray, random_weights(direction="reverse", keep_order=False))
+    mesh = jax.make_mesh((2,), ("data",), (jax.sharding.AxisType.Explicit,), devices=jax.devices("cpu")[:2])
+
+    def flip(y):
+        ends = [6] * 4 if lengths is None else lengths
+        return np.stack([np.concatenate([row[:n][::-1], row[n:]]) for row, n in zip(y, ends, strict=True)])
+
+    def run(x):
+        y, vjp = jax.vjp(lambda x: jax_lstm.lstm(weights, x, seq_lengths=lengths, implementation="xla")[1], x)
+        return y, vjp(y)[0]
+
+    with jax.set_mesh(mesh):
+        y, dx = jax.jit(run)(jax.device_put(X, jax.P("data")))
+    carry, aligned = reference_lstm(weights, X, seq_lengths=lengths)
+    expected = reference_gradients(weights, X, (jax.tree.map(np.zeros_like, carry), aligned), seq_lengths=lengths)[1]
+    assert y.sharding.shard_shape(y.shape) == (2, 6, 4)
+    assert relative_error((y, dx), (flip(aligned), expected)) < 1e-5
+
+
+@both
+def test_required_inputs_are_required_of_a_call_and_not_of_init(make):
+    weights = random_weights(required_inputs=("initial_carry", "seq_lengths"))
+    model, carry, lengths = make(weights, precision="highest"), random_carry(weights.config, 4), np.array([6, 0, 2, 5])
+    with pytest.raises(ValueError, match="need initial_carry and seq_lengths:"):
+        model.apply(model.params, X)
+    with pytest.raises(ValueError, match="need seq_lengths:"):
+        model.apply(model.params, X, initial_carry=carry)
+    with pytest.raises(ValueError, match="need initial_carry:"):
+        model.initialize_carry(X.shape)
+    for given in ({"seq_lengths": lengths}, {"mask": np.arange(6) < lengths[:, None]}):
+        y = model.apply(model.params, X, initial_carry=carry, **given)
+        assert relative_error(y, reference_lstm(weights, X, carry, lengths)[1]) < 1e-5
 
 
 def test_linen_dropout_follows_its_rng_stream():

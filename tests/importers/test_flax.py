@@ -1,12 +1,14 @@
+import functools
 import subprocess
 import sys
+import warnings
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import linen, nnx
-from imported import HIDDEN, INPUT, X, output_of
+from imported import BATCH, HIDDEN, INPUT, TIME, X, output_of
 
 import jax_lstm
 from reference import relative_error
@@ -85,12 +87,39 @@ def test_modules_keep_their_activations(cell):
     assert_agrees(linen_rnn(**options).bind(variables), y)
 
 
-def test_reverse():
-    model = nnx.RNN(nnx_cell(), reverse=True, keep_order=True)
+@pytest.mark.parametrize(("time_major", "keep_order"), [(False, False), (True, False), (True, True)])
+def test_the_layout_and_the_order_of_outputs(time_major, keep_order):
+    model = nnx.RNN(nnx_cell(), reverse=True, keep_order=keep_order, time_major=time_major)
     assert_agrees(model, model(X))
-    model = nnx.RNN(nnx_cell(), reverse=True)
-    with pytest.warns(UserWarning, match="last step first"):
-        assert_agrees(model, model(X)[:, ::-1])
+    weights = jax_lstm.from_flax(model)
+    lengths = np.array([3, 1, 2, 0, 3, 2])
+    real = (np.arange(TIME) < lengths[:, None])[..., None]
+    expected = np.where(real, model(X, seq_lengths=lengths, time_major=False), 0)
+    assert relative_error(output_of(weights, seq_lengths=lengths, time_major=False), expected) < 1e-5
+    y = output_of(weights, X.swapaxes(0, 1), seq_lengths=lengths, time_major=True)
+    assert relative_error(y.swapaxes(0, 1), expected) < 1e-5
+
+
+def test_a_layer_above_reversed_outputs_runs_backwards_too():
+    model = nnx.Sequential(nnx.RNN(nnx_cell(), reverse=True), nnx.RNN(nnx_cell(width=HIDDEN)))
+    assert_agrees(model, model(X))
+
+
+@pytest.mark.parametrize("time_major", [False, True])
+def test_bidirectional_overrides_its_halves(time_major):
+    halves = (nnx.RNN(nnx_cell(seed=seed), time_major=not time_major, reverse=True) for seed in range(2))
+    model = nnx.Bidirectional(*halves, time_major=time_major)
+    assert_agrees(model, model(X))
+
+
+@pytest.mark.parametrize("cell", ["LSTMCell", "GRUCell"])
+def test_bare_parameters_take_activations(cell):
+    functions = {"gate_fn": jax.nn.hard_sigmoid, "activation_fn": jax.nn.elu}
+    model = linen_rnn(cell, **functions)
+    y, variables = model.init_with_output(KEY, X)
+    assert relative_error(output_of(jax_lstm.from_flax(variables, **functions)), y) < 1e-5
+    with pytest.raises(TypeError, match="a module has its own"):
+        jax_lstm.from_flax(model.bind(variables), **functions)
 
 
 def loss(y):
@@ -154,35 +183,71 @@ def test_an_activation_with_a_traced_parameter_is_refused():
 
 @pytest.mark.parametrize("cell", CELLS)
 @pytest.mark.parametrize("place", ["", "params", "params/cell", "params/cell/h", "batch_stats/cell"])
-def test_linen_variables_that_are_not_read_are_named(cell, place):
+def test_linen_variables_that_are_not_read_are_refused(cell, place):
     model = linen_rnn(cell)
     variables = model.init(KEY, X)
-    expected = jax_lstm.from_flax(variables)
     tree = variables
     for key in filter(None, place.split("/")):
         tree = tree.setdefault(key if key != "h" else "hn" if cell == "GRUCell" else "hi", {})
     tree["norm"] = {"scale": jnp.ones(HIDDEN)}
     for source in (variables, model.bind(variables)):
-        with pytest.warns(UserWarning, match=r"variables \['[\w/]*norm/scale'\] are not imported") as caught:
-            assert relative_error(jax_lstm.from_flax(source), expected) == 0
-        assert [warning.filename for warning in caught] == [__file__]
-
-
-@pytest.mark.parametrize("place", [lambda m: m, lambda m: m.backward_rnn, lambda m: m.forward_rnn.cell])
-def test_nnx_variables_that_are_not_read_are_named(place):
-    model = nnx.Bidirectional(nnx.RNN(nnx_cell()), nnx.RNN(nnx_cell()))
-    assert_agrees(nnx.state(model), model(X))  # Its random streams are no cause for a warning.
-    place(model).h0 = nnx.Param(jnp.ones(HIDDEN))
-    for source in (model, nnx.state(model), nnx.to_pure_dict(nnx.state(model))):
-        with pytest.warns(UserWarning, match=r"variables \['[\w/]*h0'\]"):
+        with pytest.raises(ValueError, match=r"variables \['[\w/]*norm/scale'\].*leave them out"):
             jax_lstm.from_flax(source)
 
 
-def test_an_adapter_is_named():
+@pytest.mark.parametrize("place", [lambda m: m, lambda m: m.backward_rnn, lambda m: m.forward_rnn.cell])
+def test_nnx_variables_that_are_not_read_are_refused(place):
+    model = nnx.Bidirectional(nnx.RNN(nnx_cell()), nnx.RNN(nnx_cell()))
+    assert_agrees(nnx.state(model), model(X))  # Its random streams are no weights.
+    place(model).h0 = nnx.Param(jnp.ones(HIDDEN))
+    for source in (model, nnx.state(model), nnx.to_pure_dict(nnx.state(model))):
+        with pytest.raises(ValueError, match=r"variables \['[\w/]*h0'\]"):
+            jax_lstm.from_flax(source)
+
+
+class Linear(nnx.Linear):
+    pass
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        functools.partial(nnx.LoRALinear, lora_rank=2),
+        functools.partial(nnx.Linear, dot_general=lambda *a, **k: 2 * jax.lax.dot_general(*a, **k)),
+        functools.partial(nnx.Linear, promote_dtype=lambda arrays, dtype: jax.tree.map(jnp.round, arrays)),
+        Linear,
+    ],
+)
+def test_a_replaced_projection_is_refused(make):
     cell = nnx_cell("GRUCell")
-    cell.dense_h = nnx.LoRALinear(HIDDEN, 3 * HIDDEN, lora_rank=2, rngs=nnx.Rngs(0))
-    with pytest.warns(UserWarning, match="dense_h is a LoRALinear"), pytest.warns(match="dense_h/lora/lora_a"):
+    cell.dense_h = make(HIDDEN, 3 * HIDDEN, rngs=nnx.Rngs(0))
+    with pytest.raises(TypeError, match=r"dense_h.*not a plain nnx.Linear"):
         jax_lstm.from_flax(cell)
+
+
+@pytest.mark.parametrize("cell", CELLS)
+def test_a_missing_bias_is_refused(cell):
+    for params in (linen_rnn(cell).init(KEY, X)["params"]["cell"], nnx.to_pure_dict(nnx.state(nnx_cell(cell)))):
+        biased = [name for name in params if "bias" in params[name]]
+        assert biased
+        for name in biased:
+            with pytest.raises(ValueError, match=rf"lack \['{name}/bias'\]"):
+                jax_lstm.from_flax(params | {name: {"kernel": params[name]["kernel"]}})
+
+
+@pytest.mark.parametrize(("cell", "name"), [("LSTMCell", "ii"), ("GRUCell", "hr")])
+def test_a_bias_that_linen_ignores_is_refused(cell, name):
+    variables = linen_rnn(cell).init(KEY, X)
+    variables["params"]["cell"][name]["bias"] = jnp.ones(HIDDEN)
+    for source in (variables, linen_rnn(cell).bind(variables)):
+        with pytest.raises(ValueError, match=f"variables.*{name}/bias"):
+            jax_lstm.from_flax(source)
+
+
+def test_an_nnx_module_may_go_without_its_bias():
+    model = nnx.RNN(nnx_cell("GRUCell"))
+    model.cell.dense_i = nnx.Linear(INPUT, 3 * HIDDEN, use_bias=False, rngs=nnx.Rngs(0))
+    assert_agrees(model, model(X))
 
 
 @pytest.mark.parametrize("cell", ["OptimizedLSTMCell", "GRUCell"])
@@ -193,27 +258,72 @@ def test_a_bias_that_flax_leaves_out_is_read(cell):
     assert_agrees(model, model(X))
 
 
-def test_a_class_with_flaxs_name_is_pointed_out():
+def test_a_subclass_of_the_same_name_is_refused():
     class GRUCell(nnx.GRUCell):
         pass
 
-    with pytest.warns(UserWarning, match="test_flax.*GRUCell is read as flax's own"):
-        jax_lstm.from_flax(GRUCell(INPUT, HIDDEN, rngs=nnx.Rngs(0)))
+    class RNN(nnx.RNN):
+        pass
+
+    for source in (GRUCell(INPUT, HIDDEN, rngs=nnx.Rngs(0)), RNN(nnx_cell())):
+        with pytest.raises(TypeError, match=r"test_flax.* is not flax's own class.*pass its parameters"):
+            jax_lstm.from_flax(source)
 
 
-def test_an_initial_state_is_not_dropped_silently():
-    cell = linen.LSTMCell(HIDDEN, carry_init=jax.nn.initializers.ones)
-    with pytest.warns(UserWarning, match="carry_init"):
-        jax_lstm.from_flax(cell.bind(cell.init(KEY, cell.initialize_carry(KEY, X[0].shape), X[0])))
+@pytest.mark.parametrize("cell", ["LSTMCell", "GRUCell"])
+def test_a_constant_carry_init(cell):
+    carry_init = jax.nn.initializers.constant(np.arange(HIDDEN) / 4)
+    model = linen.Bidirectional(linen_rnn(cell), linen_rnn(cell, carry_init=carry_init))
+    y, variables = model.init_with_output(KEY, X)
+    assert_agrees(model.bind(variables), y)
+    with warnings.catch_warnings(action="ignore"):  # NNX would rather take it in initialize_carry.
+        model = nnx.RNN(nnx_cell(cell, carry_init=carry_init))
+    assert relative_error(nnx.jit(lambda model: output_of(jax_lstm.from_flax(model)))(model), model(X)) < 1e-5
+
+
+@pytest.mark.parametrize(
+    "carry_init",
+    [
+        jax.nn.initializers.normal(1.0),
+        jax.nn.initializers.constant(X[:, 0, :HIDDEN]),
+        lambda key, shape, dtype: jnp.full(shape, shape[0] / 8, dtype),
+    ],
+)
+def test_any_other_carry_must_be_passed(carry_init):
+    model = linen_rnn("GRUCell", carry_init=carry_init)
+    y, variables = model.init_with_output(KEY, X)
+    weights = jax_lstm.from_flax(model.bind(variables))
+    with pytest.raises(ValueError, match="need initial_carry"):
+        output_of(weights)
+    carry = model.cell.initialize_carry(KEY, (BATCH, INPUT))
+    assert relative_error(output_of(weights, initial_carry=carry[None]), y) < 1e-5
+
+
+def test_a_traced_carry_must_be_passed():
+    variables = linen_rnn().init(KEY, X)
+
+    def run(h):
+        model = linen_rnn(carry_init=lambda key, shape, dtype: jnp.broadcast_to(h, shape))
+        return output_of(jax_lstm.from_flax(model.bind(variables)))
+
+    with pytest.raises(ValueError, match="need initial_carry"):
+        jax.jit(run)(jnp.ones(HIDDEN))
+
+
+def bidirectional(merge_fn):
+    return nnx.Bidirectional(nnx.RNN(nnx_cell()), nnx.RNN(nnx_cell()), merge_fn=merge_fn)
 
 
 @pytest.mark.parametrize(
     ("source", "message"),
     [
         (lambda: [nnx_cell(), nnx_cell(width=HIDDEN, hidden=3)], "not one stack.*hidden_size=3"),
+        (lambda: [nnx.RNN(nnx_cell()), nnx.RNN(nnx_cell(width=HIDDEN), time_major=True)], "one stack.*time_major"),
         (lambda: [nnx_cell(), nnx_cell()], "not one stack.*input_size=5"),
         (lambda: nnx_cell(activation_fn=jax.nn.silu), "activation_fn 'silu'"),
-        (lambda: nnx.Bidirectional(nnx.RNN(nnx_cell()), nnx.RNN(nnx_cell()), merge_fn=jnp.add), "merge_fn"),
+        (lambda: bidirectional(jnp.add), "merge_fn"),
+        (lambda: bidirectional(lambda a, b: jnp.concatenate([a, b[:, ::-1]], -1)), "merge_fn"),
+        (lambda: bidirectional(lambda a, b: jax.nn.relu(jnp.concatenate([a, b], -1))), "merge_fn"),
         (lambda: nnx_cell(activation_fn=lambda x: 1.002 * jnp.tanh(x)), "activation_fn '<lambda>'"),
         (lambda: [nnx_cell(), nnx_cell("GRUCell", HIDDEN)], "not one stack.*cell='gru'"),
         (lambda: nnx.Bidirectional(nnx.RNN(nnx_cell()), nnx.RNN(nnx_cell("GRUCell"))), "same shapes"),
@@ -234,7 +344,20 @@ def test_no_importer_loads_its_framework():
         import sys, numpy as np, jax_lstm
         w = np.ones((4, 1), np.float32)
         jax_lstm.from_torch({"weight_ih": w, "weight_hh": w})
-        jax_lstm.from_flax({"dense_i": {"kernel": w.T}, "dense_h": {"kernel": w.T}})
+        jax_lstm.from_flax({"dense_i": {"kernel": w.T}, "dense_h": {"kernel": w.T, "bias": w[:, 0]}})
         assert not {"torch", "keras", "tensorflow", "flax", "onnx", "onnx_ir"} & set(sys.modules)
     """
     subprocess.run([sys.executable, "-c", program], check=True)
+
+
+def test_a_first_call_from_a_thread_that_outlives_the_main_one():
+    program = """if True:
+        import threading, jax, numpy as np, jax_lstm
+        def work():
+            threading.main_thread().join()
+            w = np.ones((1, 4), np.float32)
+            params = {"dense_i": {"kernel": w}, "dense_h": {"kernel": w, "bias": w[0]}}
+            print(jax_lstm.from_flax(params, activation_fn=jax.nn.relu).config.activations[0][1].name)
+        threading.Thread(target=work).start()
+    """
+    assert subprocess.check_output([sys.executable, "-c", program], text=True).strip() == "relu"

@@ -44,6 +44,8 @@ MODELS = {
     "cells": lambda: [layers.RNN([layers.LSTMCell(HIDDEN), layers.LSTMCell(HIDDEN)], return_sequences=True)],
     "keras 3's hard sigmoid": lambda: [lstm(recurrent_activation="hard_sigmoid", activation="relu")],
     "keras 2's hard sigmoid": lambda: [lstm(recurrent_activation=keras_2_hard_sigmoid, activation=None)],
+    "go_backwards": lambda: [gru(go_backwards=True)],
+    "a layer above go_backwards": lambda: [lstm(go_backwards=True), lstm()],
     "leaky": lambda: [lstm(activation="leaky_relu")],
     "grus": lambda: [layers.Bidirectional(gru(), backward_layer=gru(use_bias=False, go_backwards=True))],
     "grus that reset before": lambda: [gru(reset_after=False), gru(reset_after=False, use_bias=False)],
@@ -59,7 +61,14 @@ def test_agrees_with_keras(name):
         assert relative_error(output_of(jax_lstm.from_keras(source)), expected) < 1e-5
 
 
-@pytest.mark.parametrize("make", [lambda: layers.Bidirectional(lstm()), lambda: gru(zero_output_for_mask=True)])
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: layers.Bidirectional(lstm()),
+        lambda: gru(zero_output_for_mask=True),
+        lambda: gru(zero_output_for_mask=True, go_backwards=True),
+    ],
+)
 def test_the_advice_for_masking_gives_kerass_result(make):
     model, _ = built(layers.Masking(-1.0), make())
     with pytest.raises(TypeError, match=r"mask=\(x != -1.0\).any\(axis=-1\)"):
@@ -72,11 +81,7 @@ def test_the_advice_for_masking_gives_kerass_result(make):
         assert relative_error(actual, model(x)) < 1e-5
 
 
-def test_go_backwards():
-    model, expected = built(lstm(go_backwards=True), lstm())
-    with pytest.warns(UserWarning, match="last step first"):
-        weights = jax_lstm.from_keras(model)
-    assert relative_error(output_of(weights)[:, ::-1], expected) < 1e-5
+def test_go_backwards_to_a_single_output():
     model, expected = built(lstm(go_backwards=True, return_sequences=False))
     assert relative_error(output_of(jax_lstm.from_keras(model.layers[0]))[:, 0], expected) < 1e-5
 
@@ -116,14 +121,13 @@ def test_refusals(stack, message):
 NAMED = {
     "dropout": 0.25,
     "recurrent_dropout": 0.5,
-    "stateful": True,
     "trainable": False,
     "dtype": "mixed_bfloat16",
     **{f"{name}_regularizer": "l2" for name in ("kernel", "recurrent", "bias", "activity")},
     **{f"{name}_constraint": "non_neg" for name in ("kernel", "recurrent", "bias")},
 }
 USED = {"units", "activation", "recurrent_activation", "use_bias", "reset_after", "go_backwards", "merge_mode"}
-USED |= {"cell", "layer", "backward_layer"}
+USED |= {"stateful", "cell", "layer", "backward_layer"}
 # These choose among results that ours always returns, set the first weights, or change only how the work is done.
 IDLE = {"return_sequences", "return_state", "zero_output_for_mask", "unroll", "use_cudnn", "seed", "name", "weights"}
 IDLE |= {"unit_forget_bias", *(f"{name}_initializer" for name in ("kernel", "recurrent", "bias"))}
@@ -137,10 +141,11 @@ def test_keras_has_no_option_that_we_do_not_know(name):
 @pytest.mark.parametrize("option", NAMED)
 def test_options_that_are_not_imported_are_named(option):
     options = {option: NAMED[option]}
-    sources = [lstm(**options)]
-    if option != "stateful":  # Keras lets no part of a layer have it alone.
-        sources.append(layers.Bidirectional(gru(), backward_layer=gru(go_backwards=True, **options)))
-        sources.append(layers.RNN([layers.GRUCell(HIDDEN), layers.GRUCell(HIDDEN, **options)]))
+    sources = [
+        lstm(**options),
+        layers.Bidirectional(gru(), backward_layer=gru(go_backwards=True, **options)),
+        layers.RNN([layers.GRUCell(HIDDEN), layers.GRUCell(HIDDEN, **options)]),
+    ]
     for source in sources:
         source.build(X.shape)
         with pytest.warns(UserWarning, match=rf"{source.name}' are not imported:\n  {option}=[^\n]*$") as caught:
@@ -154,22 +159,55 @@ def test_dropout_leaves_inference_alone():
         assert relative_error(output_of(jax_lstm.from_keras(model)), expected) < 1e-5
 
 
-def test_a_further_variable_is_named():
+def test_a_further_variable_is_refused():
     layer = lstm()
     layer.cell.add_weight(shape=(HIDDEN,), name="peephole")
     layer.build(X.shape)
-    with pytest.warns(UserWarning, match="variables.*peephole"):
+    with pytest.raises(ValueError, match=r"variables.*peephole"):
         jax_lstm.from_keras(layer)
 
 
-def test_a_class_with_kerass_name_is_pointed_out():
-    class LSTMCell(layers.LSTMCell):
-        pass
+@pytest.mark.parametrize("name", ["LSTMCell", "RNN", "Dropout", "Sequential"])
+def test_a_subclass_of_the_same_name_is_refused(name):
+    classes = {
+        "LSTMCell": layers.LSTMCell,
+        "RNN": layers.RNN,
+        "Dropout": layers.Dropout,
+        "Sequential": keras.Sequential,
+    }
+    classes[name] = type(name, (classes[name],), {"__module__": __name__})
+    model = classes["Sequential"]([classes["Dropout"](0.5), classes["RNN"](classes["LSTMCell"](HIDDEN))])
+    model.build(X.shape)
+    with pytest.raises(TypeError, match=f"{name} is not keras's own class"):
+        jax_lstm.from_keras(model)
 
-    layer = layers.RNN(LSTMCell(HIDDEN))
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: [lstm(), lstm(stateful=True)],
+        lambda: [layers.Bidirectional(gru(stateful=True))],
+        lambda: [layers.RNN([layers.LSTMCell(HIDDEN) for _ in range(2)], return_sequences=True, stateful=True)],
+    ],
+)
+def test_a_stateful_layer_goes_on_from_its_state(make):
+    model = keras.Sequential([keras.Input(batch_shape=X.shape), *make()])
+    with jax.default_matmul_precision("highest"):
+        model(X)
+        weights = jax_lstm.from_keras(model)
+        assert relative_error(output_of(weights), model(X)) < 1e-5
+
+
+def test_a_traced_state_must_be_passed():
+    layer = gru(stateful=True)
     layer.build(X.shape)
-    with pytest.warns(UserWarning, match="LSTMCell is read as keras's own"):
-        jax_lstm.from_keras(layer)
+
+    def run(h):
+        with keras.StatelessScope([(layer.states[0], h)]):
+            return output_of(jax_lstm.from_keras(layer))
+
+    with pytest.raises(ValueError, match="need initial_carry"):
+        jax.jit(run)(layer.states[0].value)
 
 
 @pytest.mark.slow

@@ -50,6 +50,7 @@ def error_of(path, node, observed):
     x, h0, c0, y, h, c = zip(*observed, strict=True)
     carry = (np.concatenate(c0), np.concatenate(h0)) if stack.runtime_inputs else None
     weights = jax_lstm.load_onnx(path, node)
+    assert not weights.config.required_inputs
     final, output = jax_lstm.lstm(weights, x[0], carry, time_major=True, precision="highest", implementation="xla")
     error = relative_error(output, y[-1].swapaxes(1, 2).reshape(output.shape))
     print(f"{node}: {error:.1e}")
@@ -96,6 +97,7 @@ def test_aecmos(data, speech):
     [stack] = jax_lstm.list_onnx(path, cell="gru")
     assert (stack.num_layers, stack.runtime_inputs) == (2, ("initial_carry",))
     weights = jax_lstm.load_onnx(path, cell="gru")
+    assert not weights.config.required_inputs
     final, output = jax_lstm.gru(weights, x[0], np.concatenate(h0), time_major=True, precision="highest")
     error = relative_error((final, output), (np.concatenate(h), y[-1].swapaxes(1, 2).reshape(output.shape)))
     print(f"{stack.node}: {error:.1e}")

@@ -71,19 +71,30 @@ def test_a_cell_with_one_bias(cell):
 @pytest.mark.parametrize(
     "key", ["layernorm_i.weight", "h0", "bias", "forget_bias", "weight_ch", "raw_weight_hh", "inner.weight_ih"]
 )
-def test_keys_that_are_not_read_are_named(prefix, key):
+def test_keys_that_are_not_read_are_refused(prefix, key):
     state_dict = torch.nn.LSTMCell(INPUT, HIDDEN).state_dict(prefix=prefix)
-    expected = jax_lstm.from_torch(state_dict, prefix)
-    with pytest.warns(UserWarning, match=rf"keys \['{prefix}{key}'\] are not imported") as caught:
-        weights = jax_lstm.from_torch(state_dict | {prefix + key: torch.ones(4 * HIDDEN)}, prefix)
-    assert relative_error(weights, expected) == 0
+    with pytest.raises(ValueError, match=rf"keys \['{prefix}{key}'\].*leave them out"):
+        jax_lstm.from_torch(state_dict | {prefix + key: torch.ones(4 * HIDDEN)}, prefix)
+
+
+@pytest.mark.parametrize("batch_first", [False, True])
+@pytest.mark.parametrize("kind", MODULES)
+def test_a_module_passes_its_layout_on(kind, batch_first):
+    layer = MODULES[kind](INPUT, HIDDEN, batch_first=batch_first)
+    model = torch.nn.ModuleDict({"rnn": layer, "head": torch.nn.Linear(2, 2)})
+    for weights in (jax_lstm.from_torch(layer), jax_lstm.from_torch(model, "rnn")):
+        assert relative_error(imported.output_of(weights), layer(torch.tensor(X))[0].numpy()) < 1e-5
+    assert not jax_lstm.from_torch(layer.state_dict()).config.time_major
+    with pytest.raises(ValueError, match=r"as prefix: \['rnn.'\]"):
+        jax_lstm.from_torch(model)
+
+
+def test_a_modules_dropout_leaves_inference_alone():
+    layer = torch.nn.GRU(INPUT, HIDDEN, 2, dropout=0.5).eval()
+    with pytest.warns(UserWarning, match="dropout_rate=0.5") as caught:
+        weights = jax_lstm.from_torch(layer)
     assert [warning.filename for warning in caught] == [__file__]
-
-
-def test_a_bias_of_another_size_is_named():
-    state_dict = torch.nn.LSTMCell(INPUT, HIDDEN, bias=False).state_dict() | {"bias": torch.ones(HIDDEN)}
-    with pytest.warns(UserWarning, match=r"keys \['bias'\]"):
-        jax_lstm.from_torch(state_dict)
+    assert relative_error(imported.output_of(weights), layer(torch.tensor(X))[0].numpy()) < 1e-5
 
 
 @pytest.mark.parametrize("raw", ["rnns.0.weight_hh_l0_raw", "rnns.0.module.weight_hh_l0_raw"])
@@ -103,11 +114,11 @@ def test_weight_dropout_gives_the_trained_matrix(raw, keeps_the_copy):
 
 
 @pytest.mark.parametrize("key", ["rnn.raw_weight_hh_l0", "rnn.originals.weight_hh_l0", "rnn.weight_hh_l0_raw"])
-def test_a_wrappers_copy_that_may_be_the_layers_is_named(key):
+def test_a_wrappers_copy_that_may_be_the_layers_is_refused(key):
     modules = torch.nn.ModuleDict({name: torch.nn.GRU(INPUT, HIDDEN) for name in "ab"})
     state_dict = modules.state_dict(prefix="rnn.") | modules["a"].state_dict(prefix="other.")
     state_dict[key] = modules["b"].weight_hh_l0
-    with pytest.warns(UserWarning, match=rf"keys \['{key}'\] are not imported"):
+    with pytest.raises(ValueError, match=rf"keys \['{key}'\]"):
         jax_lstm.from_torch(state_dict, "rnn.a")
     assert jax_lstm.from_torch(state_dict, "other").config.hidden_size == HIDDEN
 
@@ -153,6 +164,11 @@ def test_nothing_is_rounded_or_shared(dtype):
     np.testing.assert_array_equal(weights.layers[0].w[0], expected)
 
 
+def altered(change):
+    change(layer := torch.nn.GRU(3, 4))
+    return layer
+
+
 def without(key):
     return {
         name: value
@@ -168,7 +184,17 @@ def without(key):
         (lambda: torch.nn.RNNCell(3, 4).state_dict(), "RNN"),
         (lambda: without("bias_hh_l1_reverse"), "lacks bias_hh_l1_reverse"),
         (lambda: without("_l1"), "weight_ih_l2.*no plain LSTM"),
-        (lambda: torch.nn.LSTM(3, 4), r"Pass module\.state_dict"),
+        (lambda: torch.nn.LSTMCell(3, 4, bias=False).state_dict() | {"bias": torch.ones(4)}, "biases.*shape"),
+        (lambda: torch.nn.GRUCell(3, 4, bias=False).state_dict() | {"bias": torch.ones(12)}, "lacks bias_n"),
+        (lambda: torch.nn.GRUCell(3, 4, bias=False).state_dict() | {"bias_n": torch.ones(4)}, "keys.*bias_n"),
+        (lambda: torch.nn.LSTM(3, 4, 2, bias=False).state_dict() | {"bias_l0": torch.ones(16)}, "lacks bias_l1"),
+        (lambda: "model.pt", "Module or a state dict, got str"),
+        (lambda: torch.nn.RNN(3, 4), "plain RNN"),
+        (lambda: type("LSTM", (torch.nn.LSTM,), {})(3, 4), r"LSTM is not torch.*own class.*state_dict\(\)"),
+        (lambda: altered(lambda layer: layer.register_forward_hook(print)), "forward hook"),
+        (lambda: altered(lambda layer: layer.register_forward_pre_hook(print)), "forward hook"),
+        (lambda: altered(lambda layer: setattr(layer, "forward", print)), "replaced forward"),
+        (lambda: altered(lambda layer: prune.identity(layer, "weight_hh_l0")), "prune.remove"),
     ],
 )
 def test_refusals(state_dict, message):
@@ -202,8 +228,8 @@ def test_to_torch_drops_nothing(config):
         jax_lstm.to_torch(random_weights(**config))
 
 
-def test_to_torch_points_out_an_initial_state():
+def test_to_torch_refuses_an_initial_state():
     weights = random_weights()
     config = dataclasses.replace(weights.config, initial_carry=random_carry(weights.config, 1))
-    with pytest.warns(UserWarning, match="no initial state"):
+    with pytest.raises(ValueError, match=r"no initial state.*\(h, c\)"):
         jax_lstm.to_torch(dataclasses.replace(weights, config=config))

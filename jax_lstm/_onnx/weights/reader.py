@@ -11,7 +11,7 @@ import numpy as np
 from jax_lstm._core.weights import Weights
 from jax_lstm._importers.arrays import as_weights
 from jax_lstm._onnx.graph.constants import Constants
-from jax_lstm._onnx.graph.nodes import CELLS, QUANTIZED_LSTM, Depends, Node, Value, unique_names
+from jax_lstm._onnx.graph.nodes import CELLS, QUANTIZED_LSTM, Node, Value, unique_names
 from jax_lstm._onnx.listing import OnnxSource, OnnxStack
 from jax_lstm._onnx.recurrent import OPERATORS
 from jax_lstm._onnx.weights import states
@@ -43,8 +43,7 @@ class Layers:
     def describe(self, stack: Stack) -> OnnxStack:
         first = stack.layers[0]
         carry = any(isinstance(state, Value) for layer in stack.layers for state in self._states(layer))
-        with naming(first.node, first.name):
-            lengths = states.lengths(self._constants, first) is not None
+        lengths = self._lengths(first)
         return OnnxStack(
             node=first.name,
             input_size=first.config.input_size,
@@ -52,8 +51,9 @@ class Layers:
             num_layers=len(stack.layers),
             direction=first.config.direction,
             location=" > ".join(first.node.scope.location),
-            runtime_inputs=("initial_carry",) * carry + ("seq_lengths",) * lengths,
+            runtime_inputs=("initial_carry",) * carry + ("seq_lengths",) * (lengths is not None),
             boundary=stack.boundary,
+            seq_lengths=lengths if isinstance(lengths, tuple) else None,
         )
 
     def select(self, node: str | None) -> Stack:
@@ -83,22 +83,27 @@ class Layers:
                 f"A loop in the model looks like a further, decomposed {self._operator}, which is not loaded. "
                 f"{_DECOMPOSED}"
             )
-        lengths = states.lengths(constants, first)
-        if isinstance(lengths, tuple):
-            _warn(
-                f"The model fixes {first.name!r}'s sequence_lens: pass seq_lengths={list(lengths)} to get its result."
-            )
-        lost = {"seq_lengths": [lengths] if isinstance(lengths, Value) and lengths.depends < Depends.INPUTS else []}
-        sources = [state for row in initial for state in row if isinstance(state, Value)]
-        lost["initial_carry"] = [state for state in sources if states.is_from_the_file(constants, state)]
-        for argument, values in lost.items():
-            for value in values:
-                _warn(
-                    f"The model computes {value.name!r} in a way that weights cannot hold: pass it in {argument}, "
-                    "or run the whole model with load_onnx_model."
-                )
         carry = first.config.to_carry([self._default_state(first, column) for column in zip(*initial, strict=True)])
-        return as_weights(layers, dataclasses.replace(first.config, num_layers=len(layers), initial_carry=carry))
+        required = self._required_inputs(first, [state for row in initial for state in row])
+        config = dataclasses.replace(
+            first.config, num_layers=len(layers), initial_carry=carry, required_inputs=required
+        )
+        return as_weights(layers, config)
+
+    def _required_inputs(self, first: Layer, initial: Sequence[np.ndarray | Value]) -> tuple[str, ...]:
+        """The arguments that the model computes or fixes, and that a config cannot hold."""
+
+        def is_required(source: object) -> bool:
+            if isinstance(source, Value):
+                return not states.is_the_callers(self._constants, source, first.x)
+            return isinstance(source, tuple)
+
+        carry = any(map(is_required, initial))
+        return ("initial_carry",) * carry + ("seq_lengths",) * is_required(self._lengths(first))
+
+    def _lengths(self, layer: Layer) -> tuple[int, ...] | Value | None:
+        with naming(layer.node, layer.name):
+            return states.lengths(self._constants, layer)
 
     def _states(self, layer: Layer) -> list[np.ndarray | Value]:
         with naming(layer.node, layer.name):

@@ -6,8 +6,7 @@ import numpy as np
 
 from jax_lstm._importers.arrays import as_numpy
 from jax_lstm._onnx.graph.constants import Constants, Unevaluable
-from jax_lstm._onnx.graph.nodes import CELLS, Depends, Node, Value
-from jax_lstm._onnx.operators.registry import Indices, Static, find
+from jax_lstm._onnx.graph.nodes import CELLS, Depends, Follow, Node, Value
 from jax_lstm._onnx.weights.layers import Layer, cell_of
 
 # What stands in for the open time and batch sizes, and for any other, to see how a value depends on them.
@@ -66,18 +65,26 @@ def is_zeros(constants: Constants, value: Value) -> bool:
     return is_zero(value)
 
 
-def is_from_the_file(constants: Constants, value: Value) -> bool:
-    """Whether a value's numbers are the file's own, and the model's inputs at most say which go where."""
+def is_the_callers(constants: Constants, value: Value, x: Value) -> bool:
+    """Whether a value only hands on inputs of the model that play no part in the sequence `x`.
 
-    def numbers(node: Node) -> list[Value]:
-        operator, read = find(node.op, node.scope.opset), node.element_inputs()
-        choosing = [v for i, v in enumerate(node.inputs) if operator and operator.role(i) in (Static, Indices)]
-        choosing += node.inputs[:1] * (node.op in ("If", "Where"))
-        return [v for v in read if v.depends == Depends.INPUTS and v not in choosing]
+    A streaming model's state is such a value. Whoever runs the model chooses it, so a default misses nothing.
+    """
 
-    nodes = constants.graph.upstream([value], numbers)
-    values = [value, *(source for node in nodes for source in numbers(node))]
-    return value.depends < Depends.INPUTS or all(source.producer for source in values)
+    def copied(node: Node) -> list[Value | None]:
+        return node.inputs[1:] if node.op == "If" else node.moved_inputs()
+
+    def data(node: Node) -> Sequence[Value | None]:
+        return node.inputs[:1] if node.op in CELLS else node.element_inputs()
+
+    def origins(start: Value, follow: Follow) -> set[Value]:
+        """The values at which following ends."""
+        values = [start, *(v for node in constants.graph.upstream([start], follow) for v in follow(node))]
+        return {v for v in values if v and not (v.producer and list(follow(v.producer)))}
+
+    inputs = {source for source in constants.graph.main.inputs if source.depends == Depends.INPUTS}
+    sources = origins(value, copied)
+    return sources <= inputs and sources.isdisjoint(origins(x, data))
 
 
 def _state(constants: Constants, layer: Layer, role: str) -> np.ndarray | Value:
