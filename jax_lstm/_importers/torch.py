@@ -37,7 +37,7 @@ def from_torch(state_dict: Any, prefix: str = "") -> Any:
 
     Args:
         state_dict: The layer or a model that holds it, as a module or as a state dict. A module passes its
-            `batch_first` on, and a state dict is run batch first. Its values are tensors, NumPy arrays or JAX arrays,
+            `batch_first` on. A state dict is run batch first, and its values are tensors, NumPy arrays or JAX arrays,
             which may be traced.
         prefix: The layer's place in the model, such as `"encoder.lstm"`. The last dot is optional.
 
