@@ -221,6 +221,7 @@ def test_dropout_on_one_layer_is_pointed_out(make):
     assert {warning.filename for warning in caught} == {__file__}
 
 
+@pytest.mark.slow
 def test_linen_works_where_nnx_does_not_import():
     program = """if True:
         import sys
@@ -247,6 +248,7 @@ def test_a_module_takes_the_configs_layout_and_order(make, option):
 
 
 @pytest.mark.parametrize("lengths", [None, np.array([6, 0, 2, 5])])
+@pytest.mark.slow
 def test_reversed_outputs_and_their_gradient_on_a_sharded_batch(lengths):
     weights = jax.tree.map(np.asarray, random_weights(direction="reverse", keep_order=False))
     mesh = jax.make_mesh((2,), ("data",), (jax.sharding.AxisType.Explicit,), devices=jax.devices("cpu")[:2])

@@ -100,19 +100,21 @@ def test_the_layout_and_the_order_of_outputs(time_major, keep_order):
     assert relative_error(y.swapaxes(0, 1), expected) < 1e-5
 
 
+@pytest.mark.slow
 def test_a_layer_above_reversed_outputs_runs_backwards_too():
     model = nnx.Sequential(nnx.RNN(nnx_cell(), reverse=True), nnx.RNN(nnx_cell(width=HIDDEN)))
     assert_agrees(model, model(X))
 
 
 @pytest.mark.parametrize("time_major", [False, True])
+@pytest.mark.slow
 def test_bidirectional_overrides_its_halves(time_major):
     halves = (nnx.RNN(nnx_cell(seed=seed), time_major=not time_major, reverse=True) for seed in range(2))
     model = nnx.Bidirectional(*halves, time_major=time_major)
     assert_agrees(model, model(X))
 
 
-@pytest.mark.parametrize("cell", ["LSTMCell", "GRUCell"])
+@pytest.mark.parametrize("cell", ["LSTMCell", pytest.param("GRUCell", marks=pytest.mark.slow)])
 def test_bare_parameters_take_activations(cell):
     functions = {"gate_fn": jax.nn.hard_sigmoid, "activation_fn": jax.nn.elu}
     model = linen_rnn(cell, **functions)
@@ -244,6 +246,7 @@ def test_a_bias_that_linen_ignores_is_refused(cell, name):
             jax_lstm.from_flax(source)
 
 
+@pytest.mark.slow
 def test_an_nnx_module_may_go_without_its_bias():
     model = nnx.RNN(nnx_cell("GRUCell"))
     model.cell.dense_i = nnx.Linear(INPUT, 3 * HIDDEN, use_bias=False, rngs=nnx.Rngs(0))
@@ -270,7 +273,7 @@ def test_a_subclass_of_the_same_name_is_refused():
             jax_lstm.from_flax(source)
 
 
-@pytest.mark.parametrize("cell", ["LSTMCell", "GRUCell"])
+@pytest.mark.parametrize("cell", ["LSTMCell", pytest.param("GRUCell", marks=pytest.mark.slow)])
 def test_a_constant_carry_init(cell):
     carry_init = jax.nn.initializers.constant(np.arange(HIDDEN) / 4)
     model = linen.Bidirectional(linen_rnn(cell), linen_rnn(cell, carry_init=carry_init))
@@ -350,6 +353,7 @@ def test_no_importer_loads_its_framework():
     subprocess.run([sys.executable, "-c", program], check=True)
 
 
+@pytest.mark.slow
 def test_a_first_call_from_a_thread_that_outlives_the_main_one():
     program = """if True:
         import threading, jax, numpy as np, jax_lstm

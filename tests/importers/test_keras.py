@@ -186,8 +186,11 @@ def test_a_subclass_of_the_same_name_is_refused(name):
     "make",
     [
         lambda: [lstm(), lstm(stateful=True)],
-        lambda: [layers.Bidirectional(gru(stateful=True))],
-        lambda: [layers.RNN([layers.LSTMCell(HIDDEN) for _ in range(2)], return_sequences=True, stateful=True)],
+        pytest.param(lambda: [layers.Bidirectional(gru(stateful=True))], marks=pytest.mark.slow),
+        pytest.param(
+            lambda: [layers.RNN([layers.LSTMCell(HIDDEN) for _ in range(2)], return_sequences=True, stateful=True)],
+            marks=pytest.mark.slow,
+        ),
     ],
 )
 def test_a_stateful_layer_goes_on_from_its_state(make):
