@@ -15,69 +15,11 @@ from flax import nnx
 
 import jax_lstm
 from jax_lstm._core import dispatch
+from libraries import INITS, KEY, NNX, Linen, both, run, with_gradients
 from reference import random_array, reference_lstm, relative_error
 
-KEY = jax.random.key(0)
 X = random_array(4, 6, 5)
 CELLS = ["LSTMCell", "OptimizedLSTMCell", "GRUCell"]
-# Biases that are not zero, and no QR decomposition to compile.
-INITS = {name: nn.initializers.normal(0.4) for name in ("kernel_init", "recurrent_kernel_init", "bias_init")}
-
-
-class Linen:
-    """Gives the two libraries one interface. `params` is the same for Flax's `RNN` and for ours."""
-
-    flax, ours = nn, jax_lstm.linen
-
-    @staticmethod
-    def cell(kind, width=5, hidden=4, **options):
-        return (getattr(nn, kind) if isinstance(kind, str) else kind)(hidden, **INITS | options)
-
-    @staticmethod
-    def init(module, x):
-        rng = np.random.default_rng(0)  # JAX's random numbers are slow to compile.
-        return jax.tree.map(lambda a: rng.normal(0, 0.4, a.shape).astype(a.dtype), jax.eval_shape(module.init, KEY, x))
-
-    @staticmethod
-    def apply(module, params, x, **arguments):
-        return module.apply(params, x, **arguments)
-
-
-class NNX:
-    flax, ours = nnx, jax_lstm.nnx
-
-    @staticmethod
-    def cell(kind, width=5, hidden=4, **options):
-        with warnings.catch_warnings(action="ignore"):  # Flax would rather not have `carry_init` here.
-            cls = getattr(nnx, kind) if isinstance(kind, str) else kind
-            return cls(width, hidden, rngs=nnx.Rngs(0), **INITS | options)
-
-    @staticmethod
-    def init(module, x):
-        return nnx.state(module, nnx.Param)
-
-    @staticmethod
-    def apply(module, params, x, **arguments):
-        graph, _, rest = nnx.split(module, nnx.Param, ...)
-        return nnx.merge(graph, params, rest, copy=True)(x, **arguments)
-
-
-both = pytest.mark.parametrize("library", [Linen, NNX])
-
-
-def run(library, module, params, x, **arguments):
-    return jax.jit(functools.partial(library.apply, module, **arguments))(params, x)
-
-
-def with_gradients(library, module, params, x, carry, real, **arguments):
-    """The carry and the real steps' outputs, and the gradients of a sum over both."""
-
-    def loss(params, x, carry):
-        carry, y = library.apply(module, params, x, initial_carry=carry, return_carry=True, **arguments)
-        outputs = carry, jnp.where(real[..., None], y, 0)
-        return sum(jnp.sin(array + 1).sum() for array in jax.tree.leaves(outputs)), outputs
-
-    return jax.jit(jax.grad(loss, (0, 1, 2), has_aux=True))(params, x, carry)
 
 
 def assert_same_bits(actual, expected):
@@ -104,16 +46,15 @@ def test_random_options_give_flaxs_values_and_gradients(cpu, library, seed):
     layout = {name: pick(False, True) for name in ("time_major", "reverse", "keep_order")}
     fields, arguments = pick((layout, {}), ({"reverse": True}, layout))
     theirs, ours = library.flax.RNN(cell, **fields), library.ours.RNN(cell, precision="highest", **fields)
-    x, real = random_array(*batch, 6, 5, seed=seed), np.ones((*batch, 6), bool)
+    x = random_array(*batch, 6, 5, seed=seed)
     # Flax finds each row's last carry only with one batch axis.
     if len(batch) == 1 and pick(False, True, True):
-        arguments = arguments | {"seq_lengths": rng.integers(1, 7, batch)}
-        real = np.arange(6) < arguments["seq_lengths"][:, None]
+        arguments = arguments | {"seq_lengths": rng.integers(0, 7, batch)}
     if layout["time_major"]:
-        x, real = np.moveaxis(x, -2, 0), np.moveaxis(real, -1, 0)
+        x = np.moveaxis(x, -2, 0)
     c, h = random_array(2, *batch, 4)
     carry = pick(None, h if kind == "GRUCell" else (c, h))
-    inputs = library.init(theirs, x), x, carry, real
+    inputs = library.init(theirs, x), x, carry
     actual, expected = (with_gradients(library, module, *inputs, **arguments) for module in (ours, theirs))
     assert jax.tree.structure(actual) == jax.tree.structure(expected)
     assert relative_error(actual, expected) < 1e-5
@@ -202,6 +143,12 @@ def _with_lora():
     return cell
 
 
+def _with_one_bias_for_all_units():
+    cell = NNX.cell("GRUCell")
+    cell.dense_i.bias = nnx.Param(jnp.ones(1))
+    return cell
+
+
 @pytest.mark.parametrize(
     ("library", "make_cell", "options", "reason"),
     [
@@ -211,6 +158,7 @@ def _with_lora():
         (Linen, lambda: Linen.cell("GRUCell"), {"variable_axes": {"params": 0}, "variable_broadcast": False}, "step"),
         (NNX, lambda: NNX.cell(_subclass(nnx.GRUCell)), {"time_major": True}, "not Flax's own"),
         (NNX, _with_lora, {}, "dense_i is not a plain"),
+        (NNX, _with_one_bias_for_all_units, {}, "bias of the cell's dense_i"),
     ],
 )
 def test_other_cells_are_left_to_flax(cpu, monkeypatch, library, make_cell, options, reason):
@@ -300,11 +248,14 @@ def test_explicit_axes_on_the_batch_and_on_the_kernels(cpu):
     module = jax_lstm.linen.RNN(Linen.cell("GRUCell"))
     variables, x = Linen.init(module, X), X.reshape(2, 2, 6, 5)
     mesh = jax.make_mesh((2,), ("data",), (jax.sharding.AxisType.Explicit,), devices=jax.devices("cpu")[:2])
-    expected = run(Linen, nn.RNN(module.cell), variables, x)
+    lengths = {"seq_lengths": np.array([[6, 2], [0, 3]]), "reverse": True, "keep_order": True}
+    expected = [run(Linen, nn.RNN(module.cell), variables, x, **arguments) for arguments in ({}, lengths)]
     with jax.set_mesh(mesh):
         variables = jax.tree.map(lambda a: jax.device_put(a, jax.P(*[None] * (a.ndim - 1), "data")), variables)
-        y = run(Linen, module, variables, jax.device_put(x, jax.P("data")))
-    assert y.sharding.shard_shape(y.shape) == (1, 2, 6, 4) and relative_error(y, expected) < 1e-5
+        x = jax.device_put(x, jax.P("data"))
+        y, (h, backward) = (run(Linen, module, variables, x, **each) for each in ({}, lengths | {"return_carry": True}))
+    assert [array.sharding.shard_shape(array.shape)[:2] for array in (y, h, backward)] == [(1, 2)] * 3
+    assert relative_error([y, backward], expected) < 1e-5
 
 
 @both
@@ -319,6 +270,7 @@ def test_bad_input(cpu, library):
         (X, {"initial_carry": ((state, state),) * 2}, TypeError, "this cell's c and h"),
         (X, {"initial_carry": (state[:2], state)}, ValueError, r"shape \(4, 4\).*got \(2, 4\)"),
         (X, {"seq_lengths": np.ones(3, int)}, ValueError, r"seq_lengths must have the shape \(4,\)"),
+        (X, {"seq_lengths": [1, 2.5, 3, 4], "reverse": True}, ValueError, "whole numbers, got 2.5"),
         (X, {"resets": np.ones((6, 4), bool)}, ValueError, "resets must have shape"),
     ]:
         with pytest.raises(error, match=message):
@@ -334,7 +286,7 @@ def test_on_the_kernels(library, kind):
     cell, lengths = library.cell(kind, hidden=16), np.array([6, 2, 3, 1])
     theirs = library.flax.RNN(cell, reverse=library is NNX)
     ours = library.ours.RNN(cell, reverse=library is NNX, precision="highest", implementation="mosaic")
-    inputs = library.init(theirs, X), X, None, np.arange(6) < lengths[:, None]
+    inputs = library.init(theirs, X), X, None
     with jax.default_matmul_precision("highest"):
         expected = with_gradients(library, theirs, *inputs, seq_lengths=lengths)
     assert relative_error(with_gradients(library, ours, *inputs, seq_lengths=lengths), expected) < 1e-5

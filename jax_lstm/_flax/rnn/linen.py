@@ -12,14 +12,16 @@ from jax_lstm._core.arguments import Implementation, Precision
 from jax_lstm._flax.rnn import known, sequences, unknown
 from jax_lstm._private import in_filter, linen_has_interceptors
 
-_CELLS = nn.LSTMCell, nn.OptimizedLSTMCell, nn.GRUCell
+# Each cell's projections, and which of them have a bias. It reads no other variable, whatever else it is given.
+_LSTM = ("ii", "if", "ig", "io", "hi", "hf", "hg", "ho"), ("hi", "hf", "hg", "ho")
+_GRU = ("ir", "iz", "in", "hr", "hz", "hn"), ("ir", "iz", "in", "hn")
+_CELLS = {nn.LSTMCell: _LSTM, nn.OptimizedLSTMCell: _LSTM, nn.GRUCell: _GRU}
 
 
 class RNN(nn.RNN):
     """`flax.linen.RNN`, with the same variables, that runs Flax's LSTM and GRU cells on the kernels.
 
-    Their outputs past a row's length are zero, and a row of length 0 keeps its initial carry. Any other cell runs
-    as Flax runs it.
+    The results are Flax's, past a row's length too. Any other cell runs in Flax's own loop.
 
     >>> import flax.linen as nn, jax, jax.numpy as jnp, jax_lstm
     >>> x = jnp.ones((4, 10, 8))
@@ -54,15 +56,16 @@ class RNN(nn.RNN):
         mask: Bool[ArrayLike, "*batch time"] | None = None,
     ) -> Any:
         """Flax's call, with the `resets` and `mask` of `jax_lstm.lstm`, both laid out like the input's steps."""
-        layout = sequences.options(self, time_major=time_major, reverse=reverse, keep_order=keep_order)
-        return_carry = self.return_carry if return_carry is None else return_carry
+        options = sequences.options(
+            self, time_major=time_major, reverse=reverse, keep_order=keep_order, return_carry=return_carry
+        )
         reason = self._refusal(inputs)
         if reason and resets is None and mask is None:
             with unknown.left_to_flax(self, reason, inputs):
                 arrays = {"initial_carry": initial_carry, "init_key": init_key, "seq_lengths": seq_lengths}
-                return super().__call__(inputs, return_carry=return_carry, **arrays, **layout)
+                return super().__call__(inputs, **arrays, **options)
 
-        call = sequences.as_sequences(inputs, self.cell.num_feature_axes, seq_lengths, resets, mask, **layout)
+        call = sequences.as_sequences(inputs, self.cell.num_feature_axes, seq_lengths, resets, mask, **options)
         carry = initial_carry
         if carry is None:
             carry = self.cell.initialize_carry(jax.random.key(0) if init_key is None else init_key, call.step_shape)
@@ -72,12 +75,14 @@ class RNN(nn.RNN):
         else:
             params = self._cell_params(call, carry)
             carry, y = known.run(self, params, self.cell.dtype, call, carry, fresh=initial_carry is None)
-        return (carry, y) if return_carry else y
+        return (carry, y) if call.return_carry else y
 
     @nn.nowrap
     def _refusal(self, inputs: Array) -> str | None:
-        if reason := known.refusal(self.cell, _CELLS, inputs):
+        if reason := known.refusal(self.cell, tuple(_CELLS), inputs):
             return reason
+        if not known.is_flaxs(nn.Dense, "__call__"):
+            return "Dense.__call__ has been replaced"
         if not in_filter(self.variable_broadcast, "params") or self.variable_axes:
             return "variable_axes or variable_broadcast asks for variables that differ from step to step"
         if linen_has_interceptors():
@@ -86,13 +91,17 @@ class RNN(nn.RNN):
 
     @nn.nowrap
     def _cell_params(self, call: sequences.Sequences, carry: Any) -> known.Params:
-        if not self.cell.variables.get("params"):
+        projections, biased = _CELLS[type(self.cell)]
+        read = {name: ("kernel", "bias") if name in biased else ("kernel",) for name in projections}
+        given = self.cell.variables.get("params", {})
+        if any(key not in given.get(name, {}) for name, keys in read.items() for key in keys):
             # One step of Flax's own loop makes Flax's variables, from Flax's random numbers, or raises its error.
             hidden = jax.tree.leaves(carry)[-1].shape[-1]
             x = jnp.zeros((1, call.inputs.shape[-1]), call.inputs.dtype)
             state = jax.tree.map(lambda state: jnp.zeros(hidden, state.dtype), carry)
             self._loop(lambda cell, _, x: ((), cell(state, x)[1]), (), x)
-        return nn.meta.unbox(self.cell.variables["params"])
+        params = self.cell.variables["params"]
+        return [known.Projection(*(nn.meta.unbox(params[name][key]) for key in keys)) for name, keys in read.items()]
 
     @nn.nowrap
     def _loop(self, step: unknown.CellCall, carry: Any, inputs: Array) -> tuple[Any, Any]:

@@ -29,8 +29,7 @@ _PLAIN = {
 class RNN(nnx.RNN):
     """`flax.nnx.RNN`, with the same state, that runs Flax's LSTM and GRU cells on the kernels.
 
-    Their outputs past a row's length are zero, and a row of length 0 keeps its initial carry. Any other cell runs
-    as Flax runs it.
+    The results are Flax's, past a row's length too. Any other cell runs in Flax's own loop.
 
     >>> import jax.numpy as jnp, jax_lstm
     >>> from flax import nnx
@@ -72,15 +71,16 @@ class RNN(nnx.RNN):
         mask: Bool[ArrayLike, "*batch time"] | None = None,
     ) -> Any:
         """Flax's call, with the `resets` and `mask` of `jax_lstm.lstm`, both laid out like the input's steps."""
-        layout = sequences.options(self, time_major=time_major, reverse=reverse, keep_order=keep_order)
-        return_carry = self.return_carry if return_carry is None else return_carry
+        options = sequences.options(
+            self, time_major=time_major, reverse=reverse, keep_order=keep_order, return_carry=return_carry
+        )
         reason = known.refusal(self.cell, tuple(_CELLS), inputs) or self._refusal()
         if reason and resets is None and mask is None:
             with unknown.left_to_flax(self, reason, inputs):
                 arrays = {"initial_carry": initial_carry, "seq_lengths": seq_lengths}
-                return super().__call__(inputs, return_carry=return_carry, rngs=rngs, **arrays, **layout)
+                return super().__call__(inputs, rngs=rngs, **arrays, **options)
 
-        call = sequences.as_sequences(inputs, self.cell.num_feature_axes, seq_lengths, resets, mask, **layout)
+        call = sequences.as_sequences(inputs, self.cell.num_feature_axes, seq_lengths, resets, mask, **options)
         # The random streams advance as Flax's do, so that the module's state stays the same as theirs.
         rngs = self.rngs if rngs is None else rngs
         rngs = rngs.carry.fork() if isinstance(rngs, nnx.Rngs) else rngs
@@ -90,25 +90,46 @@ class RNN(nnx.RNN):
                 carry, y = unknown.run_with_flags(self._loop, call, carry)
         else:
             linears = self._linears()
-            params = {name: _params(linear) for name, linear in linears.items()}
+            params = [_projection(linear) for linear in linears.values()]
             dtype = next(iter(linears.values())).dtype
             carry, y = known.run(self, params, dtype, call, carry, fresh=initial_carry is None)
-        return (carry, y) if return_carry else y
+        return (carry, y) if call.return_carry else y
 
     def _linears(self) -> dict[str, Any]:
         return {name: getattr(self.cell, name) for name in _CELLS[type(self.cell)]}
 
     def _refusal(self) -> str | None:
         """NNX lets a program replace any part of a cell, as LoRA and quantization do."""
+        if not known.is_flaxs(nnx.Linear, "__call__"):
+            return "Linear.__call__ has been replaced"
         linears = self._linears()
         for name, linear in linears.items():
             if type(linear) is not nnx.Linear or any(getattr(linear, key) is not _PLAIN[key] for key in _PLAIN):
                 return f"the cell's {name} is not a plain nnx.Linear"
             if getattr(linear.kernel, "ndim", None) != 2:
                 return f"the kernel of the cell's {name} is not one matrix"
+            if linear.bias is not None and linear.bias.shape != linear.kernel.shape[1:]:
+                return f"the bias of the cell's {name} is not one number for each column"
         if len({linear.dtype for linear in linears.values()}) > 1:
             return "the cell's projections differ in dtype"
+        if name := self._other_variable_read():
+            return f"the cell reads {name} beside its projections"
         return None
+
+    def _other_variable_read(self) -> str | None:
+        """A variable that only `initialize_carry` reads, such as a learned state, leaves the step as we know it."""
+        linears = self._linears()
+        graph, others, rest = nnx.split(self.cell, lambda path, _: path[0] not in (*linears, "rngs"), ...)
+        if not (leaves := jax.tree.leaves_with_path(others)):
+            return None
+        first, *_, last = linears.values()
+        x, h = (jax.ShapeDtypeStruct(linear.kernel.shape[:1], linear.kernel.dtype) for linear in (first, last))
+        carry = h if type(self.cell) is nnx.GRUCell else (h, h)
+        step = jax.make_jaxpr(lambda others, rest, *step: nnx.merge(graph, others, rest, copy=True)(*step))
+        jaxpr = step(others, rest, carry, x).jaxpr
+        read = {id(variable) for equation in jaxpr.eqns for variable in equation.invars}
+        paths = (path for (path, _), variable in zip(leaves, jaxpr.invars, strict=False) if id(variable) in read)
+        return next((jax.tree_util.keystr(path[:1], simple=True) for path in paths), None)
 
     def _loop(self, step: unknown.CellCall, carry: Any, inputs: Array) -> tuple[Any, Any]:
         options = {name: getattr(self, name) for name in ("unroll", "state_axes", "broadcast_rngs")}
@@ -116,8 +137,8 @@ class RNN(nnx.RNN):
         return rnn(inputs, initial_carry=carry)
 
 
-def _params(linear: nnx.Linear) -> dict[str, Array]:
-    return {"kernel": linear.kernel[...]} | ({} if linear.bias is None else {"bias": linear.bias[...]})
+def _projection(linear: nnx.Linear) -> known.Projection:
+    return known.Projection(linear.kernel[...], None if linear.bias is None else linear.bias[...])
 
 
 class _Stepper(nnx.RNNCellBase):

@@ -3,7 +3,9 @@
 import dataclasses
 from typing import Any
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 from flax.linen.recurrent import flip_sequences
 from jaxtyping import Array, Bool, Int, Shaped
 
@@ -17,14 +19,23 @@ def options(rnn: Any, **given: bool | None) -> dict[str, Any]:
 
 @dataclasses.dataclass(frozen=True)
 class Sequences:
+    """A call's lengths are in one of two fields, or in neither if they change nothing.
+
+    Attributes:
+        seq_lengths: Lengths by our rules, in `0..steps`, as beside `resets` or `mask`.
+        padded_lengths: Lengths by Flax's rules, of any value.
+    """
+
     inputs: Shaped[Array, "..."]
     seq_lengths: Int[Array, " *batch"] | None
+    padded_lengths: Int[Array, " *batch"] | None
     resets: Bool[Array, "*batch time"] | None
     mask: Bool[Array, "*batch time"] | None
     batch_shape: tuple[int, ...]
     time_major: bool
     reverse: bool
     keep_order: bool
+    return_carry: bool
 
     @property
     def time_axis(self) -> int:
@@ -52,19 +63,41 @@ def as_sequences(
     time_major: bool,
     reverse: bool,
     keep_order: bool,
+    return_carry: bool,
 ) -> Sequences:
     inputs = jnp.asarray(inputs)
     if inputs.ndim <= feature_axes:
         raise ValueError(f"inputs must have a time axis and {feature_axes} of features, got shape {inputs.shape}.")
     shape = inputs.shape[: inputs.ndim - feature_axes]
     steps, batch_shape = (shape[0], shape[1:]) if time_major else (shape[-1], shape[:-1])
-    if seq_lengths is not None:
-        # Flax too takes a length beyond the input, as that of a sequence that was cut short.
-        seq_lengths = arguments.clamped_lengths(jnp.asarray(seq_lengths), steps)
-        seq_lengths = broadcast("seq_lengths", seq_lengths, batch_shape)
     resets = arguments.as_flags("resets", resets, shape, time_major)
     mask = arguments.as_flags("mask", mask, shape, time_major)
-    return Sequences(inputs, seq_lengths, resets, mask, batch_shape, time_major, reverse, keep_order)
+    ours = padded = None
+    if seq_lengths is not None:
+        lengths = jnp.asarray(seq_lengths)
+        if resets is not None or mask is not None or steps == 0:
+            ours = broadcast("seq_lengths", arguments.clamped_lengths(_as_integers(seq_lengths), steps), batch_shape)
+        elif reverse:
+            padded = broadcast("seq_lengths", _as_integers(seq_lengths).astype(jnp.int32), batch_shape)
+        else:
+            # Going forward, Flax reads the lengths only for the carry, and pairs a vector with the first batch axis.
+            shape = (*lengths.shape, *[1] * (len(batch_shape) - 1)) if lengths.ndim == 1 else lengths.shape
+            lengths = _as_integers(seq_lengths).astype(jnp.int32) if return_carry else lengths
+            lengths = broadcast("seq_lengths", lengths.reshape(shape), batch_shape)
+            padded = lengths if return_carry else None
+    return Sequences(inputs, ours, padded, resets, mask, batch_shape, time_major, reverse, keep_order, return_carry)
+
+
+def _as_integers(seq_lengths: Any) -> Int[Array, " *batch"]:
+    """Lengths are often floats, as the sums of a mask. Traced ones cannot be checked, and are rounded."""
+    lengths = jnp.asarray(seq_lengths)
+    if jnp.issubdtype(lengths.dtype, jnp.integer):
+        return lengths
+    traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(seq_lengths))
+    values = np.zeros(0) if traced else np.asarray(seq_lengths, float)
+    if (fractions := values[values != np.round(values)]).size:
+        raise ValueError(f"seq_lengths must be whole numbers, got {fractions[0]}. Round them.")
+    return jnp.round(lengths.astype(float)).astype(jnp.int32)
 
 
 def broadcast(name: str, array: Array, shape: tuple[int, ...]) -> Array:
