@@ -20,6 +20,8 @@ from jax_lstm._importers.torch import to_torch as to_torch
 from jax_lstm._onnx.api import list_onnx as list_onnx
 from jax_lstm._onnx.api import load_onnx as load_onnx
 from jax_lstm._onnx.api import load_onnx_model as load_onnx_model
+from jax_lstm._onnx.export.api import save_onnx_model as save_onnx_model
+from jax_lstm._onnx.export.api import to_onnx as to_onnx
 from jax_lstm._onnx.listing import OnnxStack as OnnxStack
 from jax_lstm._onnx.recurrent import onnx_gru as onnx_gru
 from jax_lstm._onnx.recurrent import onnx_lstm as onnx_lstm

@@ -1,0 +1,1 @@
+"""Writing ONNX: a whole model with new parameters, and a stack as a model of its own."""
