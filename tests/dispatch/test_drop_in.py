@@ -66,6 +66,13 @@ def test_float_lengths(kernels):
     assert relative_error(actual, run(Linen, theirs, variables, X, seq_lengths=LENGTHS)) < 1e-5
 
 
+def test_resets_of_floats(kernels):
+    ours, theirs = modules(Linen, Linen.cell("GRUCell"))
+    variables, resets = Linen.init(theirs, X), np.broadcast_to(np.float32([0, 0, 1, 0, 0, 0]), (5, 6))
+    expected = np.concatenate([run(Linen, theirs, variables, x) for x in np.split(X, [2], axis=1)], axis=1)
+    assert relative_error(jax.jit(ours.apply)(variables, X, resets=resets), expected) < 1e-5
+
+
 def test_nan_in_the_padding_goes_where_it_does_in_flax_and_nowhere_with_a_mask(kernels):
     ours, theirs = modules(Linen, Linen.cell("GRUCell"))
     real = np.arange(6) < LENGTHS[:, None]

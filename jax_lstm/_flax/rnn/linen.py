@@ -5,7 +5,7 @@ from typing import Any
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, Bool, PRNGKeyArray, Shaped
+from jaxtyping import Array, ArrayLike, PRNGKeyArray, Shaped
 
 from jax_lstm._core import arguments
 from jax_lstm._core.arguments import Implementation, Precision
@@ -52,8 +52,8 @@ class RNN(nn.RNN):
         time_major: bool | None = None,
         reverse: bool | None = None,
         keep_order: bool | None = None,
-        resets: Bool[ArrayLike, "*batch time"] | None = None,
-        mask: Bool[ArrayLike, "*batch time"] | None = None,
+        resets: Shaped[ArrayLike, "*batch time"] | None = None,
+        mask: Shaped[ArrayLike, "*batch time"] | None = None,
     ) -> Any:
         """Flax's call, with the `resets` and `mask` of `jax_lstm.lstm`, both laid out like the input's steps."""
         options = sequences.options(

@@ -5,7 +5,7 @@ from typing import Any
 import jax
 from flax import nnx
 from flax.nnx.nn.dtypes import promote_dtype
-from jaxtyping import Array, ArrayLike, Bool, Shaped
+from jaxtyping import Array, ArrayLike, Shaped
 
 from jax_lstm._core import arguments
 from jax_lstm._core.arguments import Implementation, Precision
@@ -67,8 +67,8 @@ class RNN(nnx.RNN):
         reverse: bool | None = None,
         keep_order: bool | None = None,
         rngs: nnx.Rngs | nnx.RngStream | None = None,
-        resets: Bool[ArrayLike, "*batch time"] | None = None,
-        mask: Bool[ArrayLike, "*batch time"] | None = None,
+        resets: Shaped[ArrayLike, "*batch time"] | None = None,
+        mask: Shaped[ArrayLike, "*batch time"] | None = None,
     ) -> Any:
         """Flax's call, with the `resets` and `mask` of `jax_lstm.lstm`, both laid out like the input's steps."""
         options = sequences.options(

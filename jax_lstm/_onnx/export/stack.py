@@ -171,5 +171,5 @@ def _interface(
         return [floats(f"{prefix}_{kind}", *shape) for kind in config.state_names if state]
 
     inputs = [floats("x", *axes, config.input_size), *states("initial")]
-    inputs += [helper.make_tensor_value_info("seq_lengths", onnx.TensorProto.INT32, [batch])] * lengths
+    inputs += [helper.make_tensor_value_info("seq_lengths", onnx.TensorProto.INT32, [batch])] if lengths else []
     return inputs, [floats("y", *axes, config.output_size), *states("final")]
