@@ -112,8 +112,8 @@ class RNN(nnx.RNN):
                 return f"the bias of the cell's {name} is not one number for each column"
         if len({linear.dtype for linear in linears.values()}) > 1:
             return "the cell's projections differ in dtype"
-        if name := self._other_variable_read():
-            return f"the cell reads {name} beside its projections"
+        if other := self._other_variable_read():
+            return f"the cell reads {other} beside its projections"
         return None
 
     def _other_variable_read(self) -> str | None:
@@ -122,8 +122,8 @@ class RNN(nnx.RNN):
         graph, others, rest = nnx.split(self.cell, lambda path, _: path[0] not in (*linears, "rngs"), ...)
         if not (leaves := jax.tree.leaves_with_path(others)):
             return None
-        first, *_, last = linears.values()
-        x, h = (jax.ShapeDtypeStruct(linear.kernel.shape[:1], linear.kernel.dtype) for linear in (first, last))
+        kernels = [linear.kernel for linear in linears.values()]
+        x, h = (jax.ShapeDtypeStruct(kernel.shape[:1], kernel.dtype) for kernel in (kernels[0], kernels[-1]))
         carry = h if type(self.cell) is nnx.GRUCell else (h, h)
         step = jax.make_jaxpr(lambda others, rest, *step: nnx.merge(graph, others, rest, copy=True)(*step))
         jaxpr = step(others, rest, carry, x).jaxpr

@@ -74,18 +74,23 @@ def as_sequences(
     mask = arguments.as_flags("mask", mask, shape, time_major)
     ours = padded = None
     if seq_lengths is not None:
-        lengths = jnp.asarray(seq_lengths)
         if resets is not None or mask is not None or steps == 0:
             ours = broadcast("seq_lengths", arguments.clamped_lengths(_as_integers(seq_lengths), steps), batch_shape)
-        elif reverse:
-            padded = broadcast("seq_lengths", _as_integers(seq_lengths).astype(jnp.int32), batch_shape)
         else:
-            # Going forward, Flax reads the lengths only for the carry, and pairs a vector with the first batch axis.
-            shape = (*lengths.shape, *[1] * (len(batch_shape) - 1)) if lengths.ndim == 1 else lengths.shape
-            lengths = _as_integers(seq_lengths).astype(jnp.int32) if return_carry else lengths
-            lengths = broadcast("seq_lengths", lengths.reshape(shape), batch_shape)
-            padded = lengths if return_carry else None
+            padded = _padded_lengths(seq_lengths, batch_shape, reverse, return_carry)
     return Sequences(inputs, ours, padded, resets, mask, batch_shape, time_major, reverse, keep_order, return_carry)
+
+
+def _padded_lengths(
+    seq_lengths: Any, batch_shape: tuple[int, ...], reverse: bool, return_carry: bool
+) -> Int[Array, " *batch"] | None:
+    """Going forward, Flax reads the lengths only for the carry, and pairs a vector with the first batch axis."""
+    are_read = reverse or return_carry
+    lengths = _as_integers(seq_lengths).astype(jnp.int32) if are_read else jnp.asarray(seq_lengths)
+    if not reverse and lengths.shape == batch_shape[:1]:
+        lengths = jnp.expand_dims(lengths, range(1, len(batch_shape)))
+    lengths = broadcast("seq_lengths", lengths, batch_shape)
+    return lengths if are_read else None
 
 
 def _as_integers(seq_lengths: Any) -> Int[Array, " *batch"]:

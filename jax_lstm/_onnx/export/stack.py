@@ -117,7 +117,7 @@ def _attributes(config: Config) -> dict[str, Any]:
     """`None` leaves an attribute out."""
     flag, field = OPERATORS[config.cell].flag
     functions = [function for direction in config.activations or () for function in direction]
-    attributes = {"hidden_size": config.hidden_size, "direction": config.direction, "clip": config.clip}
+    attributes: dict[str, Any] = {"hidden_size": config.hidden_size, "direction": config.direction, "clip": config.clip}
     attributes |= {flag: int(getattr(config, field)), "activations": [_SPELLINGS[f.name] for f in functions] or None}
     # An attribute is float32, so a default such as 0.2 reads back exactly only if it is left out.
     if any(function.alpha is not None and function not in _AGREED for function in functions):
