@@ -14,8 +14,8 @@ import onnx_ir as ir
 
 from jax_lstm._onnx.export.files import Copy
 from jax_lstm._onnx.graph.constants import Constants
-from jax_lstm._onnx.graph.nodes import unique_names
 from jax_lstm._onnx.listing import OnnxSource
+from jax_lstm._onnx.runtime.parameters import find_tensors
 
 
 def save(source: OnnxSource, params: Mapping[str, Any], destination: str | os.PathLike[str]) -> None:
@@ -31,7 +31,7 @@ def save(source: OnnxSource, params: Mapping[str, Any], destination: str | os.Pa
 
     copy = Copy.of(source)
     constants = Constants(copy.proto)
-    tensors = _float_tensors(constants)
+    tensors: dict[str, Any] = {name: value.tensor for value, name in find_tensors(constants).names.items()}
     if unknown := [name for name in params if name not in tensors]:
         near = "".join(f", only {name!r}" for name in difflib.get_close_matches(str(unknown[0]), tensors, n=1))
         raise ValueError(
@@ -44,12 +44,6 @@ def save(source: OnnxSource, params: Mapping[str, Any], destination: str | os.Pa
         if array.tobytes() != stored.tobytes():
             _overwrite(tensors[name].raw, array)
     copy.write(path)
-
-
-def _float_tensors(constants: Constants) -> dict[str, Any]:
-    read = [value for node in constants.graph.nodes for value in node.element_inputs()]
-    values = {id(v.tensor): v for v in read if v.tensor is not None and v.tensor.dtype.is_floating_point()}
-    return dict(zip(unique_names([v.name for v in values.values()]), (v.tensor for v in values.values()), strict=True))
 
 
 def _as_stored(name: str, given: Any, stored: np.ndarray) -> np.ndarray:
