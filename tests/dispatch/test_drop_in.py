@@ -47,12 +47,14 @@ def test_values_and_gradients_past_the_lengths(kernels, library, kind, layout):
     assert "backward" in [name for name, *_ in kernels.traced]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("reverse", [False, True])
 def test_lengths_outside_the_input(kernels, reverse):
     lengths = np.array([9, -2, -7, 7, 12])
     assert_is_flaxs(Linen, Linen.cell("LSTMCell"), seq_lengths=lengths, reverse=reverse, return_carry=True)
 
 
+@pytest.mark.slow
 def test_a_vector_of_lengths_belongs_to_the_first_batch_axis(kernels):
     x = random_array(2, 2, 6, 5)
     assert_is_flaxs(Linen, Linen.cell("GRUCell"), x, seq_lengths=np.array([2, 5]), return_carry=True)
@@ -73,6 +75,7 @@ def test_resets_of_floats(kernels):
     assert relative_error(jax.jit(ours.apply)(variables, X, resets=resets), expected) < 1e-5
 
 
+@pytest.mark.slow
 def test_nan_in_the_padding_goes_where_it_does_in_flax_and_nowhere_with_a_mask(kernels):
     ours, theirs = modules(Linen, Linen.cell("GRUCell"))
     real = np.arange(6) < LENGTHS[:, None]
@@ -102,7 +105,7 @@ def test_a_gradient_that_does_not_read_c_launches_the_kernels_of_one_pass(cpu, r
     assert launches(seq_lengths=LENGTHS) == launches() > (0, 0)
 
 
-@pytest.mark.parametrize("kind", ["GRUCell", "OptimizedLSTMCell"])
+@pytest.mark.parametrize("kind", ["GRUCell", slow("OptimizedLSTMCell")])
 def test_linens_cells_read_only_their_own_variables(kernels, kind):
     cell = Linen.cell(kind)
     variables = Linen.init(nn.RNN(cell), X)
@@ -121,6 +124,7 @@ def test_a_missing_bias_gets_flaxs_error(kernels):
         ours.apply(variables, X)
 
 
+@pytest.mark.slow
 def test_nnxs_projections_may_gain_or_lose_a_bias(kernels):
     cell = NNX.cell("GRUCell")
     cell.dense_i = nnx.Linear(5, 12, use_bias=False, rngs=nnx.Rngs(1))
