@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.typing import DTypeLike
-from jaxtyping import Array, ArrayLike, Bool, Float, Int
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, Shaped
 
 from jax_lstm._core.config import Config
 from jax_lstm._core.weights import Carry
@@ -18,6 +18,8 @@ from jax_lstm._core.weights import Carry
 type Precision = str | lax.Precision | None
 type Implementation = Literal["mosaic", "xla"] | None
 type Lengths = Int[ArrayLike, " batch"] | Sequence[int]
+# Booleans, or 0 and 1 in any dtype.
+type Flags = Shaped[ArrayLike, "batch time"]
 
 # A warning points at the first frame outside these.
 LIBRARIES = (os.path.dirname(os.path.dirname(__file__)) + os.sep, os.path.dirname(jax.__file__) + os.sep)
@@ -60,10 +62,25 @@ def as_floats(name: str, value: Any, dtype: DTypeLike | None = None) -> Array:
     return array
 
 
-def as_input(x: ArrayLike, time_major: bool, features: int | None) -> Float[Array, "batch time input"]:
-    """The input sequences. `features=None` accepts any width."""
+def is_time_major(time_major: bool | None, config: Config) -> bool:
+    """The layout that a call or a module asks for, or else the config's."""
     if not isinstance(time_major, int | np.bool | None) or time_major not in (None, False, True):
         raise TypeError(f"time_major must be True or False, and static under jax.jit, got {time_major!r}.")
+    return config.time_major if time_major is None else bool(time_major)
+
+
+def check_required(config: Config, **given: bool) -> None:
+    """Raises if an argument that the config requires is not given."""
+    if missing := [name for name in config.required_inputs if not given.get(name, True)]:
+        raise ValueError(
+            f"These weights need {' and '.join(missing)}: their source model computes or fixes values that weights "
+            "cannot hold, so a default would give another result. Pass the model's own values. For an ONNX file, "
+            "list_onnx shows fixed lengths, and load_onnx_model runs the whole model."
+        )
+
+
+def as_input(x: ArrayLike, time_major: bool, features: int | None) -> Float[Array, "batch time input"]:
+    """The input sequences. `features=None` accepts any width."""
     x = as_floats("x", x)
     expected = f"[{'time, batch' if time_major else 'batch, time'}, {features or 'features'}]"
     if x.ndim != 3:
@@ -173,13 +190,15 @@ def _check_integers(lengths: Array) -> None:
 def as_flags(
     name: str, value: ArrayLike | None, shape: tuple[int, ...], time_major: bool
 ) -> Bool[Array, "batch time"] | None:
-    """`resets` or `mask`: a boolean for each step of each row."""
+    """`resets` or `mask`: a boolean for each step of each row, from 0 and 1 in any dtype. Concrete ones are checked."""
     if value is None:
         return None
     flags = jnp.asarray(value)
     if flags.shape != shape:
         axes = "[time, batch]" if time_major else "[batch, time]"
         raise ValueError(f"{name} must have shape {axes} = {shape}, got {flags.shape}.")
-    if flags.dtype != jnp.bool:
-        raise TypeError(f"{name} must be boolean, got {flags.dtype}. Convert it with .astype(bool).")
-    return flags
+    if flags.dtype != jnp.bool and (values := _on_host(value)) is not None:
+        others = values[(values != 0) & (values != 1)]
+        if others.size:
+            raise ValueError(f"{name} must hold booleans, or only 0 and 1, got {others[0]}. Compare them first.")
+    return flags.astype(jnp.bool)

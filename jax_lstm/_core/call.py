@@ -10,7 +10,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from jax_lstm._core import arguments, dispatch, packing
-from jax_lstm._core.arguments import Implementation, Lengths, Precision
+from jax_lstm._core.arguments import Flags, Implementation, Lengths, Precision
 from jax_lstm._core.weights import Carry, Weights, check_weights, state_dtype
 
 
@@ -58,6 +58,8 @@ class Call:
             carries.append(carry)
         if positions is not None:
             y = packing.unpack(y, positions, self.batch_axis)
+        if not config.keep_order:
+            y = packing.last_step_first(y, self.seq_lengths, self.batch_axis)
         return config.to_carry([jnp.concatenate(states) for states in zip(*carries, strict=True)]), y
 
 
@@ -66,17 +68,21 @@ def prepare(
     x: Float[ArrayLike, "batch time input"],
     initial_carry: Any,
     seq_lengths: Lengths | None,
-    resets: Bool[ArrayLike, "batch time"] | None,
-    time_major: bool,
+    resets: Flags | None,
+    time_major: bool | None,
     precision: Precision,
     implementation: Implementation,
-    mask: Bool[ArrayLike, "batch time"] | None,
+    mask: Flags | None,
 ) -> Call:
     """Checks the arguments of `lstm` or `gru` and chooses the path."""
     check_weights(weights)
     arguments.check_path(precision, implementation)
     highest = arguments.is_highest(precision)
     config = weights.config
+    time_major = arguments.is_time_major(time_major, config)
+    # A mask can say all that lengths do.
+    has_lengths = seq_lengths is not None or mask is not None
+    arguments.check_required(config, initial_carry=initial_carry is not None, seq_lengths=has_lengths)
     weights = jax.tree.map(lambda array: arguments.as_floats("A weight", array), weights)
     weights_dtype = state_dtype(*(array.dtype for array in jax.tree.leaves(weights)))
     weights = jax.tree.map(lambda array: array.astype(weights_dtype), weights)
