@@ -9,7 +9,7 @@ os.environ.setdefault("KERAS_BACKEND", "jax")
 # The tests' arrays are tiny, so optimizing a function takes XLA far longer than running it.
 # The flag would also change a GPU's code.
 if not shutil.which("nvidia-smi"):
-    os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+    os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes")
 # The idle threads of NumPy and PyTorch spin, on cores that the other workers need.
 if workers := os.environ.get("PYTEST_XDIST_WORKER_COUNT"):
     os.environ.setdefault("OMP_NUM_THREADS", str(max(1, os.cpu_count() // int(workers))))

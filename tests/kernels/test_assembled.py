@@ -106,7 +106,7 @@ def test_a_launch_for_each_step(devices, cell):
     check_families(list(jobs), cell)
 
 
-@pytest.mark.parametrize(("devices", "cell"), list(targets(in_ci=CHIPS)))
+@pytest.mark.parametrize(("devices", "cell"), list(targets(in_ci=["A100", "H100"])))
 def test_the_products(devices, cell):
     lines, small_cache = [], dataclasses.replace(devices[0], l2_bytes=0)
     for highest, device, dtype, width in [
@@ -120,7 +120,7 @@ def test_the_products(devices, cell):
     assert not lines, "\n".join(lines)
 
 
-@pytest.mark.parametrize(("devices", "cell"), list(targets(in_ci=CHIPS)))
+@pytest.mark.parametrize(("devices", "cell"), list(targets(in_ci=["A100"])))
 def test_the_launches_before_and_after_a_bulk_teams(devices, cell):
     case = Case(BulkGeometry(16, 1, 1), 126 if cell == "gru" else 128, batch=17, steps=3, device=devices[0], cell=cell)
     assert not spills(case, "backward", ["layout", "redo"])

@@ -15,7 +15,7 @@ BULK, STEPWISE = BulkGeometry(2, 1, 2), StepwiseGeometry(1)
 SIGMOID, TANH = Activation("sigmoid"), Activation("tanh")
 
 
-@pytest.mark.parametrize("cell", ["gru", "onnx"])
+@pytest.mark.parametrize("cell", ["gru", pytest.param("onnx", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("geometry", [RegisterGeometry("cluster", 2, 1, terms=2), BULK, STEPWISE], ids=name)
 def test_a_cell_on_every_schedule(cell, geometry):
     check(Case(geometry, geometry.hidden - 3, batch=6, steps=4, ensemble=2, parts=2, cell=cell))

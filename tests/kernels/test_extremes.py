@@ -37,6 +37,7 @@ def test_an_initial_h_that_nothing_reads_has_no_effect(case):
     check(case, problem)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", [EXACT, BULK, STEPWISE], ids=str)
 def test_weights_and_inputs_far_outside_the_range_of_float16(case):
     ((weights, x, masks, cotangents),) = case.problem()
@@ -45,6 +46,7 @@ def test_weights_and_inputs_far_outside_the_range_of_float16(case):
     check(case, [(weights, x * np.float32(1e12), masks | {"initial_carry": (c, h * np.float32(1e7))}, cotangents)])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", [BLOCK, BULK, STEPWISE], ids=str)
 def test_a_sequence_with_tiny_cotangents_keeps_its_precision_beside_large_ones(case):
     ((weights, x, masks, (dcarry, dy)),) = case.problem()

@@ -63,10 +63,12 @@ def test_blocks_exchange_their_results(geometry):
     check(case, resident=geometry.blocks + 1)
 
 
+@pytest.mark.slow
 def test_a_bulk_team_with_more_operands_than_it_loads_ahead():
     check(Case(BulkGeometry(9, 1, 4), hidden=288, batch=3, steps=2, direction="forward"))
 
 
+@pytest.mark.slow
 def test_a_bulk_teams_weights_take_their_scale_from_the_whole_contraction():
     """The last unit's row and column are the largest, and another warp lays them out than the first's."""
     case = Case(BulkGeometry(4, 1, 2), hidden=64, batch=3, steps=2, direction="forward", masked=False)
@@ -76,10 +78,12 @@ def test_a_bulk_teams_weights_take_their_scale_from_the_whole_contraction():
     check(case, [(dataclasses.replace(weights, layers=(dataclasses.replace(layer, r=r),)), *rest)])
 
 
+@pytest.mark.slow
 def test_slices_that_have_no_group_only_multiply():
     check(Case(CutGeometry(8, 1, 2, slices=4), hidden=125, batch=17, steps=3, direction="reverse"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("geometry", "hidden"), [(BulkGeometry(4, 1, 3), 90), (BulkGeometry(4, 1, 2), 56), (BulkGeometry(4, 1, 2), 64)]
 )
@@ -94,6 +98,7 @@ def test_warpgroups_take_turns_at_wgmma():
     check(Case(CutGeometry(8, 8, 2, wgmma=True), hidden=125, batch=70, steps=3, direction="reverse"))
 
 
+@pytest.mark.slow
 def test_a_cut_whose_senders_differ_greatly_in_size():
     case = Case(CutGeometry(8, 1, 1, terms=2), hidden=64, batch=3, steps=3, direction="forward", masked=False)
     ((weights, x, masks, (dcarry, dy)),) = case.problem()
@@ -110,12 +115,14 @@ def test_a_bulk_team_that_streams_its_weights(geometry):
     check(Case(geometry, geometry.hidden - 3, batch=geometry.sequences - 1, steps=3, direction="reverse"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("geometry", [RegisterGeometry("block", 1, 1), BulkGeometry(2, 1, 2)], ids=name)
 def test_members_of_an_ensemble_and_parts_of_a_batch_keep_apart(geometry):
     time_major = isinstance(geometry, BulkGeometry)
     check(Case(geometry, hidden=28, batch=6, steps=3, ensemble=2, parts=2, time_major=time_major))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("geometry", [RegisterGeometry("wide", 2, 2), BulkGeometry(2, 1, 2)], ids=name)
 def test_teams_whose_workspace_would_outgrow_the_cache_take_several_launches(geometry):
     """Three teams in launches of two."""

@@ -34,6 +34,7 @@ def test_a_block_takes_several_tiles_of_many_stages(card):
     check(Case(BLOCK, hidden=32, batch=8, steps=19, width=270, device=device))
 
 
+@pytest.mark.slow
 @both_tiles
 def test_the_weights_gradients_are_cut_into_sums_for_idle_multiprocessors(card):
     geometry = dataclasses.replace(BLOCK, terms=2)
@@ -46,6 +47,7 @@ def test_float16_gates_in_several_tiles_of_an_ensemble(card):
     check(Case(BLOCK, hidden=24, batch=8, steps=17, ensemble=2, dtype=jnp.float16, device=device), backward=False)
 
 
+@pytest.mark.slow
 @both_tiles
 @pytest.mark.parametrize(("width", "dtype"), [(131, jnp.float16), (7, jnp.float32)])
 def test_tiles_reach_past_the_edges_of_a_member_and_not_into_the_next(card, width, dtype):
@@ -75,6 +77,7 @@ def check_paired(case):
     check(case)
 
 
+@pytest.mark.slow
 def test_a_layer_on_paired_tiles():
     check_paired(LARGE)
 
@@ -111,6 +114,7 @@ def test_paired_tiles_cover_bands_of_unequal_width(k):
     assert relative_error(interpret(multiply, left, right), left.astype(np.float64) @ right.T) < 1e-6
 
 
+@pytest.mark.slow
 @needs_assembler
 def test_paired_tiles_spill_nothing_and_start_with_the_registers_that_they_deal_out():
     """With fewer at the start, the consumers would wait for theirs for ever."""

@@ -1,6 +1,7 @@
 """A pass in which a team gave up is redone by solo teams, interpreted."""
 
 import dataclasses
+import functools
 
 import jax.numpy as jnp
 import pytest
@@ -11,6 +12,8 @@ from schedules import DEVICE, name
 from pallas_kernels.geometry import BulkGeometry, CutGeometry, RegisterGeometry, SoloGeometry
 from pallas_kernels.recurrence import spin
 from pallas_kernels.recurrence.solo.launch import WARNING
+
+slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 
 
 @pytest.fixture
@@ -28,7 +31,9 @@ def check_redone(case, function, **limits):
 
 @pytest.mark.usefixtures("eighty_tries")
 @pytest.mark.parametrize(
-    "geometry", [RegisterGeometry("wide", 4, 1, slices=2), BulkGeometry(2, 1, 2), CutGeometry(4, 1, 2)], ids=name
+    "geometry",
+    [slow(RegisterGeometry("wide", 4, 1, slices=2)), BulkGeometry(2, 1, 2), slow(CutGeometry(4, 1, 2))],
+    ids=name,
 )
 def test_a_team_that_cannot_run_together_ends_and_is_redone_with_a_warning(geometry, capsys):
     """Its blocks run in two waves, each of which may use up its tries once, and not at every step."""
@@ -37,6 +42,7 @@ def test_a_team_that_cannot_run_together_ends_and_is_redone_with_a_warning(geome
     assert capsys.readouterr().out == f"{WARNING}\n" * 2
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("eighty_tries")
 def test_a_stall_in_the_first_of_several_launches_is_redone():
     device, rooms = dataclasses.replace(DEVICE, multiprocessors=2, l2_bytes=0), [2, 1]
@@ -52,6 +58,7 @@ def test_a_team_that_runs_together_is_not_redone(capsys):
     assert not capsys.readouterr().out
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "case",
     [

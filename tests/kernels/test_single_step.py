@@ -16,6 +16,7 @@ from pallas_kernels.device import KNOWN
 SMALL = SingleStep.of(hidden=21, batch=6, direction="forward")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("card", "terms", "tile_rows"), TILES)
 def test_a_block_takes_several_tiles_in_each_direction(card, terms, tile_rows):
     device = dataclasses.replace(KNOWN[card], multiprocessors=1)

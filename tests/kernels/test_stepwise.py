@@ -11,6 +11,7 @@ from pallas_kernels.device import KNOWN
 from pallas_kernels.geometry import StepwiseGeometry
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("card", "terms", "cell"), [("H100", 1, "lstm"), ("L4", 2, "gru")])
 @pytest.mark.parametrize(("multiprocessors", "backward"), [(12, False), (3, True)], ids=["forward", "backward"])
 def test_three_panels_in_two_cuts_and_one_block_at_a_time(card, terms, cell, multiprocessors, backward):
@@ -20,6 +21,7 @@ def test_three_panels_in_two_cuts_and_one_block_at_a_time(card, terms, cell, mul
     check(case, resident=1, backward=backward)
 
 
+@pytest.mark.slow
 def test_several_tiles_of_sequences_in_each_direction():
     check(Case(StepwiseGeometry(2), hidden=130, batch=67, steps=2, time_major=True))
 
