@@ -21,6 +21,7 @@ def report(capsys, *arguments):
     return lines["Path"].split(":")[0], float(lines["Error"].split()[0])
 
 
+@pytest.mark.smoke
 def test_quickstart_without_a_download(capsys):
     path, error = report(capsys, "--batch", 2)
     assert path == PATH and 0 < error < 1e-3
@@ -67,6 +68,7 @@ def nnx_call(path, x, **options):
     return jax.jit(lambda layer, x: layer(x)), jax_lstm.nnx.LSTM.from_onnx(path, **options)
 
 
+@pytest.mark.smoke
 @pytest.mark.parametrize("make", [linen_call, nnx_call])
 def test_on_hopper_a_module_is_kernels_alone(model_file, make):
     x = jnp.zeros((32, 589, 60))

@@ -267,6 +267,7 @@ def test_precision_reaches_every_product(ambient, precision, highest):
     assert {"HIGHEST" in line for line in text.splitlines() if "dot_general" in line} == {highest}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("given_carry", [False, True])
 @pytest.mark.parametrize("how", ["auto", "explicit", "shard_map"])
 def test_a_sharded_batch(how, given_carry):

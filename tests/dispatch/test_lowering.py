@@ -1,4 +1,4 @@
-"""The real kernels under each transformation, lowered for Hopper. No GPU is needed."""
+"""The real launches under each transformation, lowered for Hopper. No GPU is needed."""
 
 import functools
 import re
@@ -8,6 +8,7 @@ import pytest
 from jax._src.interpreters import mlir
 from jax.sharding import AxisType
 from problems import mesh_of, outputs, place, problem, row_specs, share, solve, with_gradients
+from tracing import no_kernels
 
 
 def lower(function, argument):
@@ -25,11 +26,13 @@ def test_inference_holds_no_xla_product_and_no_loop_and_equal_layers_are_lowered
     assert not re.search("dot_general|stablehlo.while", four)
 
 
+@no_kernels()
 def test_a_layer_too_large_for_any_team_has_its_gradient_on_the_kernels():
     text = lower(solve, problem(hidden=4300, direction="forward"))
     assert "lstm_step_product" in text and "dot_general" not in text
 
 
+@no_kernels()
 def test_vmap_of_grad_launches_no_more_kernels_than_grad():
     problems, stacked, _ = share([problem(seed, hidden=64) for seed in range(3)])
     alone, mapped = lower(solve, problems[0]), lower(jax.vmap(solve), stacked)
@@ -38,6 +41,7 @@ def test_vmap_of_grad_launches_no_more_kernels_than_grad():
 
 
 @pytest.mark.parametrize("manual", [False, True], ids=["explicit", "shard_map"])
+@no_kernels()
 def test_a_sharded_gradient_launches_the_kernels_of_one_shard(manual):
     mesh, specs = mesh_of(AxisType.Explicit), row_specs()
     function = jax.shard_map(outputs, mesh=mesh, in_specs=(specs,), out_specs=specs.cotangents) if manual else outputs
@@ -70,7 +74,8 @@ def test_running_the_kernels_on_a_cpu_is_refused_with_a_remedy(function):
         function(jax.device_put(problem(), jax.devices("cpu")[0]))
 
 
-@pytest.mark.parametrize(("hidden", "can_stall"), [(512, False), pytest.param(1024, True, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(("hidden", "can_stall"), [(512, False), (1024, True)])
+@no_kernels()
 def test_the_fallback_is_lowered_only_where_a_pass_can_stall(hidden, can_stall):
     text = lower(solve, problem(hidden=hidden, batch=8, steps=3, direction="forward", extras=()))
     assert ("lstm_redo" in text) == can_stall

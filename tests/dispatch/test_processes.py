@@ -15,6 +15,7 @@ from stand_in import StandIn
 from reference import relative_error
 
 
+@pytest.mark.slow
 def test_two_processes(tmp_path):
     np.savez(tmp_path / "answer.npz", *jax.tree.leaves(answer(problem())))
     with socket.create_server(("127.0.0.1", 0)) as free:

@@ -63,6 +63,7 @@ def test_shard_map(kernels, check_vma):
     assert kernels.traced[-1] == ("backward", 1, 2)
 
 
+@pytest.mark.slow
 @both_axis_types
 @pytest.mark.parametrize(("shared", "launch"), [((), (2, 4)), (("x", "lengths"), (2, 4)), (("weights",), (1, 8))])
 def test_a_sharded_vmap_axis(kernels, axis_type, shared, launch):
@@ -85,6 +86,7 @@ def test_vmap_over_a_sharded_batch(kernels, axis_type):
     assert kernels.traced[-1] == ("forward", 1, 6)
 
 
+@pytest.mark.slow
 @both_axis_types
 def test_sharded_weights_and_time_are_gathered(kernels, axis_type):
     p = problem(steps=6)

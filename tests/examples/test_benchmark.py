@@ -23,6 +23,7 @@ def run(tmp_path, command):
     return status, json.loads(path.read_text())["rows"][-1]["results"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("shape", "others"),
     [("2bi,3,8,5,2", ["flax"]), ("gru:1bi,3,8,5,2", ["flax"]), ("1bi,3,8p4,5,2", [])],
@@ -43,6 +44,7 @@ def test_a_call_for_each_step_agrees_where_there_is_one_direction(tmp_path, shap
     assert [result["ms"] > 0 for result in results.values()] == [True] * timed
 
 
+@pytest.mark.slow
 def test_variants_and_a_narrow_dtype(tmp_path):
     options = "--passes forward --peers jax-lstm-nnx --dtype bfloat16 --lengths --resets 0.3 --mask --onnx-cell"
     status, results = run(tmp_path, f"1,3,8,5,2 {options}")

@@ -72,6 +72,7 @@ def test_smaller_files_give_nearly_the_same_classes(cpu, data, audio, expected_c
     assert np.mean(classify(audio[8 * HOP : 19 * HOP]) == expected_classes[8:10]) > 0.97
 
 
+@pytest.mark.slow
 def test_classes_match_onnxruntime_across_batches(cpu, path, audio, expected_classes):
     classes = example.classify_windows(example.compile_model(example.load_model(path), 8), audio, 8)
     assert classes.shape == expected_classes.shape == (21, FRAMES)
@@ -85,6 +86,7 @@ def test_classes_match_onnxruntime_on_the_kernels(path, audio, expected_classes)
     assert np.mean(classes == expected_classes) >= 0.999
 
 
+@pytest.mark.slow
 def test_a_stereo_flac_at_44_khz_gives_the_reference_turns(cpu, data, path, audio, expected_classes, tmp_path, capsys):
     recording = tmp_path / "a call.flac"
     soundfile.write(recording, np.outer(soxr.resample(audio, SAMPLE_RATE, 44_100), [1.2, 0.8]), 44_100)

@@ -33,6 +33,7 @@ def test_batches_are_ragged():
     np.testing.assert_array_equal(batch[:, 1:] != 0, np.arange(settings.length) < lengths[:, None])
 
 
+@pytest.mark.slow
 def test_a_sharded_batch_trains_like_flax_on_one_device():
     devices = jax.devices("cpu")
     with jax.default_device(devices[0]):
@@ -45,6 +46,7 @@ def test_a_sharded_batch_trains_like_flax_on_one_device():
     assert sharded[-1] < sharded[0] - 1
 
 
+@pytest.mark.slow
 def test_a_resumed_run_equals_an_unbroken_one(tmp_path, capsys):
     unbroken = run(tmp_path / "unbroken", "--steps", "12")
     assert (tmp_path / "unbroken" / "jax_lstm" / "loss.png").read_bytes().startswith(b"\x89PNG")
