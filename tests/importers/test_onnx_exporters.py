@@ -112,6 +112,7 @@ def test_a_whole_model_sorts_its_packed_batch(tmp_path):
     assert_runs(path, {"x": X, lengths: np.array([2, 6, 4])})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kind", "dynamic", "optimize"), [("two modules", True, True), ("learned state", True, False)])
 def test_the_dynamo_exporter(tmp_path, kind, dynamic, optimize):
     model, path = Model(kind), tmp_path / "model.onnx"

@@ -54,6 +54,7 @@ def random_case(seed, gates=4):
     return inputs, attributes
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("op", "seed"), [*product(["LSTM"], range(30)), *product(["GRU"], range(18))])
 def test_random_cases_agree_with_onnxruntime(op, seed):
     inputs, attributes = random_case(seed, 4 if op == "LSTM" else 3)

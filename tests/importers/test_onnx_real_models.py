@@ -159,6 +159,7 @@ def test_sileros_decomposed_export(data):
         jax_lstm.load_onnx(data / "silero_vad_16k_op15.onnx")
 
 
+@pytest.mark.slow
 def test_kokoro(kokoro):
     model = onnx.load(kokoro)
     nodes = lstm_nodes(model.graph)
@@ -173,6 +174,7 @@ def test_kokoro(kokoro):
         assert error_of(model, node.name, [tensors]) < 1e-4
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")
 def test_kokoros_peak_memory(kokoro):
     program = """if True:
