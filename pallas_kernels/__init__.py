@@ -4,8 +4,9 @@ from pallas_kernels import device, single_step
 from pallas_kernels.backward_pass import backward
 from pallas_kernels.cell import Cell, Gate, Operands
 from pallas_kernels.device import Device
-from pallas_kernels.forward_pass import Forward, Handover, Saved, forward
+from pallas_kernels.forward_pass import Forward, Saved, forward
 from pallas_kernels.geometry import Geometry
+from pallas_kernels.handover import Handover, Neighbours
 from pallas_kernels.layer import Arguments, Options, Weights
 from pallas_kernels.plan import plan, refusal
 
@@ -17,6 +18,7 @@ __all__ = [
     "Gate",
     "Geometry",
     "Handover",
+    "Neighbours",
     "Operands",
     "Options",
     "Saved",

@@ -9,11 +9,11 @@ from jax.experimental import pallas as pl
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
-from pallas_kernels.geometry import FRAGMENT, Geometry
+from pallas_kernels.geometry import Geometry
+from pallas_kernels.handover import ALONE, Handover, Neighbours
 from pallas_kernels.layer import Arguments, Carry, Layer, Options, in_32_bits
 from pallas_kernels.matmul import operands
 from pallas_kernels.matmul.history import StepOperands
-from pallas_kernels.matmul.operands import Operand
 from pallas_kernels.matmul.projection import project
 from pallas_kernels.plan import plan
 from pallas_kernels.ptx import WARP
@@ -41,18 +41,6 @@ class Saved(NamedTuple):
     redone: Int[Array, "ensemble _ _"]
 
 
-class Handover(NamedTuple):
-    """An inner layer's output as the next projection's operand, which saves a pass that would convert it."""
-
-    term: Float[Array, "ensemble _ _ output"]
-    inv_scale: Float[Array, "ensemble _ _"]
-
-    @staticmethod
-    def is_possible(hidden: int, options: Options) -> bool:
-        """It needs rows of whole fragments. Two terms would take as much room as the output itself."""
-        return options.terms == 1 and len(options.reverse) * hidden % FRAGMENT == 0
-
-
 class Forward(NamedTuple):
     """A layer's results. `redone` is not zero for the sequences that were."""
 
@@ -63,53 +51,47 @@ class Forward(NamedTuple):
     redone: Int[Array, "ensemble batch"]
 
 
-@functools.partial(jax.jit, static_argnames=("options", "out_dtype", "save", "hands_over", "geometry"), inline=True)
+@functools.partial(jax.jit, static_argnames=("options", "out_dtype", "save", "geometry"), inline=True)
 @in_32_bits
 def forward(
     arguments: Arguments,
-    handed: Handover | None = None,
+    neighbours: Neighbours = ALONE,
     *,
     options: Options,
     out_dtype: DTypeLike,
     save: bool,
-    hands_over: bool = False,
     geometry: Geometry | None = None,
 ) -> Forward:
-    """Runs one layer for each member of an ensemble. `save` keeps what `backward` needs.
-
-    If x is also `handed` over, the kernels read only that, and XLA drops the float32 x.
-    """
+    """Runs one layer for each member of an ensemble. `save` keeps what `backward` needs."""
     task: Any = "saving" if save else "forward"
     layer = Layer.of(arguments, options, lambda *sizes: geometry or plan(*sizes, options, task))
     width, values = arguments.x.shape[3], StepValues.of(layer, arguments)
-    given = handed and Operand([handed.term.reshape(-1, width)], handed.inv_scale.reshape(-1, 1))
+    hands_over = neighbours.next_w is not None
     per_step: ForwardInputs | Unprojected
     if fusion.pays(layer, width):
         columns = pl.cdiv(layer.directions * layer.stored_hidden * options.cell.slots, WARP) * WARP
-        x, w, r_inv_scale = operands.prepare(arguments, given, columns, operands.stored_width(width), options)
+        x, w, measured = operands.prepare(arguments, neighbours, columns, operands.stored_width(width), options)
         per_step = Unprojected(x, w, values.resets and values.resets.matrix)
     else:
-        projected = project(arguments, given, options)
-        (x, w, r_inv_scale), per_step = projected.operands, ForwardInputs.of(layer, projected, values)
+        projected = project(arguments, neighbours, options)
+        (x, w, measured), per_step = projected.operands, ForwardInputs.of(layer, projected, values)
 
     y_dtype = jnp.dtype(jnp.float16 if hands_over else out_dtype)
     without_input = arguments._replace(x=None, weights=arguments.weights._replace(w=None))  # type: ignore[arg-type]
     out, report = _recur(per_step, without_input, layer, y_dtype, hands_over, save)
-    evidence = Evidence(x.inv_scale, w.inv_scale, r_inv_scale)
-    out, redone = _redo(layer, arguments, given, evidence, out, report, hands_over)
+    evidence = Evidence(x.inv_scale, w.inv_scale, [*measured, *[w.inv_scale] * (neighbours.handed is not None)])
+    out, redone = _redo(layer, arguments, neighbours, evidence, out, report)
 
     def by_step(matrix: Array) -> Array:
         return matrix.reshape(*layer.sequence_shape, -1)
 
     ys, handover, saved = tuple(map(by_step, out.ys)), None, None
+    sequences = jnp.expand_dims(redone.sequences, layer.time_axis)
     if hands_over:
-        handover = Handover(ys[0], by_step(redone.y_inv_scale)[..., 0])
-        ys = ((handover.term.astype(jnp.float32) * handover.inv_scale[..., None]).astype(out_dtype),)
+        handover = Handover(ys[0], by_step(redone.y_inv_scale), by_step(redone.y), sequences[..., None])
+        ys = (handover.values.astype(out_dtype),)
     if out.tape:
-        (gates, states, h), sequences = (
-            jax.tree.map(by_step, out.tape),
-            jnp.expand_dims(redone.sequences, layer.time_axis),
-        )
+        gates, states, h = jax.tree.map(by_step, out.tape)
         h_inv_scale = jnp.where(sequences[..., None] != 0, by_step(redone.h_inv_scale), 1 / options.h_scale)
         read = StepOperands(tuple(map(by_step, x.terms)), by_step(x.inv_scale)[..., 0], tuple(h), h_inv_scale)
         saved = Saved(gates, tuple(states), read, sequences)
@@ -118,7 +100,7 @@ def forward(
     )
 
 
-_redo = jax.jit(redo_forward, static_argnames=("layer", "hands_over"))
+_redo = jax.jit(redo_forward, static_argnames="layer")
 
 
 @functools.partial(jax.jit, static_argnames=("layer", "y_dtype", "scaled", "save"))  # a stack's layers share a trace

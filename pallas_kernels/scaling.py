@@ -22,6 +22,7 @@ FLOAT16_MAX = 65504.0
 # h has one scale for all steps, since its largest element would take a further exchange to find.
 BOUNDED_SCALE = 2.0**12  # where sigmoids and tanhs keep it small: it leaves room for an initial h up to 16
 UNBOUNDED_SCALE = 2.0**4
+HEADROOM = 2.0**20  # moves from a cotangent's inverse scale to R's, or a sum could overflow between the two
 _MANTISSA, _BIAS = 23, 127
 
 type Terms = Sequence[Sequence[Lanes]]

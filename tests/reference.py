@@ -4,7 +4,9 @@ It masks nothing: it cuts the rows into segments and runs each from its own firs
 Values come from NumPy, and gradients from PyTorch's autograd over the same code.
 """
 
+import contextlib
 import itertools
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -79,6 +81,37 @@ def reference_gradients(
     pairs = zip(jax.tree.leaves(outputs), jax.tree.leaves(cotangents), strict=True)
     sum((output * torch.tensor(_float64(cotangent))).sum() for output, cotangent in pairs).backward()
     return jax.tree.map(lambda leaf: np.zeros(leaf.shape) if leaf.grad is None else leaf.grad.numpy(), inputs)
+
+
+@contextlib.contextmanager
+def rounding_to_tf32():
+    """Inside, the reference rounds the operands of every product as TF32 does, in its gradients too."""
+    import torch
+
+    def rounded(array):
+        fractions, exponents = np.frexp(np.asarray(array))
+        return np.ldexp(np.round(fractions * 2048) / 2048, exponents)
+
+    class Product(torch.autograd.Function):
+        @staticmethod
+        def forward(context, left, right):
+            context.operands = rounded(left.detach()), rounded(right.detach())
+            return torch.tensor(context.operands[0] @ context.operands[1].T)
+
+        @staticmethod
+        def backward(context, cotangent):
+            (left, right), cotangent = context.operands, rounded(cotangent)
+            return torch.tensor(cotangent @ right), torch.tensor(cotangent.T @ left)
+
+    def product(left, right):
+        return Product.apply(left, right) if torch.is_tensor(left) else rounded(left) @ rounded(right).T
+
+    with mock.patch.dict(globals(), _product=product):
+        yield
+
+
+def _product(left, right):
+    return left @ right.T
 
 
 def _float64(array):
@@ -176,29 +209,29 @@ def _functions(xp, config, direction):
 
 def _lstm_cell(xp, config, layer, direction, x, c, h):
     activate, limit = _functions(xp, config, direction)
-    z = x @ layer.w[direction].T + h @ layer.r[direction].T + layer.b[direction]
+    z = _product(x, layer.w[direction]) + _product(h, layer.r[direction]) + layer.b[direction]
     zi, zf, zg, zo = z.reshape(len(z), 4, -1).swapaxes(0, 1)
     pi, pf, po = (0, 0, 0) if layer.p is None else layer.p[direction].reshape(3, -1)
     i = activate(0, limit(zi + pi * c))
     f = 1 - i if config.input_forget else activate(0, limit(zf + pf * c))
     c = f * c + i * activate(1, limit(zg))
     h = activate(0, limit(zo + po * c)) * activate(2, c)
-    return c, h if layer.proj is None else h @ layer.proj[direction].T
+    return c, h if layer.proj is None else _product(h, layer.proj[direction])
 
 
 def _gru_cell(xp, config, layer, direction, x, h):
     activate, limit = _functions(xp, config, direction)
-    xr, xz, xn = (x @ layer.w[direction].T + layer.b[direction]).reshape(len(x), 3, -1).swapaxes(0, 1)
+    xr, xz, xn = (_product(x, layer.w[direction]) + layer.b[direction]).reshape(len(x), 3, -1).swapaxes(0, 1)
     rr, rz, rn = layer.r[direction].reshape(3, -1, config.hidden_size)
-    r, z = activate(0, limit(xr + h @ rr.T)), activate(0, limit(xz + h @ rz.T))
+    r, z = activate(0, limit(xr + _product(h, rr))), activate(0, limit(xz + _product(h, rz)))
     bias = layer.b_hn[direction]
-    n = activate(1, limit(xn + (r * (h @ rn.T + bias) if config.reset_after else (r * h) @ rn.T + bias)))
+    n = activate(1, limit(xn + (r * (_product(h, rn) + bias) if config.reset_after else _product(r * h, rn) + bias)))
     return (n + z * (h - n),)
 
 
 def _activation(xp, name, v, alpha, beta):
     return {
-        "sigmoid": lambda: (1 + xp.tanh(v / 2)) / 2,
+        "sigmoid": lambda: 1 / (1 + xp.exp(-xp.clip(v, -700, 700))),
         "tanh": lambda: xp.tanh(v),
         "relu": lambda: v * (v > 0),
         "softsign": lambda: v / (1 + abs(v)),

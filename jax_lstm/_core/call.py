@@ -53,7 +53,7 @@ class Call:
                 resets,
                 out_dtype=out_dtype if index == last else dtype,
                 handed=handover,
-                feeds_next=index < last and not between_layers,
+                next_layer=self.weights.layers[index + 1] if index < last and not between_layers else None,
             )
             carries.append(carry)
         if positions is not None:

@@ -106,11 +106,11 @@ def run_layer(
     *,
     out_dtype: DTypeLike,
     handed: Handover,
-    feeds_next: bool,
+    next_layer: LayerWeights | None,
 ) -> tuple[Carry, Float[Array, "batch time output"], Handover]:
     """Runs one layer, in all its directions, as `choice` says.
 
-    If it `feeds_next`, with nothing in between, it may also return what that layer should be `handed`.
+    If it feeds a `next_layer`, with nothing in between, it may also return what that layer should be `handed`.
     """
     weights, operands = cell_arrays(config, layer)
     arguments, out_dtype, handover = (
@@ -127,8 +127,8 @@ def run_layer(
                 possible = not launch.single_step and pallas_kernels.Handover.is_possible(
                     config.hidden_size, choice.options
                 )
-                launch = dataclasses.replace(launch, hands_over=feeds_next and possible)
-                (carry, (y,)), handover = fused_layer(arguments, handed, launch=launch)
+                next_w = next_layer.w if next_layer and possible else None
+                (carry, (y,)), handover = fused_layer(arguments, handed, next_w, launch=launch)
         return carry, y, handover
     if choice.warns:
         warn_once(choice.reason)

@@ -21,8 +21,11 @@ type Tape = pallas_kernels.Saved | None
 
 
 class Inputs(NamedTuple):
+    """A layer's arguments, and its `Neighbours` in a stack."""
+
     arguments: Arguments
     handed: Handover = None
+    next_w: Bits | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,7 +39,6 @@ class Launch:
     options: pallas_kernels.Options
     out_dtype: DTypeLike
     portable: bool
-    hands_over: bool = False
     single_step: bool = False
     groups: Groups = dataclasses.field(default_factory=Groups)
 
@@ -54,7 +56,7 @@ class Launch:
 
     @property
     def input_axes(self) -> RowAxes:
-        return Inputs(self.argument_axes, self.row_axis)
+        return Inputs(self.argument_axes, self.row_axis, None)
 
     @property
     def output_axes(self) -> RowAxes:

@@ -5,10 +5,11 @@ import functools
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import PyTree
+from jaxtyping import Array, Float, PyTree
 
 from jax_lstm._core.refusals import SYMBOLIC, leave_kernels
 from jax_lstm._transforms.axes import Groups
+from jax_lstm._transforms.bits import to_bits
 from jax_lstm._transforms.derivatives import differentiable
 from jax_lstm._transforms.early_vmap import with_early_vmap
 from jax_lstm._transforms.fallback import scan_forward
@@ -19,10 +20,21 @@ from pallas_kernels import Arguments
 
 
 @functools.partial(jax.jit, static_argnames="launch")
-def fused_layer(arguments: Arguments, handed: Handover = None, *, launch: Launch) -> tuple[Outputs, Handover]:
-    """Runs a layer on the kernels. Being jitted, layers of the same shapes are traced and lowered once."""
-    weights, carry, operands = jax.tree.map(lambda array: array.astype(jnp.float32), arguments[1:4])
-    return _mappable(launch, Inputs(arguments._replace(weights=weights, carry=carry, operands=operands), handed))
+def fused_layer(
+    arguments: Arguments,
+    handed: Handover = None,
+    next_w: Float[Array, "directions rows output"] | None = None,
+    *,
+    launch: Launch,
+) -> tuple[Outputs, Handover]:
+    """Runs a layer on the kernels, which hands its output over if it knows the next layer's W.
+
+    Being jitted, layers of the same shapes are traced and lowered once.
+    """
+    weights, carry, operands, next_w = jax.tree.map(lambda array: array.astype(jnp.float32), (*arguments[1:4], next_w))
+    return _mappable(
+        launch, Inputs(arguments._replace(weights=weights, carry=carry, operands=operands), handed, to_bits(next_w))
+    )
 
 
 def _mappable(launch: Launch, inputs: Inputs) -> tuple[Outputs, Handover]:

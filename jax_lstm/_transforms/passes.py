@@ -12,7 +12,7 @@ from jax_lstm._transforms.fallback import scan_backward, scan_forward
 from jax_lstm._transforms.launch import Handover, Inputs, Launch, Outputs, Tape
 from jax_lstm._transforms.platforms import by_platform, on_gpu
 from jax_lstm._transforms.vmap import map_parts, mappable
-from pallas_kernels import Arguments
+from pallas_kernels import Arguments, Neighbours
 
 
 def forward(launch: Launch, inputs: Inputs, *, save: bool) -> tuple[Outputs, Handover, Tape]:
@@ -31,9 +31,7 @@ def backward(launch: Launch, arguments: Arguments, tape: Tape, cotangents: Outpu
 def _forward_kernels(launch: Launch, save: bool, inputs: Inputs) -> tuple[Outputs, Handover, Tape]:
     arguments, weights = inputs.arguments, inputs.arguments.weights
     arguments = arguments._replace(weights=weights._replace(r=on_gpu(weights.r)))
-    run = functools.partial(
-        pallas_kernels.forward, handed=from_bits(inputs.handed), save=save, hands_over=launch.hands_over
-    )
+    run = functools.partial(pallas_kernels.forward, neighbours=Neighbours(*from_bits(inputs[1:])), save=save)
     ys, carry, saved, handover, _ = (pallas_kernels.single_step.forward if launch.single_step else run)(
         arguments, options=launch.options, out_dtype=launch.out_dtype
     )

@@ -15,6 +15,7 @@ from jaxtyping import Array, Float
 from pallas_kernels import ptx, scaling
 from pallas_kernels.cell.description import Blocks
 from pallas_kernels.geometry import FRAGMENT, whole_groups
+from pallas_kernels.handover import Neighbours
 from pallas_kernels.indexing import divide
 from pallas_kernels.layer import Arguments, Options
 from pallas_kernels.matmul import tiles
@@ -32,11 +33,11 @@ class Operand(NamedTuple):
 
 
 class Prepared(NamedTuple):
-    """The projection's operands, and the inverse scale that each row of R would have."""
+    """The projection's operands, and the inverse scale that each row would have of R and of any next layer's W."""
 
     x: Operand
     w: Operand
-    r_inv_scale: Float[Array, "rows 1"]
+    measured: Sequence[Float[Array, "rows 1"]]
 
 
 def stored_width(width: int) -> int:
@@ -44,16 +45,16 @@ def stored_width(width: int) -> int:
     return pl.cdiv(width, FRAGMENT) * FRAGMENT
 
 
-def prepare(arguments: Arguments, given: Operand | None, columns: int, k: int, options: Options) -> Prepared:
-    """In one launch, with W padded to the product's `columns` and contraction length. x may be `given` as an operand.
+def prepare(arguments: Arguments, neighbours: Neighbours, columns: int, k: int, options: Options) -> Prepared:
+    """In one launch, with W padded to the product's `columns` and contraction length.
 
     The rows of W are reordered so that a unit's gates lie side by side, and take the cell's gains. Those of x
     are zeros past the lengths.
     """
     (w, r, _), cell = arguments.weights, options.cell
     (ensemble, directions, _, hidden), (_, outer, inner, width) = r.shape, arguments.x.shape
-    rows, r_rows = ensemble * outer * inner, r.size // hidden
-    lanes, r_lanes = (min(WARP, pl.next_power_of_2(pl.cdiv(size, PIECE))) for size in (k, hidden))  # that share a row
+    rows, (handed, next_w), lanes = ensemble * outer * inner, neighbours, _lanes(k)
+    measured = [each.reshape(-1, each.shape[3]) for each in (r, next_w) if each is not None]
 
     def convert_w(refs: Any, out: Any, target: Lanes, lane: Lanes) -> None:
         member, column = divide(target, columns)
@@ -65,9 +66,11 @@ def prepare(arguments: Arguments, given: Operand | None, columns: int, k: int, o
         inv_scale = convert_row(refs["w"], source, exists, out.w.terms, target, lane, lanes)
         ptx.store(out.w.inv_scale, target, 0, [inv_scale * pick(slot, cell.gains, jnp.float32)], lane == 0)
 
-    def measure_r(refs: Any, out: Any, row: Lanes, lane: Lanes) -> None:
-        inv_scale = convert_row(refs["r"], row, row < r_rows, [], row, lane, r_lanes, range(hidden))
-        ptx.store(out.r_inv_scale, row, 0, [inv_scale], (lane == 0) & (row < r_rows))
+    def measure(number: int, refs: Any, out: Any, row: Lanes, lane: Lanes) -> None:
+        matrix = refs["measured"][number]
+        exists, size = row < matrix.shape[0], matrix.shape[1]
+        inv_scale = convert_row(matrix, row, exists, [], row, lane, _lanes(size), range(size))
+        ptx.store(out.measured[number], row, 0, [inv_scale], (lane == 0) & exists)
 
     def convert_x(refs: Any, out: Any, row: Lanes, lane: Lanes) -> None:
         live = exists = row < rows
@@ -78,15 +81,24 @@ def prepare(arguments: Arguments, given: Operand | None, columns: int, k: int, o
         inv_scale = convert_row(refs["x"], row, live, out.x.terms, row, lane, lanes, stores=exists)
         ptx.store(out.x.inv_scale, row, 0, [inv_scale], (lane == 0) & exists)
 
-    jobs = [RowJob(convert_w, ensemble * columns, lanes), RowJob(measure_r, r_rows, r_lanes)]
-    sources: dict[str, Array | None] = {"w": w.reshape(-1, width), "r": r.reshape(-1, hidden)}
-    if given is None:
+    jobs = [RowJob(convert_w, ensemble * columns, lanes)]
+    jobs += (RowJob(functools.partial(measure, n), len(each), _lanes(each.shape[1])) for n, each in enumerate(measured))
+    sources: dict[str, Any] = {"w": w.reshape(-1, width), "measured": measured}
+    x_type: Any = None
+    if handed is None:
         jobs.append(RowJob(convert_x, rows, lanes))
         sources |= {"x": arguments.x.reshape(-1, width), "lengths": arguments.lengths}
-    x_type: Any = None if given else operand_type(rows, stored_width(width), options.terms)
-    w_type, r_type = (operand_type(count, k, options.terms) for count in (ensemble * columns, r_rows))
-    out = for_each_row(jobs, "lstm_operands", sources, Prepared(x_type, w_type, r_type.inv_scale))
-    return out._replace(x=given or out.x)
+        x_type = operand_type(rows, stored_width(width), options.terms)
+    scales = [operand_type(len(each), 1, 1).inv_scale for each in measured]
+    out = for_each_row(
+        jobs, "lstm_operands", sources, Prepared(x_type, operand_type(ensemble * columns, k, options.terms), scales)
+    )
+    return out._replace(x=Operand([handed.term.reshape(-1, width)], handed.inv_scale.reshape(-1, 1))) if handed else out
+
+
+def _lanes(width: int) -> int:
+    """The threads that share a row."""
+    return min(WARP, pl.next_power_of_2(pl.cdiv(width, PIECE)))
 
 
 def operand_type(rows: int, k: int, terms: int) -> Operand:

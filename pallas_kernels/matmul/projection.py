@@ -11,11 +11,12 @@ from jaxtyping import Array, Float
 
 from pallas_kernels import ptx, scaling
 from pallas_kernels.geometry import whole_groups
+from pallas_kernels.handover import Neighbours
 from pallas_kernels.indexing import divide
 from pallas_kernels.layer import Arguments, Options
 from pallas_kernels.matmul import operands, tiles
 from pallas_kernels.matmul.chips import rows_for, tiles_for
-from pallas_kernels.matmul.operands import Operand, Prepared
+from pallas_kernels.matmul.operands import Prepared
 from pallas_kernels.matmul.order import Number, Order
 from pallas_kernels.matmul.tiles import TILE_K, TILE_N, Tiles, Window, span
 from pallas_kernels.ptx import Ref
@@ -37,8 +38,8 @@ class Projected(NamedTuple):
 
 
 @functools.partial(jax.jit, static_argnames="options")
-def project(arguments: Arguments, given: Operand | None, options: Options) -> Projected:
-    """Projects any number of rows of any width. x may be `given` as an operand."""
+def project(arguments: Arguments, neighbours: Neighbours, options: Options) -> Projected:
+    """Projects any number of rows of any width."""
     device, terms, slots, (x, weights, *_) = options.device, options.terms, options.cell.slots, arguments
     (ensemble, directions, _, hidden), rows, width = weights.r.shape, x.shape[1] * x.shape[2], x.shape[3]
     column_tiles = pl.cdiv(directions * slots * whole_groups(hidden), TILE_N)
@@ -51,7 +52,7 @@ def project(arguments: Arguments, given: Operand | None, options: Options) -> Pr
     product = tiles_for(device, tile_rows, pl.cdiv(width, TILE_K) * TILE_K, terms, dtype=dtype, store_bound=True)
     row_tiles = pl.cdiv(rows, tile_rows)
     order = product.order(row_tiles, ensemble * column_tiles)
-    left, right, _ = prepared = operands.prepare(arguments, given, columns, product.k, options)
+    left, right, _ = prepared = operands.prepare(arguments, neighbours, columns, product.k, options)
     x_terms, padded = [term.reshape(ensemble, rows, -1) for term in left.terms], ensemble * row_tiles * tile_rows
 
     values = jax.ShapeDtypeStruct((padded, columns), dtype)

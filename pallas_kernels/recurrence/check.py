@@ -21,11 +21,11 @@ _AT_ONCE = 8  # loads of each kind that a thread has on their way
 
 
 class Evidence(NamedTuple):
-    """The inverse scales of the rows of x, W and R."""
+    """The inverse scales of the rows of x and of W, and of the weights that multiply an h with a fixed scale."""
 
     x: Ref
     w: Ref
-    r: Ref
+    r: Sequence[Ref]
 
 
 class Sizes(NamedTuple):
@@ -75,7 +75,7 @@ def measure(layer: Layer, evidence: Evidence, h_sizes: Ref, member: Lanes, seque
         return lambda row: ptx.load(inv_scales, member * rows + row, 0, when=row < rows)[0], rows, thread, threads
 
     kinds = [(of_x, layer.steps, lane, WARP), (of_h, layer.directions * layer.hidden, lane, WARP)]
-    kinds += map(of_weights, (evidence.w, evidence.r))
+    kinds += map(of_weights, (evidence.w, *evidence.r))
     rounds = max(pl.cdiv(count, stride * _AT_ONCE) for _, count, _, stride in kinds)
 
     def read(number: Lanes, largest: Sequence[Lanes]) -> list[Lanes]:
@@ -86,7 +86,7 @@ def measure(layer: Layer, evidence: Evidence, h_sizes: Ref, member: Lanes, seque
         return [ptx.largest([so_far, *values]) for so_far, values in zip(largest, loaded, strict=True)]
 
     largest = lax.fori_loop(jnp.int32(0), jnp.int32(rounds), read, [splat(0, jnp.float32)] * len(kinds))
-    x, h, *weights = (scaling.largest_among(each, WARP) for each in largest)
+    x, h, *weights = (scaling.largest_among(each, WARP) for each in (*largest[:3], ptx.largest(largest[3:])))
     ptx.store_shared(shared, 2 * warp, weights, when=lane == 0)
     ptx.sync_block()
     shares = ptx.load_shared(shared, 0 * lane, range(0, 2 * threads // WARP, 2), 2)

@@ -14,6 +14,7 @@ from pallas_kernels import ptx, scaling
 from pallas_kernels.cell import MOST_GATES
 from pallas_kernels.forward_pass import Forward
 from pallas_kernels.geometry import RedoGeometry
+from pallas_kernels.handover import ALONE
 from pallas_kernels.indexing import divide
 from pallas_kernels.layer import Arguments, Layer, Options, in_32_bits
 from pallas_kernels.matmul.chips import rows_for, tiles_for
@@ -73,7 +74,7 @@ def forward(arguments: Arguments, *, options: Options, out_dtype: DTypeLike, til
 
     sizes = Sizes(sets, batch, width, hidden, tile_rows, options)
     after, evidence = _launch(sizes, arguments, [each.reshape(-1, hidden) for each in before], resets)
-    out, redone = redo_forward(layer, arguments, None, evidence, Outputs([], after, None, None), None, False)
+    out, redone = redo_forward(layer, arguments, ALONE, evidence, Outputs([], after, None, None), None)
     after = [each.reshape(layer.carry_shape) for each in out.carry]
     h = after[-1]
     if lengths is not None:
@@ -101,7 +102,7 @@ def _launch(
     launch = tiles.launch(
         functools.partial(_kernel, sizes, tiles, order), "lstm_single_step", order.blocks, (out_type,)
     )
-    return launch(inputs)[0], Evidence(x_inv_scale, right.w_inv_scale, right.r_inv_scale)
+    return launch(inputs)[0], Evidence(x_inv_scale, right.w_inv_scale, [right.r_inv_scale])
 
 
 def _kernel(sizes: Sizes, tiles: Tiles, order: Order, inputs: _Inputs, out: Sequence[Ref], scratch: Any) -> None:

@@ -35,7 +35,7 @@ class StandIn:
         carry, ys = jax.vmap(functools.partial(scan_forward, launch))(arguments)
         self._record("single step" if launch.single_step else "forward with saving" if save else "forward", carry[-1])
         tape = {"x": jnp.where(_live(launch, arguments), arguments.x, jnp.nan)} if save else None
-        return (carry, ys), to_bits(ys[0]) if launch.hands_over else None, tape
+        return (carry, ys), inputs.next_w and to_bits(ys[0]), tape
 
     def backward(self, launch, arguments, tape, cotangents, parts):
         self.parts, axes = parts, ((launch.argument_axes, launch.output_axes), launch.gradient_axes)

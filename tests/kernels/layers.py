@@ -81,10 +81,11 @@ class Case:
         arguments, _, static = self._arguments(members)
         handed = None
         if self.takes_handover:
-            inv_scale = jnp.full(arguments.x.shape[:3], 2.0**-12, jnp.float32)
-            handed = pallas_kernels.Handover((arguments.x * 2**12).astype(jnp.float16), inv_scale)
-        static |= {"out_dtype": self.dtype, "save": save, "hands_over": self.hands_over}
-        return (pallas_kernels.forward(arguments, handed, **static),)
+            x, inv_scale = arguments.x, jnp.full((*arguments.x.shape[:3], 1), 2.0**-12, jnp.float32)
+            redone = jnp.zeros((self.ensemble, self.batch, 1, 1), jnp.int32)
+            handed = pallas_kernels.Handover((x * 2**12).astype(jnp.float16), inv_scale, jnp.nan * x, redone)
+        neighbours = pallas_kernels.Neighbours(handed, arguments.weights.r if self.hands_over else None)
+        return (pallas_kernels.forward(arguments, neighbours, out_dtype=self.dtype, save=save, **static),)
 
     def run(self, *members):
         """The results of the forward and the backward kernel."""

@@ -72,7 +72,7 @@ class BulkBackward(BulkTeam):
 
         def add(first: Any, sender: int, sent: Sent, totals: Sums) -> Sums:
             sums = self._multiply(first, sender, sent[0], ())
-            inv_scales = [each for each in sent[1] for _ in range(2)]
+            inv_scales = [each * (1 / scaling.HEADROOM) for each in sent[1] for _ in range(2)]
             return [
                 tuple(total + value * inv_scale for total, value, inv_scale in zip(*each, inv_scales, strict=True))
                 for each in zip(totals, sums, strict=True)

@@ -114,7 +114,7 @@ class BackwardColumns:
         return [load(block, n) for block in (*blocks, *[None] * (MOST_GATES - len(blocks))) for n in range(2)]
 
     def factor(self, place: _Place) -> float:
-        return 1.0
+        return scaling.HEADROOM if self.cuts == 1 else 1.0  # cuts take R's scale off first
 
 
 def held_words(geometry: BulkGeometry, columns: Columns) -> int:

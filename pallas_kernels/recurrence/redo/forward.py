@@ -11,8 +11,9 @@ from jax.experimental import pallas as pl
 from jaxtyping import Array, Float, Int
 
 from pallas_kernels import ptx
+from pallas_kernels.handover import Handover, Neighbours
 from pallas_kernels.layer import Arguments, Layer
-from pallas_kernels.matmul.operands import Operand, convert_row, load_piece
+from pallas_kernels.matmul.operands import convert_row, load_piece
 from pallas_kernels.ptx import WARP, Lanes, Ref, splat
 from pallas_kernels.recurrence import check, spin
 from pallas_kernels.recurrence.constants import Constants
@@ -28,18 +29,18 @@ from pallas_kernels.timeline import Step, Timeline
 
 
 class Redone(NamedTuple):
-    """Which sequences were redone, and the inverse scales of their saved h. Those of an output that is handed over."""
+    """Which sequences were redone, and the inverse scales of their saved h. The rest of a `Handover`."""
 
     sequences: Int[Array, "ensemble batch"]
     h_inv_scale: Float[Array, "rows directions"] | None
     y_inv_scale: Float[Array, "rows 1"] | None
+    y: Float[Array, "rows output"] | None = None
 
 
 class _StepInputs(NamedTuple):
-    """x as the caller gave it, or as float16 with an inverse scale."""
+    """x as the caller gave it, or as the layer below handed it over."""
 
-    x: Ref
-    x_inv_scale: Ref | None
+    x: Ref | Handover
     w: Ref
     values: StepValues
 
@@ -62,16 +63,17 @@ class _Outputs(NamedTuple):
 def redo_forward(
     layer: Layer,
     arguments: Arguments,
-    given: Operand | None,
+    neighbours: Neighbours,
     evidence: check.Evidence,
     out: Outputs,
     report: spin.Report | None,
-    hands_over: bool,
 ) -> tuple[Outputs, Redone]:
     """Mends the outputs of a pass. Without `h_sizes`, that was a single step, and its h is its own evidence."""
     layer, values = layer.for_redo, StepValues.of(layer, arguments)
-    x, w = (each.reshape(-1, each.shape[-1]) for each in (arguments.x, arguments.weights.w))
-    per_step = _StepInputs(given.terms[0] if given else x, given and given.inv_scale, w, values)
+    x, w = jax.tree.map(
+        lambda each: each.reshape(-1, each.shape[3]), (neighbours.handed or arguments.x, arguments.weights.w)
+    )
+    per_step, hands_over = _StepInputs(x, w, values), neighbours.next_w is not None
     lengths = None if arguments.lengths is None else Lengths(arguments.lengths, None)
     carry = arguments.carry and [state.reshape(-1, layer.hidden) for state in arguments.carry]
     inputs = Inputs(per_step, lengths, carry, Constants.of(arguments), None)
@@ -88,7 +90,9 @@ def redo_forward(
     own_inputs = _Inputs(evidence, arguments.lengths, values.resets and values.resets.matrix)
     turns, own = launch_redo(work, _Forward, "lstm_forward_redo", report, own_inputs, (turns, own))
     tape = turns.tape and turns.tape._replace(h=own.h)
-    return Outputs([own.y] if hands_over else turns.ys, turns.carry, tape, None), own.redone
+    return Outputs([own.y] if hands_over else turns.ys, turns.carry, tape, None), own.redone._replace(
+        y=turns.ys[0] if hands_over else None
+    )
 
 
 class RedoForward(RedoTeam):
@@ -103,12 +107,9 @@ class RedoForward(RedoTeam):
         self._inputs = inputs
 
     def arrivals(self, step: Step) -> Iterator[Sequence[Sequence[Arrival]]]:
-        (x, x_inv_scale, w, values), (row, live) = self._inputs, self._track.timeline.locate(step)
+        (x, w, values), (row, live) = self._inputs, self._track.timeline.locate(step)
         words = fetch(values.reads(self._track), step)
-        projected = self._multiply(functools.partial(load_piece, x, row, exists=live), w)
-        if x_inv_scale is not None:
-            (inv_scale,) = ptx.load(x_inv_scale, row, 0, when=live)
-            projected = [[each * inv_scale for each in pair] for pair in projected]
+        projected = self._multiply(self._input(x, row, live), w)
         h = functools.partial(load_piece, self._messages, self._message_row(step), exists=live, read_only=False)
         sums, cell = self._multiply(h, self._weights), self._coords.layer.options.cell
         by_gate = [
@@ -122,6 +123,20 @@ class RedoForward(RedoTeam):
                 for n, each in enumerate(by_unit)
             ]
         ]
+
+    def _input(self, x: Ref | Handover, row: Lanes, live: Lanes) -> Callable[[Lanes], Sequence[Lanes]]:
+        if not isinstance(x, Handover):
+            return functools.partial(load_piece, x, row, exists=live)
+        sequence = self._coords.member * self._coords.layer.batch + self._track.timeline.sequence
+        (redone,), (inv_scale,) = ptx.load(x.redone, sequence, 0, when=live), ptx.load(x.inv_scale, row, 0, when=live)
+
+        def load(start: Lanes) -> list[Lanes]:
+            halves, exact = load_piece(x.term, row, start, live), load_piece(x.float32, row, start, redone != 0)
+            return [
+                jnp.where(redone != 0, *each) for each in zip(exact, (half * inv_scale for half in halves), strict=True)
+            ]
+
+        return load
 
     def _multiply(self, left: Callable[[Lanes], Sequence[Lanes]], matrix: Ref) -> list[Any]:
         """The sums with each block of a matrix of weights."""
