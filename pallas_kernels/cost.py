@@ -15,6 +15,7 @@ class _Cycles(NamedTuple):
     register: float  # its products, for each register of weights
     latency: dict[str, int]  # the exchange, by kind, less what a block's warps hide of it
     overlap: float  # what is left of all that when a block has four warpgroups
+    interleaved: float  # and when two blocks with microbatches share a multiprocessor, and fall out of step
     sent: float  # each unit of a batch tile that crosses a large cluster
     posted: float  # each unit of a batch tile that crosses device memory
     operands: int  # the values for each unit that a bulk team passes round
@@ -27,6 +28,7 @@ _FORWARD = _Cycles(
     register=2.8,
     latency={"block": 0, "cluster": 200, "wide": 800, "unsliced": 150, "bulk": 2400},
     overlap=1.0,
+    interleaved=0.8,
     sent=0.35,
     posted=1.0,
     operands=1,
@@ -38,6 +40,7 @@ _BACKWARD = _Cycles(
     register=3.3,
     latency={"block": 200, "cluster": 200, "wide": 620, "unsliced": 300, "bulk": 2400},
     overlap=0.75,
+    interleaved=1.0,
     sent=0.3,
     posted=1.6,
     operands=MOST_GATES,
@@ -47,7 +50,6 @@ _BACKWARD = _Cycles(
 _COSTS = {"forward": _FORWARD, "saving": _FORWARD._replace(cell=240, overlap=1.1), "backward": _BACKWARD}
 _COMBINE = 60  # the slices' barrier and their sum
 _EIGHT_SLICES = 220  # their longer sum, and a wait for twice the blocks
-_SMALL_BLOCKS = 0.8  # what is left of two blocks' microbatches on one multiprocessor, which fall out of step
 _BULK_COMBINE = 400
 _WGMMA_OPERAND = 2.8  # a unit of the contraction, read for all of a block's sequences
 _WGMMA_PRODUCT = 0.55  # what each group adds to that
@@ -122,7 +124,7 @@ def _register_cycles(geometry: RegisterGeometry, teams: int, costs: _Cycles, dev
 
     def wave(teams: int) -> float:
         sharing = -(-teams * geometry.blocks // multiprocessors)
-        crowded = _SMALL_BLOCKS if sharing == geometry.microbatches == 2 else 1.0
+        crowded = costs.interleaved if sharing == geometry.microbatches == 2 else 1.0
         return crowded * sharing * geometry.microbatches * work + latency / geometry.microbatches**2
 
     full, rest = divmod(teams, capacity)

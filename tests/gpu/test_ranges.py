@@ -1,12 +1,14 @@
-"""Values far outside float16's range, which the kernels' scales must carry."""
+"""Values far outside float16's range, which the kernels' scales must carry or a redo must mend."""
 
 import dataclasses
+import functools
 import re
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import ranges
 from calls import TF32, gradients, run, shape_of
 
 import jax_lstm
@@ -62,46 +64,29 @@ def problem(shape):
     return problem_of(shape)
 
 
-def tf32(array):
-    bits = np.asarray(array, np.float32).view(np.uint32)
-    return ((bits + 0xFFF + (bits >> 13 & 1)) & 0xFFFFE000).view(np.float32).astype(np.float64)
-
-
-def simulate_tf32(weights, x, carry):
-    """The output in float64, but for the products' operands."""
-    (layer,), (c, h) = weights.layers, (np.float64(state[0]) for state in carry)
-    r, outputs = tf32(layer.r[0]).T, []
-    for z in (tf32(x) @ tf32(layer.w[0]).T + np.asarray(layer.b[0])).swapaxes(0, 1):
-        i, f, g, o = np.split(z + tf32(h) @ r, 4, axis=1)
-        i, f, o = ((1 + np.tanh(gate / 2)) / 2 for gate in (i, f, o))
-        c = f * c + i * np.tanh(g)
-        outputs.append(h := o * np.tanh(c))
-    return np.stack(outputs, axis=1)
-
-
 def with_layer(weights, **arrays):
     return dataclasses.replace(weights, layers=(dataclasses.replace(weights.layers[0], **arrays),))
 
 
-def test_extreme_values_cost_no_more_than_they_cost_tf32(problem):
-    weights, x, (c, h), _ = problem
-    (layer,) = weights.layers
-    cases = {
-        "ordinary": (weights, x, (c, h)),
-        "small weights": (jax.tree.map(lambda array: array * 1e-6, weights), x, (0 * c, h)),
-        "small w": (with_layer(weights, w=layer.w * 1e-6, b=layer.b * 1e-6), x, (0 * c, 0 * h)),
-        "one large r": (with_layer(weights, r=layer.r.at[0, 5, 7].set(1e6)), x, (c, h)),
-        "one large w": (with_layer(weights, w=layer.w.at[0, 5, 7].set(1e6)), x, (c, h)),
-        "large h": (weights, x, (c, h * 1e5)),
-        "large x": (with_layer(weights, w=layer.w * 1e-8), x * 1e8, (c, h)),
-    }
-    for name, (weights, x, carry) in cases.items():
-        expected = reference_lstm(weights, x, carry)[1]
-        ours, simulated = (
-            relative_error(y, expected) for y in (run(weights, x, carry)[1], simulate_tf32(weights, x, carry))
-        )
-        print(f"{name}: {ours:.1e}, TF32 {simulated:.1e}")
-        assert ours < 2 * simulated, name
+STACKS = {
+    "lstm": ({}, None),
+    "two gru layers": ({"cell": "gru", "num_layers": 2}, None),
+    "highest": ({"direction": "bidirectional"}, "highest"),
+}
+
+
+@pytest.mark.parametrize("stack", STACKS)
+def test_the_rule_holds_for_every_kind_of_extreme_and_for_random_scales(shape, stack):
+    (hidden, batch, width), (config, precision) = shape, STACKS[stack]
+    sizes, found = (batch, 33 if hidden <= 64 else 6, width, hidden), {}
+    run = jax.jit(functools.partial(ranges.solve, precision=precision))
+    for change in ranges.CHANGES:
+        change(problem := ranges.Problem.of(*sizes, **config), np.random.default_rng(hidden))
+        found[change.__name__] = ranges.breaches(problem, run(*problem.arguments), ranges.scans_on_gpu)
+    for seed in range(hidden, hidden + (100 if hidden * batch < 2000 else 10)):
+        problem, changes = ranges.draw(seed, *sizes, **config)
+        found[seed, *changes] = ranges.breaches(problem, run(*problem.arguments), ranges.scans_on_gpu)
+    assert not {name: list(each.items())[:3] for name, each in found.items() if each}
 
 
 def test_a_nan_stays_in_its_row(problem):

@@ -50,26 +50,40 @@ def solve(weights, x, dy, carry, lengths, resets, precision=None, implementation
     return y, *pull_back(dy)
 
 
-def breaches(problem, results, tolerance=3e-3):
-    """The arrays, and the rows of the output and of dx, that are within neither the tolerance nor 5 times TF32's error.
+def references(problem):
+    """The results in float64, in float32, and with the operands rounded to TF32.
 
-    Either float64's result or float32's will do, since float32 rounds one minus a large gate to zero. What lies
-    outside its range is not owed.
+    Either of the first two will do, since float32 rounds one minus a large gate to zero.
     """
-    exact, float32 = _reference(*problem.arguments), jax.device_get(_in_float32(*problem.arguments))
     with rounding_to_tf32():
         tf32 = _reference(*problem.arguments)
-    found, leaves = {}, map(jax.tree.leaves, (results, float32, tf32))
-    for (path, want), got, other, rounded in zip(jax.tree.leaves_with_path(exact), *leaves, strict=True):
+    return _reference(*problem.arguments), _by_scan(*problem.arguments, precision="highest"), tf32
+
+
+def scans_on_gpu(problem):
+    """`references` for problems that are too large for a CPU."""
+    float32 = _by_scan(*problem.arguments, precision="highest")
+    return float32, float32, _by_scan(*problem.arguments)
+
+
+@np.errstate(all="ignore")
+def breaches(problem, results, references=references):
+    """The arrays, and the rows of the output and of dx, that are within neither 3e-3 nor five times TF32's error.
+
+    What lies outside float32's range is not owed.
+    """
+    paths, found = [path for path, _ in jax.tree.leaves_with_path(results)], {}
+    arrays = (map(np.float64, jax.device_get(jax.tree.leaves(each))) for each in (results, *references(problem)))
+    for path, got, want, other, rounded in zip(paths, *arrays, strict=True):
         for part in (..., *range(len(want) * (path[0].idx in (0, 2)))):
             size, theirs = np.linalg.norm(want[part]), np.linalg.norm(rounded[part] - want[part])
-            ours = np.fmin(*(np.linalg.norm(np.float64(got[part]) - each[part]) for each in (want, other)))
-            if np.abs(want[part]).max() < 1e37 and not ours <= max(tolerance * size, 5 * theirs, 1e-33):
+            ours = np.fmin(*(np.linalg.norm(got[part] - each[part]) for each in (want, other)))
+            if np.abs(want[part]).max() < 1e37 and not ours <= max(3e-3 * size, 5 * theirs, 1e-33):
                 found[jax.tree_util.keystr(path), part] = f"{ours / size:.1e}, TF32 {theirs / size:.1e}"
     return found
 
 
-_in_float32 = jax.jit(functools.partial(solve, precision="highest", implementation="xla"))
+_by_scan = jax.jit(functools.partial(solve, implementation="xla"), static_argnames="precision")
 
 
 def _reference(weights, x, dy, carry, lengths, resets):
@@ -178,7 +192,8 @@ def units_far_apart(p, rng):
     """Half of the first layer's units are shut, and the weights that read them make up for it."""
     gate, sign = (3, -1) if p.weights.config.cell == "lstm" else (1, 1)
     p.gate("b", gate)[:, ::2] = sign * 28
-    (p.weights.layers[0].r if len(p.weights.layers) == 1 else p.weights.layers[1].w)[..., ::2] *= 1e11
+    first, *others = p.weights.layers
+    (others[0].w if others else first.r if first.proj is None else first.proj)[..., ::2] *= 1e11
 
 
 def ragged(p, rng):

@@ -50,10 +50,11 @@ class StepProduct:
         terms, inv_scale = scaling.split(weights, 2, layer.geometry.terms)
         return cls([term.reshape(-1, weights.shape[2]) for term in terms], (inv_scale * factors).ravel(), layer)
 
-    def zero_left(self, scaled: bool) -> Left:
+    def empty_left(self, scaled: bool) -> Left:
+        """Rows are written before they count. XLA would merge terms of zeros, and warn that they are aliased."""
         rows = self._sets * set_rows(self.layer)
-        terms = [jnp.zeros((rows, self._k), jnp.float16) for _ in self.terms]
-        return Left(terms, jnp.zeros((self.layer.geometry.blocks, rows), jnp.float32) if scaled else None)
+        terms = [lax.empty((rows, self._k), jnp.float16) for _ in self.terms]
+        return Left(terms, lax.empty((self.layer.geometry.blocks, rows), jnp.float32) if scaled else None)
 
     @property
     def out_type(self) -> jax.ShapeDtypeStruct:

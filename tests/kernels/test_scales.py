@@ -1,0 +1,107 @@
+"""Whole calls, interpreted, keep the rule of docs/precision.md wherever in float32's range their values lie."""
+
+import contextlib
+import dataclasses
+import functools
+from unittest import mock
+
+import jax
+import numpy as np
+import pytest
+import ranges
+from interpreter import interpreter
+from ranges import Problem, breaches
+from schedules import DEVICE
+
+import jax_lstm
+from jax_lstm._core import dispatch
+from pallas_kernels import backward_pass, device, forward_pass, single_step
+from pallas_kernels.geometry import CutGeometry, StepwiseGeometry
+from reference import random_carry, reference_lstm, relative_error
+
+slow = pytest.mark.slow
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Setting:
+    """Each has sizes of its own, since no cache of traces knows about a plan that is forced."""
+
+    sizes: tuple[int, int, int, int]
+    config: dict
+    precision: str | None = None
+    geometry: object = None
+    device: object = DEVICE
+
+    @functools.cached_property
+    def _run(self):
+        return interpreter(functools.partial(ranges.solve, precision=self.precision))
+
+    def check(self, problem):
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(mock.patch.object(device, "read", lambda gpus: self.device))
+            for module in (forward_pass, backward_pass) if self.geometry else ():
+                stack.enter_context(mock.patch.object(module, "plan", lambda *_: self.geometry))
+            results = self._run(*problem.arguments)
+        assert not breaches(problem, results)
+
+
+LSTM = Setting((3, 6, 12, 32), {})
+STACK = Setting((3, 5, 12, 16), {"num_layers": 2, "direction": "bidirectional"})
+SETTINGS = {
+    "lstm": LSTM,
+    "stack": STACK,
+    "gru": Setting((3, 5, 12, 32), {"cell": "gru", "num_layers": 2}),
+    "highest": Setting((3, 5, 11, 21), {}, precision="highest"),
+    "proj_size": Setting((3, 5, 12, 24), {"proj_size": 10}),
+    "halved bulk": Setting(
+        (3, 4, 12, 61), {}, geometry=CutGeometry(4, 1, 2), device=dataclasses.replace(DEVICE, l2_bytes=0)
+    ),
+    "stepwise": Setting((3, 4, 12, 30), {"cell": "gru"}, geometry=StepwiseGeometry(1)),
+}
+
+
+def changed(setting, change):
+    change(problem := Problem.of(*setting.sizes, **setting.config), np.random.default_rng(1))
+    return problem
+
+
+@pytest.mark.parametrize("change", ranges.CHANGES, ids=lambda change: change.__name__)
+def test_each_kind_of_extreme(change):
+    LSTM.check(changed(LSTM, change))
+
+
+@slow
+def test_a_handover_of_extremes():
+    changes = ranges.tiny_readings, ranges.units_far_apart, ranges.a_start_of_zeros_with_large_cotangents
+    for change in (*changes, ranges.rows_far_apart, ranges.shut_gates):
+        STACK.check(changed(STACK, change))
+
+
+@pytest.mark.parametrize("name", ["gru", "proj_size"])
+@slow
+def test_long_memory_and_a_nan_cotangent_in_the_padding(name):
+    for change in (ranges.long_memory, ranges.ragged):
+        SETTINGS[name].check(changed(SETTINGS[name], change))
+
+
+@pytest.mark.parametrize("name", [pytest.param(name, marks=() if name == "lstm" else slow) for name in SETTINGS])
+def test_random_scales(name):
+    setting = SETTINGS[name]
+    for seed in range(4):
+        problem, changes = ranges.draw(seed + 10 * list(SETTINGS).index(name), *setting.sizes, **setting.config)
+        print(changes)
+        setting.check(problem)
+
+
+@slow
+def test_a_single_step_of_extremes(monkeypatch):
+    monkeypatch.setattr(dispatch, "_gpus", lambda x: [None])
+    monkeypatch.setattr(device, "read", lambda gpus: DEVICE)
+    monkeypatch.setattr(single_step, "pays", lambda *_: True)
+    monkeypatch.setattr(jax.lax, "platform_dependent", lambda cuda, default: cuda())
+    run = interpreter(lambda *arguments: jax_lstm.lstm(*arguments)[1])
+    for change in (ranges.features_far_apart, ranges.an_ignored_timestamp, ranges.tiny_input_and_large_weights):
+        change(problem := Problem.of(3, 1, 12, 20), np.random.default_rng(4))
+        arguments = problem.weights, problem.x, random_carry(problem.weights.config, 3)
+        assert "single step" in jax_lstm.explain(*arguments)
+        assert relative_error(run(*arguments), reference_lstm(*arguments)[1]) < 1e-3
