@@ -119,13 +119,13 @@ class RNN(nnx.RNN):
     def _other_variable_read(self) -> str | None:
         """A variable that only `initialize_carry` reads, such as a learned state, leaves the step as we know it."""
         linears = self._linears()
-        graph, others, rest = nnx.split(self.cell, lambda path, _: path[0] not in (*linears, "rngs"), ...)
+        graph, others, *rest = nnx.split(self.cell, lambda path, _: path[0] not in (*linears, "rngs"), ...)
         if not (leaves := jax.tree.leaves_with_path(others)):
             return None
         kernels = [linear.kernel for linear in linears.values()]
         x, h = (jax.ShapeDtypeStruct(kernel.shape[:1], kernel.dtype) for kernel in (kernels[0], kernels[-1]))
         carry = h if type(self.cell) is nnx.GRUCell else (h, h)
-        step = jax.make_jaxpr(lambda others, rest, *step: nnx.merge(graph, others, rest, copy=True)(*step))
+        step = jax.make_jaxpr(lambda others, rest, *step: nnx.merge(graph, others, *rest, copy=True)(*step))
         jaxpr = step(others, rest, carry, x).jaxpr
         read = {id(variable) for equation in jaxpr.eqns for variable in equation.invars}
         paths = (path for (path, _), variable in zip(leaves, jaxpr.invars, strict=False) if id(variable) in read)
