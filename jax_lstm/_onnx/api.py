@@ -1,16 +1,21 @@
 """The public functions that read ONNX files. They import the reader when called, since onnx is slow to import."""
 
-from collections.abc import Callable, Mapping
-from typing import Any, Literal, overload
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal, Protocol, overload
 
-from jaxtyping import Array, ArrayLike, Float
+from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
 from jax_lstm._core.arguments import Implementation, Precision
 from jax_lstm._core.weights import GRUWeights, LSTMWeights, Weights
 from jax_lstm._onnx.listing import OnnxSource, OnnxStack
 
 type Params = dict[str, Float[Array, "..."]]
-type Apply = Callable[[Params, Mapping[str, ArrayLike]], dict[str, Array]]
+
+
+class Apply(Protocol):
+    def __call__(
+        self, params: Params, inputs: Mapping[str, ArrayLike], key: PRNGKeyArray | None = None
+    ) -> dict[str, Array]: ...
 
 
 @overload
@@ -46,6 +51,7 @@ def load_onnx_model(
     precision: Precision = None,
     implementation: Implementation = None,
     operators: Mapping[str, Callable[..., Any]] | None = None,
+    outputs: Sequence[str] | None = None,
 ) -> tuple[Apply, Params]:
     """Reads a whole ONNX model as a pure JAX function, whose LSTM and GRU nodes run on our layers.
 
@@ -55,11 +61,14 @@ def load_onnx_model(
         implementation: That of the LSTM and GRU nodes, as in `lstm`.
         operators: Your own functions `f(*inputs, **attributes)`, by operator name: `"Name"`, or `"domain.Name"`
             outside the standard domain. They take the place of ours, and return an array or a tuple of them.
+        outputs: The names of the outputs to compute. Only the nodes, inputs and weights that they need are used.
+            `None` takes all.
 
     Returns:
-        `apply(params, inputs)`, from a dict of the model's inputs to a dict of its outputs, and `params`, a flat
-        dict of its float weights. All are keyed by the file's names.
+        `apply(params, inputs, key=None)`, from a dict of the model's inputs to a dict of its outputs, and `params`,
+        a flat dict of the float weights that should train. All are keyed by the file's names. `apply` also takes any
+        other float tensor of the file in `params`. A model that samples needs the random `key`.
     """
     from jax_lstm._onnx.runtime.load import load
 
-    return load(path, precision, implementation, operators or {})
+    return load(path, precision, implementation, operators or {}, outputs)

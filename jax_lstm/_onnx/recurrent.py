@@ -2,7 +2,6 @@
 
 import dataclasses
 import itertools
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -53,8 +52,8 @@ WEIGHTS = ("W", "R", "B", "P")
 ATTRIBUTES = ("activation_alpha", "activation_beta", "activations", "clip", "direction", "hidden_size", "layout")
 # Where our peepholes (i, f, o) are among ONNX's (i, o, f).
 _PEEPHOLES = (0, 2, 1)
-# onnxruntime takes 0 for all three. The specification has 1 for the first and is silent on the others.
-_DISPUTED_DEFAULTS = {"thresholdedrelu": 1.0, "affine": 0.0, "scaledtanh": 0.0}
+# The specification gives their constants no defaults, and onnxruntime takes 0.
+_ZERO_BY_DEFAULT = ("affine", "scaledtanh")
 
 
 def onnx_lstm(
@@ -246,13 +245,13 @@ def read_activations(attributes: Arrays, count: int, directions: int) -> Any:
     for name in names:
         default = Activation(_text(name))
         taken = {key: next(values, None) for key, values in constants.items() if getattr(default, key) is not None}
-        if None in taken.values() and (value := _DISPUTED_DEFAULTS.get(default.name)) is not None:
-            warnings.warn(
-                f"{_text(name)} lacks its activation_alpha or activation_beta, on whose defaults runtimes differ. "
-                f"It gets {value}: set the attribute if that is not what the model means.",
-                skip_file_prefixes=arguments.LIBRARIES,
+        if None in taken.values() and default.name == "thresholdedrelu":
+            raise ValueError(
+                f"{_text(name)} has no activation_alpha, and runtimes disagree on its default: the specification has "
+                "1 and onnxruntime 0. Set activation_alpha to the one that the model means."
             )
-            taken = {key: value if given is None else given for key, given in taken.items()}
+        if default.name in _ZERO_BY_DEFAULT:
+            taken = {key: 0.0 if given is None else given for key, given in taken.items()}
         functions.append(Activation(default.name, **taken))
     return tuple(itertools.batched(functions, count))
 

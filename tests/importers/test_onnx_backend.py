@@ -15,12 +15,27 @@ from onnx_builder import Builder, assert_runs
 
 import jax_lstm
 from jax_lstm._onnx.operators.registry import OPERATORS
+from jax_lstm._onnx.runtime.definitions import find_definition
 from jax_lstm._onnx.runtime.frame import NotStatic
 from reference import random_array
 
-LISTED = sorted({*OPERATORS, "If", "Loop", "Scan", "LSTM", "GRU", "Identity"})
-# ONNX has no case of these with tensors for inputs and outputs.
-WITHOUT_CASES = ("com.microsoft.", "ConstantFill", "Sequence", "SplitToSequence", "ConcatFromSequence")
+WRITTEN = {*OPERATORS, "If", "Loop", "Scan", "LSTM", "GRU", "Identity"}
+DEFINED = {s.name for s in onnx.defs.get_all_schemas() if not s.domain and find_definition(s.name, 7)}
+LISTED = sorted(WRITTEN | DEFINED - {"SequenceMap"})
+# ONNX has no case of these with tensors for inputs and outputs, or none whose result is fixed.
+WITHOUT_CASES = ("com.microsoft.", "ConstantFill", "Sequence", "SplitToSequence", "ConcatFromSequence", "Simplified")
+WITHOUT_CASES += ("Affine$", "ParametricSoftplus", "ScaledTanh", "Bernoulli", "Multinomial", "Random")
+# The names of the cases that are refused. Every other one must load.
+REFUSED = (
+    r"(cast|castlike|quantizelinear|dequantizelinear)_.*(float[468]|int[24]|e[45]m)",  # Narrow types.
+    r"equal_string|identity_(sequence|opt)|if_(seq|opt)|loop\d+_seq",  # Inputs or outputs that are no numbers.
+    r"batchnorm_.*training_mode|training_dropout",
+    r"averagepool_.*dilations_(same|large_count_include_pad_is_1_ceil_mode_is_true)",  # Runtimes disagree.
+    r"resize_.*(scales_linear_align_corners|cubic|crop|antialias|not_larger|not_smaller|half_pixel_symmetric)",
+    r"maxpool_with_argmax|simple_rnn_batchwise|scan_sum$|scatter.*_mean",
+)
+# Each has dozens of cases, which must all load. One in eight is run.
+SAMPLED = ("Attention", "LinearAttention", "NegativeLogLikelihoodLoss", "SoftmaxCrossEntropyLoss")
 
 
 @functools.cache
@@ -47,14 +62,16 @@ def traced(apply, params, inputs, static=()):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("op", [op for op in LISTED if not op.startswith(WITHOUT_CASES)])
-def test_onnxs_cases_pass_or_are_refused_at_load(op):
+@pytest.mark.parametrize("op", [op for op in LISTED if not re.match("|".join(WITHOUT_CASES), op)])
+def test_onnxs_cases_pass_or_are_known_to_be_refused(op):
     passed = 0
-    for case in [case for case in cases() if op == case.model.graph.node[-1].op_type]:
-        try:
-            apply, params = jax_lstm.load_onnx_model(case.model, precision="highest")
-        except ValueError as error:
-            assert "operators=" in str(error), case.name
+    for index, case in enumerate(case for case in cases() if op == case.model.graph.node[-1].op_type):
+        if re.match("|".join(REFUSED), case.name.removeprefix("test_").lower()):
+            with pytest.raises(ValueError, match="operators="):
+                jax_lstm.load_onnx_model(case.model)
+            continue
+        apply, params = jax_lstm.load_onnx_model(case.model, precision="highest")
+        if op in SAMPLED and index % 8:
             continue
         for inputs, outputs in case.data_sets:
             inputs = {value.name: as_array(x) for value, x in zip(case.model.graph.input, inputs, strict=True)}
@@ -64,10 +81,11 @@ def test_onnxs_cases_pass_or_are_refused_at_load(op):
             for value, expected in zip(case.model.graph.output, map(as_array, outputs), strict=True):
                 # These cases are computed in float64, and have zeros where a float32 transform has its rounding.
                 atol = 1e-7 * np.abs(expected).max() if op == "DFT" else case.atol
+                rtol = 2**-6 if expected.dtype.name == "bfloat16" else case.rtol  # As ONNX's own runner has it.
                 for actual in (np.asarray(result[value.name]) for result in results):
                     assert len(set(map(jax.dtypes.canonicalize_dtype, (actual.dtype, expected.dtype)))) == 1, case.name
                     pair = actual.astype(float), expected.astype(float)
-                    np.testing.assert_allclose(*pair, rtol=case.rtol, atol=atol, strict=True, err_msg=case.name)
+                    np.testing.assert_allclose(*pair, rtol=rtol, atol=atol, strict=True, err_msg=case.name)
         passed += 1
     assert passed
 
@@ -172,6 +190,51 @@ ODD = {
                 b.Flatten(x, axis=3), w(2, 9), w(2), transB=1, activation="LeakyRelu", activation_alpha=0.2, **MICROSOFT
             ),
             b.FusedMatMul(x, w(4, 3, 7), transA=1, transB=1, alpha=0.5, **MICROSOFT),
+        ],
+    ),
+    "onnxruntime's own": (
+        9,
+        STEPS,
+        lambda b, x: [
+            b.ScaledTanh(b.Affine(x, alpha=0.5, beta=0.1), alpha=2.0, beta=0.7),
+            b.ParametricSoftplus(b.ThresholdedRelu(x, alpha=0.2), alpha=2.0, beta=0.7),
+            *b.SkipSimplifiedLayerNormalization(x, w(*STEPS), w(4), w(4), epsilon=0.1, outputs=4, **MICROSOFT)[::3],
+        ],
+    ),
+    "definitions in opsets that lack them": (
+        11,
+        IMAGE,
+        lambda b, x: [
+            b.Shrink(x, bias=0.1),
+            b.MeanVarianceNormalization(x),
+            b.SpaceToDepth(b.DepthToSpace(x, blocksize=2, mode="CRD"), blocksize=2),
+        ],
+    ),
+    "windows": (
+        18,
+        IMAGE,
+        lambda b, x: [
+            b.LRN(x, size=3, alpha=0.5),
+            b.LpPool(x, kernel_shape=[2, 3], strides=[2, 1], pads=[1, 0, 0, 1], p=3),
+            b.Col2Im(b.Reshape(x, [2, 12, 21]), [6, 8], [2, 3], strides=[2, 1], dilations=[2, 1], pads=[1, 0, 0, 1]),
+            b.ConcatFromSequence(b.SequenceErase(b.SplitToSequence(x, axis=1), 1), axis=1),
+        ],
+    ),
+    "grids": (
+        20,
+        IMAGE,
+        lambda b, x: [
+            b.GridSample(x, grid, mode=mode, padding_mode=padding, align_corners=corners)
+            for grid in [
+                b.Concat(2 * w(2, 3, 5, 2), np.resize(np.float32(np.arange(-9, 10) / 9), (2, 3, 5, 2)), axis=1)
+            ]
+            for mode, padding, corners in [
+                ("linear", "border", 1),
+                ("linear", "reflection", 0),
+                ("nearest", "zeros", 0),
+                ("nearest", "reflection", 1),
+                ("cubic", "border", 0),
+            ]
         ],
     ),
     "counts and uneven parts": (

@@ -1,13 +1,17 @@
 """If, Loop, Scan and functions in a whole model."""
 
+import io
+import warnings
+
 import jax
 import numpy as np
 import onnx
 import pytest
-from onnx_builder import BATCH, HIDDEN, INPUT, TIME, Builder, X, assert_runs
+import torch
+from onnx_builder import BATCH, HIDDEN, INPUT, TIME, Builder, X, assert_runs, run
 
 import jax_lstm
-from reference import random_array
+from reference import random_array, relative_error
 
 BOOL, FLOAT, INT64 = onnx.TensorProto.BOOL, onnx.TensorProto.FLOAT, onnx.TensorProto.INT64
 R = random_array(INPUT, INPUT) / 2
@@ -115,6 +119,26 @@ def test_a_loop_over_the_input_is_one_scan(make):
     assert short == long and short.count("scan") == 1
 
 
+def in_float64(graph):
+    for tensor in (tensor for tensor in graph.initializer if tensor.data_type == FLOAT):
+        tensor.CopyFrom(onnx.numpy_helper.from_array(onnx.numpy_helper.to_array(tensor).astype(float), tensor.name))
+    for type_ in (value.type.tensor_type for value in graph.input if value.type.tensor_type.elem_type == FLOAT):
+        type_.elem_type = onnx.TensorProto.DOUBLE
+    for attribute in (attribute for node in graph.node for attribute in node.attribute if attribute.HasField("g")):
+        in_float64(attribute.g)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("make", [sliced, scanned])
+def test_a_loop_in_float64_has_the_gradient_of_float32(make):
+    def gradient(model):
+        apply, params = jax_lstm.load_onnx_model(model, precision="highest")
+        return jax.grad(lambda x: jax.jit(apply)(params, {"x": x})[model.graph.output[-1].name].sum())(X)
+
+    in_float64((wide := model_of(make)).graph)
+    assert relative_error(gradient(wide), gradient(model_of(make))) < 1e-5
+
+
 def growing(b):
     body = body_of("all")
     step = body.Slice("x", [0], body.Add(body.Unsqueeze("body_i", [0]), [1]), [0])
@@ -148,10 +172,81 @@ def test_a_loop_that_the_data_ends(limit):
     assert_runs(until_large(limit), {"x": X})
 
 
-def test_such_a_loop_has_a_gradient_if_it_has_a_trip_count():
-    apply, params = jax_lstm.load_onnx_model(until_large(100))
-    gradient = jax.jit(jax.grad(lambda x: sum(apply(params, {"x": x}).values()).sum()))(X)
-    np.testing.assert_allclose(gradient, 1.5 ** np.ceil(np.log(50 / X.max()) / np.log(1.5)), rtol=1e-5)
+@pytest.mark.parametrize("limit", [None, 100])
+def test_such_a_loop_has_a_gradient(limit):
+    apply, params = jax_lstm.load_onnx_model(until_large(limit))
+    batch = np.stack([X, X / 1000, X * 1000])  # Each takes another number of steps.
+    gradients = jax.jit(jax.vmap(jax.grad(lambda x: sum(apply(params, {"x": x}).values()).sum())))(batch)
+    for x, gradient in zip(batch, gradients, strict=True):
+        np.testing.assert_allclose(gradient, 1.5 ** max(1, np.ceil(np.log(50 / x.max()) / np.log(1.5))), rtol=1e-5)
+
+
+class Decoder(torch.nn.Module):
+    """PyTorch exports its loop without a trip count."""
+
+    def __init__(self):
+        super().__init__()
+        self.embed, self.gru, self.head = torch.nn.Embedding(5, 6), torch.nn.GRU(6, 6), torch.nn.Linear(6, 5)
+
+    def forward(self, h, budget):
+        token, total = torch.zeros(1, 1, dtype=torch.long), torch.zeros(1, 1, 6)
+        for _ in range(23):
+            y, h = self.gru(self.embed(token), h)
+            token, total = self.head(y).argmax(-1), total + y * y
+            if bool(total.sum() > budget):
+                break
+        return total
+
+
+def test_a_loop_with_a_break_has_pytorchs_gradient():
+    torch.manual_seed(0)
+    net, h, file = Decoder().eval(), torch.randn(1, 1, 6), io.BytesIO()
+    names = {"input_names": ["h", "budget"], "output_names": ["total"]}
+    with warnings.catch_warnings(action="ignore"):
+        torch.onnx.export(torch.jit.script(net), (h, torch.tensor(1.0)), file, dynamo=False, **names)
+    apply, params = jax_lstm.load_onnx_model(onnx.load_from_string(file.getvalue()), precision="highest")
+    compiled = jax.jit(apply)
+    gradient = jax.grad(lambda params, h, budget: compiled(params, {"h": h, "budget": budget})["total"].sum(), (0, 1))
+    for budget in (0.0, 9.0, 1e9):
+        leaves = [net.embed.weight, h.requires_grad_()]
+        expected = torch.autograd.grad(net(h, torch.tensor(budget)).sum(), leaves)
+        weights, state = gradient(params, h.detach().numpy(), np.float32(budget))
+        assert relative_error([weights["embed.weight"], state], [x.numpy() for x in expected]) < 1e-5
+
+
+def with_a_given_count(b):
+    body = body_of("h")
+    h = cell(body, body.Gather("x", "body_i"))
+    return b.Loop(b.input("n", [], INT64), True, 0 * X[0], body=body.graph("body_go", h, body.Neg(h)), outputs=2)
+
+
+def plain_rnn(b):
+    return [b.RNN("x", b.random(1, 2, INPUT), b.random(1, 2, 2), hidden_size=2)]
+
+
+@pytest.fixture
+def compilations():
+    events = []
+
+    def listen(event, *_, **__):
+        events.extend([event] * ("backend_compile" in event))
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    yield events
+    jax.monitoring.unregister_event_duration_listener(listen)
+
+
+@pytest.mark.parametrize("make", [with_a_condition, with_a_given_count, scanned, plain_rnn, None])
+def test_without_jit_a_loop_compiles_once(make, compilations):
+    model = model_of(make) if make else until_large(None)
+    apply, params = jax_lstm.load_onnx_model(model, precision="highest")
+    count = {"n": np.array(4)} if make is with_a_given_count else {}
+    apply(params, {"x": X} | count)
+    assert compilations
+    compilations.clear()
+    outputs = apply(params, {"x": X / 3} | count)
+    assert not compilations
+    assert relative_error(list(outputs.values()), run(model, x=X / 3, **count)) < 1e-5
 
 
 def test_its_steps_can_be_collected_only_without_jit():
@@ -160,6 +255,8 @@ def test_its_steps_can_be_collected_only_without_jit():
         jax.jit(apply)(params, {"x": X})
     last, steps = apply(params, {"x": X}).values()
     assert last.max() >= 50 > -steps[-2].min() and (last == -steps[-1]).all()
+    gradient = jax.grad(lambda x: list(apply(params, {"x": x}).values())[1].sum())(X)
+    np.testing.assert_allclose(gradient, -(1.5 ** np.arange(1, len(steps) + 1)).sum(), rtol=1e-5)
 
 
 def test_a_loop_of_no_steps_and_one_without_end():

@@ -116,12 +116,38 @@ def test_params_are_the_weights_and_nothing_that_training_would_break():
     assert set(jax_lstm.load_onnx_model(model)[1]) == set(weights)
 
 
-def test_running_statistics_get_no_gradient():
+def test_params_hold_no_running_statistics_and_apply_takes_any_float_tensor():
     b = Builder()
-    names = [b.constant(np.abs(b.random(BATCH))) for _ in range(4)]
-    apply, params = jax_lstm.load_onnx_model(b.model(y := b.BatchNormalization(b.input(), *names)))
-    gradient = jax.jit(jax.grad(lambda params: apply(params, {"x": X})[y].sum()))(params)
-    assert [bool(gradient[name].any()) for name in names] == [True, True, False, False]
+    scale, shift, mean, variance = (b.constant(np.abs(b.random(BATCH)).astype(t)) for t in "fffe")
+    literal, state, unused = map(b.constant, (np.float32(3), np.zeros((1, BATCH, HIDDEN), np.float32), b.random(2)))
+    y = b.BatchNormalization(b.input(), scale, shift, mean, b.Cast(variance, to=FLOAT))
+    model = b.model(y := b.Mul(b.lstm(y, h=state), b.Sqrt(literal)))
+    apply, params = jax_lstm.load_onnx_model(model, precision="highest")
+    others = {mean, variance, literal, state, unused}
+    assert params.keys() == {tensor.name for tensor in model.graph.initializer} - others
+
+    given = dict(params)
+    for tensor in (tensor for tensor in model.graph.initializer if tensor.name in others):
+        given[tensor.name] = np.asarray(numpy_helper.to_array(tensor) + 0.5)
+        tensor.CopyFrom(numpy_helper.from_array(given[tensor.name], tensor.name))
+    assert relative_error(jax.jit(apply)(given, {"x": X})[y], run(model, x=X)[0]) < 1e-5
+    gradient = jax.jit(jax.grad(lambda params: apply(params, {"x": X})[y].sum()))(given)
+    assert [bool(gradient[name].any()) for name in (scale, shift, mean, variance)] == [True, True, False, False]
+
+
+def test_the_keys_of_tensors_that_share_a_name():
+    """Stored parameters depend on these: the weights are numbered first, running statistics among them."""
+    b, yes, no = Builder(), Builder("yes"), Builder("no")
+    ends = [yes.BatchNormalization("x", "a", "b", "c", "d"), no.Mul(no.MatMul(no.MatMul("x", "c"), "a"), "b")]
+    arrays = {yes: {name: np.ones(BATCH, np.float32) for name in "abcd"}}
+    arrays[no] = {"a": b.random(2, INPUT), "b": np.float32(2), "c": b.random(INPUT, 2)}
+    for branch, named in arrays.items():
+        branch.initializers += [numpy_helper.from_array(array, name) for name, array in named.items()]
+    b.input()
+    y = b.If(b.input("on", [], onnx.TensorProto.BOOL), then_branch=yes.graph(ends[0]), else_branch=no.graph(ends[1]))
+    params = jax_lstm.load_onnx_model(b.model(y))[1]
+    shapes = {name: x.shape for name, x in params.items()}
+    assert shapes == {"c": (INPUT, 2), "a": (2, INPUT), "a#2": (BATCH,), "b": (BATCH,)}
 
 
 def test_everything_that_we_lack_is_in_one_message():
@@ -194,6 +220,8 @@ def test_bad_params_are_named():
     apply, params = jax_lstm.load_onnx_model(network())
     with pytest.raises(ValueError, match="params lacks 'v_0_'"):
         apply({name: array for name, array in params.items() if name != "v_0_"}, FEEDS)
+    with pytest.raises(ValueError, match="params has the extra 'typo'"):
+        apply(params | {"typo": X}, FEEDS)
     with pytest.raises(ValueError, match=r"params\['v_0_'\] must have the shape \(5, 16\)"):
         apply(params | {"v_0_": params["v_0_"].T}, FEEDS)
 
@@ -263,3 +291,11 @@ def test_a_shape_from_the_input_allocates_nothing_while_tracing():
     b = Builder()
     apply, params = jax_lstm.load_onnx_model(b.model(y := b.Exp(b.ConstantOfShape(b.Mul(b.Shape(b.input()), 10**4)))))
     assert jax.eval_shape(apply, params, {"x": X})[y].size == X.size * 10**12
+
+
+@pytest.mark.parametrize("op", ["LSTM", "RNN"])
+def test_a_threshold_on_which_runtimes_disagree_is_refused(op):
+    b, names = Builder(), ["Sigmoid", "Tanh"] * (op == "LSTM") + ["ThresholdedRelu"]
+    weights = [b.random(1, len(names) + (op == "LSTM"), size) for size in (INPUT, 1)]
+    with pytest.raises(ValueError, match=f"{op} .*runtimes disagree.*Set activation_alpha"):
+        jax_lstm.load_onnx_model(b.model(getattr(b, op)(b.input(), *weights, hidden_size=1, activations=names)))

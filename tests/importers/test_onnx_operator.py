@@ -1,7 +1,7 @@
 """`onnx_lstm` and `onnx_gru` against onnxruntime and the ONNX project's own cases."""
 
-import contextlib
 import importlib
+import warnings
 from itertools import product
 
 import jax
@@ -73,11 +73,13 @@ def test_random_cases_agree_with_onnxruntime(op, seed):
 def test_default_constants(name):
     inputs = {"X": random_array(3, 2, 5), "W": random_array(1, 8, 5), "R": random_array(1, 8, 2)}
     attributes = {"activations": ["Sigmoid", name, "Tanh"]}
-    disputed = name in ("ThresholdedRelu", "Affine", "ScaledTanh")
-    with pytest.warns(UserWarning, match="runtimes differ") if disputed else contextlib.nullcontext():
+    if name == "ThresholdedRelu":
+        with pytest.raises(ValueError, match=r"runtimes disagree.*Set activation_alpha"):
+            jax_lstm.onnx_lstm(**inputs, **attributes)
+        return
+    with warnings.catch_warnings(action="error"):
         actual = jax_lstm.onnx_lstm(**inputs, **attributes, precision="highest", implementation="xla")
-    specified = {"activation_alpha": [1.0]} if name == "ThresholdedRelu" else {}
-    assert relative_error(actual, onnxruntime_lstm(inputs, attributes | specified)) < 1e-5
+    assert relative_error(actual, onnxruntime_lstm(inputs, attributes)) < 1e-5
 
 
 def test_the_onnx_projects_cases():

@@ -118,7 +118,7 @@ class Constants:
     def infer(self, node: Node, types: Sequence[TensorType], arrays: Sequence[np.ndarray | None]) -> list[TensorType]:
         """The types of a node's outputs, given its inputs' types and those of their values that are known."""
         self.budget.operate()
-        proto, opset = self._as_proto(node), node.scope.opset
+        opset = node.scope.opset
         input_types = {f"in{i}": onnx.helper.make_tensor_type_proto(t.dtype, t.dims) for i, t in enumerate(types)}
         shown = {
             f"in{i}": onnx.numpy_helper.from_array(array)
@@ -126,6 +126,7 @@ class Constants:
             if array is not None and array.size <= _SHOWN_SIZE
         }
         try:
+            proto = self.as_proto(node)
             schema = onnx.defs.get_schema(proto.op_type, opset)
             imports = [onnx.helper.make_opsetid("", opset)]
             outputs = onnx.shape_inference.infer_node_outputs(schema, proto, input_types, shown, None, imports)
@@ -134,7 +135,7 @@ class Constants:
         tensors = [outputs.get(name, onnx.TypeProto()).tensor_type for name in proto.output]
         return [TensorType(tensor.elem_type, _dims(tensor)) for tensor in tensors]
 
-    def _as_proto(self, node: Node) -> onnx.NodeProto:
+    def as_proto(self, node: Node) -> onnx.NodeProto:
         """A node on its own, with its inputs named `in0`, `in1`..."""
         inputs = [f"in{i}" if value else "" for i, value in enumerate(node.inputs)]
         proto = onnx.helper.make_node(node.op, inputs, [f"out{i}" for i in range(len(node.outputs))])

@@ -54,6 +54,8 @@ class ModelFile:
 
     def read(self, tensor: ir.TensorProtocol) -> np.ndarray:
         if id(tensor) not in self._arrays:
+            if not isinstance(tensor, ir.TensorProtocol):
+                raise ValueError(f"{self.name} has {tensor!r:.40} in place of a tensor. Export it again.")
             external = isinstance(tensor, ir.ExternalTensor)
             located = self._locate(tensor) if isinstance(tensor, ir.ExternalTensor) else tensor
             try:

@@ -4,7 +4,7 @@ import collections
 import dataclasses
 import enum
 from collections.abc import Callable, Collection, Iterable, Mapping, MutableMapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import onnx_ir as ir
 
@@ -13,13 +13,17 @@ from jax_lstm._onnx.graph.limits import MAX_NESTING, Budget, LimitError
 QUANTIZED_LSTM = "com.microsoft.DynamicQuantizeLSTM"
 # The operators that our layers compute, with their cells.
 CELLS = {"LSTM": "lstm", QUANTIZED_LSTM: "lstm", "GRU": "gru"}
+# Their results follow a random key.
+RANDOM = frozenset(
+    {"Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}
+)
 # Their output has only elements of their first input. Concat takes them from every input.
 MOVES = frozenset(
     {"Cast", "CastLike", "Concat", "Expand", "Flatten", "Gather", "Reshape"}
     | {"Slice", "Split", "Squeeze", "Tile", "Transpose", "Unsqueeze"}
 )
 # The operators that read an input's shape or type and none of its elements, with that input's position.
-_READS_NO_ELEMENTS = {"Shape": 0, "Size": 0, "CastLike": 1}
+_READS_NO_ELEMENTS = {"Shape": 0, "Size": 0, "CastLike": 1, "EyeLike": 0, "RandomNormalLike": 0, "RandomUniformLike": 0}
 
 
 class Depends(enum.IntEnum):
@@ -118,6 +122,7 @@ class Graph:
     def __init__(self, model: ir.Model, budget: Budget, closed: Collection[str] = ()) -> None:
         """The functions named in `closed` are not opened up."""
         self.nodes: list[Node] = []
+        self.initializers: list[Value] = []
         self._functions = model.functions
         self._closed = {*closed, *CELLS}
         self._budget = budget
@@ -140,7 +145,8 @@ class Graph:
         for source in (*graph.inputs, *graph.initializers.values()):
             if source not in values:
                 depends = Depends.INPUTS if source.const_value is None else Depends.NOTHING
-                values[source] = Value(source.name or "", depends, source, source.const_value)
+                values[source] = value = Value(source.name or "", depends, source, source.const_value)
+                self.initializers += [value] * (value.tensor is not None)
         start = len(self.nodes)
         for node in graph:
             self._budget.visit(1 + len(node.inputs) + len(node.outputs) + len(node.attributes))
@@ -150,7 +156,7 @@ class Graph:
         return Body(inputs, [_look_up(output, values) for output in graph.outputs], start)
 
     def _add_node(self, node: ir.Node, values: _Values, scope: Scope) -> Sequence[Value | None]:
-        op = node.op_type if node.domain in ("", "ai.onnx") else f"{node.domain}.{node.op_type}"
+        op = str(node.op_type) if node.domain in ("", "ai.onnx") else f"{node.domain}.{node.op_type}"
         inputs = [_look_up(value, values) for value in node.inputs]
         attributes = {
             name: resolved
@@ -178,7 +184,8 @@ class Graph:
 
         added = Node(op, node.name or node.op_type, inputs, [], attributes, scope, len(self.nodes), bodies)
         depends = _depends(added)
-        tensor = added.attribute("value") if op == "Constant" else None
+        stored = attributes.get("value") if op == "Constant" else None
+        tensor = stored.value if stored is not None and stored.type == ir.AttributeType.TENSOR else None
         # A function's declared shapes need not hold for each of its calls.
         added.outputs = [
             Value(v.name or "", depends, None if scope.functions else v, tensor, added) for v in node.outputs
@@ -231,14 +238,16 @@ def _invariants(op: str, body: ir.Graph, inputs: list[Value | None], attributes:
     """The inputs of a loop's body that it hands on unchanged, as tf2onnx passes weights, with their outer values."""
     if op == "Loop":
         carried = zip(body.inputs[2:], body.outputs[1:], inputs[2:], strict=False)
-    elif op == "Scan" and "num_scan_inputs" in attributes and len(inputs) == len(body.inputs):
-        carried = zip(body.inputs[: -attributes["num_scan_inputs"].as_int()], body.outputs, inputs, strict=False)
+    elif op == "Scan" and (count := attributes.get("num_scan_inputs")) and len(inputs) == len(body.inputs):
+        carried = zip(
+            body.inputs[: -count.value if count.type == ir.AttributeType.INT else 0], body.outputs, inputs, strict=False
+        )
     else:
         return {}
     invariants: _Values = {}
     for before, after, outer in carried:
-        while (copy := after.producer()) is not None and copy.op_type == "Identity" and copy.inputs[0] is not None:
-            after = copy.inputs[0]
+        while (copy := after.producer()) is not None and copy.op_type == "Identity" and any(copy.inputs[:1]):
+            after = cast(ir.Value, copy.inputs[0])
         if after is before:
             invariants[before] = outer
     return invariants

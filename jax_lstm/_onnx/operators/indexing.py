@@ -101,8 +101,9 @@ def _gather_elements(xp: Namespace, x: Tensor, indices: Indices, *, axis: int = 
 
 @operator("GatherND")
 def _gather_nd(xp: Namespace, x: Tensor, indices: Indices, *, batch_dims: int = 0) -> Tensor:
-    coordinates = [indices[..., axis] for axis in range(indices.shape[-1])]
-    return _get(xp, x, _positions(indices.shape[:-1])[:batch_dims] + coordinates)
+    index = _positions(indices.shape[:-1])[:batch_dims] + [indices[..., axis] for axis in range(indices.shape[-1])]
+    # An empty tuple takes the whole tensor, or its batch's part.
+    return xp.broadcast_to(_get(xp, x, index), indices.shape[:-1] + x.shape[len(index) :])
 
 
 @operator("Scatter", "ScatterElements")

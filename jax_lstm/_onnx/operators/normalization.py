@@ -5,7 +5,7 @@ from typing import Literal
 import jax.numpy as jnp
 from jax import lax
 
-from jax_lstm._onnx.operators.registry import Namespace, Tensor, along, operator, widened
+from jax_lstm._onnx.operators.registry import Namespace, Statistic, Tensor, along, operator, widened
 
 # One element in this many is read for a first estimate of a mean.
 _PILOT_STRIDE = 64
@@ -41,8 +41,8 @@ def _batch_norm(
     x: Tensor,
     scale: Tensor,
     bias: Tensor,
-    mean: Tensor,
-    variance: Tensor,
+    mean: Statistic,
+    variance: Statistic,
     *,
     outputs: Literal[1],  # Before opset 14, further outputs are what asks for training.
     epsilon: float = 1e-5,
@@ -50,14 +50,13 @@ def _batch_norm(
     spatial: Literal[1] = 1,
     training_mode: Literal[0] = 0,
 ) -> Tensor:
-    """The running statistics are no weights, and get no gradient."""
     mean, variance = (lax.stop_gradient(widened(statistic)) for statistic in (mean, variance))
     mean, gain, bias = (along(vector, 1, x.ndim) for vector in (mean, scale * lax.rsqrt(variance + epsilon), bias))
     return ((widened(x) - mean) * gain + bias).astype(x.dtype)
 
 
 @operator("LayerNormalization", on_host=False, outputs=3)
-def _layer_norm(
+def layer_norm(
     xp: Namespace,
     x: Tensor,
     scale: Tensor,
@@ -91,8 +90,9 @@ def _group_norm(
     return (y * scale[:, None] + bias[:, None]).reshape(x.shape).astype(x.dtype)
 
 
-@operator("RMSNormalization", on_host=False)
-def _rms_norm(
+# The second name is onnxruntime's.
+@operator("RMSNormalization", "SimplifiedLayerNormalization", on_host=False)
+def rms_norm(
     xp: Namespace, x: Tensor, scale: Tensor, *, axis: int = -1, epsilon: float = 1e-5, stash_type: Literal[1] = 1
 ) -> Tensor:
     square = jnp.mean(jnp.square(widened(x)), tuple(range(axis % x.ndim, x.ndim)), keepdims=True)

@@ -15,14 +15,26 @@ import onnx_ir as ir
 from jax_lstm._onnx.graph.files import ModelFile
 from jax_lstm._onnx.graph.limits import MAX_RANK, LimitError
 from jax_lstm._onnx.graph.nodes import MOVES, Node
-from jax_lstm._onnx.operators.registry import Indices, Operator, Static, Tensor, cast, computing_in, find
+from jax_lstm._onnx.operators.registry import Indices, Operator, Static, Tensor, cast, computing_in, find, promoting
+from jax_lstm._onnx.operators.rounding import with_float64
 
 # What NumPy, JAX and the operators raise for operands that do not fit.
-FAILURES = (ValueError, TypeError, LookupError, ArithmeticError, MemoryError)
+FAILURES = (
+    ValueError,
+    TypeError,
+    LookupError,
+    ArithmeticError,
+    MemoryError,
+    AttributeError,
+    AssertionError,
+    NotImplementedError,
+)
 # A result that cannot have more elements than this is not worth measuring.
 _SMALL = 4096
 # In the time that it takes to write a byte. Types that BLAS lacks manage one.
 _MULTIPLICATIONS_PER_BYTE = 64
+# Their results are NumPy's, whatever their operands are.
+_MEASURES = ("Shape", "Size", "SequenceLength")
 _INT32 = np.iinfo(np.int32)
 
 
@@ -50,6 +62,7 @@ class Operation:
             raise Unsupported(node.op)
         parameters, attributes = operator.signature.parameters, read_attributes(node, file)
         attributes |= {"outputs": len(node.outputs)} if "outputs" in parameters else {}
+        attributes |= {"key": None} if "key" in parameters else {}
         lacking = [
             f"{name}={value!r:.40}"
             for name, value in attributes.items()
@@ -75,16 +88,16 @@ class Operation:
         with np.errstate(all="ignore"):
             return jax.tree.map(np.asarray, self._call(np, operands))
 
-    def on_device(self, operands: Sequence[Tensor]) -> list[Tensor]:
+    def on_device(self, operands: Sequence[Tensor], **extras: Tensor) -> list[Tensor]:
         operands = [_as_int32(x) if role is Indices else x for x, role in zip(operands, self.roles, strict=True)]
-        if any(isinstance(x, jax.Array) and x.dtype == np.float32 for x in operands):
-            # That operand may be float64 in the file, and narrowed by JAX. Then the others must be, too.
-            operands = [
-                cast(jnp, x, np.float64) if role is not Static and getattr(x, "dtype", None) == np.float64 else x
-                for x, role in zip(operands, self.roles, strict=True)
-            ]
-        with computing_in(*(x.dtype for x in jax.tree.leaves(self._data(operands)))):
-            return self._call(jnp, operands)
+
+        def call(data: Sequence[Tensor]) -> list[Tensor]:
+            with computing_in(*(x.dtype for x in jax.tree.leaves(data))):
+                given = [x if own is None else own for x, own in zip(operands, data, strict=True)]
+                return self._call(jnp, given, **extras)
+
+        data = self._data(operands)
+        return call(data) if self.node.op in _MEASURES else with_float64(call, data)
 
     def cost(self, operands: Sequence[Tensor]) -> int:
         """The bytes that NumPy would write for these operands, or their worth in time. Nothing is computed."""
@@ -101,7 +114,7 @@ class Operation:
         def call(data: list[Tensor]) -> list[Tensor]:
             return self._call(jnp, [x if fixed is None else fixed for x, fixed in zip(data, static, strict=True)])
 
-        with jax.enable_x64(), jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+        with jax.enable_x64(), promoting():
             shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), data)
             results = jax.tree.leaves(jax.eval_shape(call, shapes))
         # NumPy may build a huge tensor on its way to an empty one.
@@ -119,8 +132,8 @@ class Operation:
     def _data(self, operands: Sequence[Tensor]) -> list[Tensor]:
         return [None if role is Static else x for x, role in zip(operands, self.roles, strict=True)]
 
-    def _call(self, xp: Any, operands: Sequence[Tensor]) -> list[Tensor]:
-        results = self.operator.function(xp, *operands, **self.attributes)
+    def _call(self, xp: Any, operands: Sequence[Tensor], **extras: Tensor) -> list[Tensor]:
+        results = self.operator.function(xp, *operands, **self.attributes | extras)
         return list(results) if isinstance(results, tuple) else [results]
 
 

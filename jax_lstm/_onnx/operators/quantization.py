@@ -9,6 +9,7 @@ import onnx_ir as ir
 
 from jax_lstm._onnx.operators.convolution import conv
 from jax_lstm._onnx.operators.registry import Namespace, Setting, Tensor, along, operator, widened
+from jax_lstm._onnx.operators.rounding import divide
 
 
 def _spread(xp: Namespace, factor: Tensor, shape: tuple[int, ...], axis: int, block_size: int) -> Tensor:
@@ -27,7 +28,7 @@ def _spread(xp: Namespace, factor: Tensor, shape: tuple[int, ...], axis: int, bl
 
 # onnxruntime's quantizer may write its own twins of these two.
 @operator("DequantizeLinear", "com.microsoft.DequantizeLinear")
-def _dequantize(
+def dequantize(
     xp: Namespace,
     x: Tensor,
     scale: Setting,
@@ -45,7 +46,7 @@ def _dequantize(
 
 
 @operator("QuantizeLinear", "com.microsoft.QuantizeLinear")
-def _quantize(
+def quantize(
     xp: Namespace,
     x: Tensor,
     scale: Setting,
@@ -59,18 +60,18 @@ def _quantize(
 ) -> Tensor:
     if zero_point is None:
         zero_point = np.zeros((), ir.DataType(output_dtype).numpy() if output_dtype else np.uint8)
-    y = xp.round(widened(x.astype(scale.dtype) / _spread(xp, scale, x.shape, axis, block_size)))
+    y = xp.round(widened(divide(xp, x.astype(scale.dtype), _spread(xp, scale, x.shape, axis, block_size))))
     y = y + _spread(xp, zero_point.astype(np.float32), x.shape, axis, block_size)
     limits = jnp.iinfo(zero_point.dtype)
     return xp.clip(y, limits.min, limits.max).astype(zero_point.dtype)
 
 
 @operator("DynamicQuantizeLinear", on_host=False, outputs=3)
-def _quantize_dynamically(xp: Namespace, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def quantize_dynamically(xp: Namespace, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     low, high = jnp.min(x, initial=0), jnp.max(x, initial=0)
-    scale = jnp.where(high > low, (high - low) / 255, 1)
-    zero_point = jnp.round(jnp.clip(-low / scale, 0, 255)).astype(np.uint8)
-    return _quantize(xp, x, scale, zero_point), scale, zero_point
+    scale = jnp.where(high > low, divide(xp, high - low, 255), 1)
+    zero_point = jnp.round(jnp.clip(divide(xp, -low, scale), 0, 255)).astype(np.uint8)
+    return quantize(xp, x, scale, zero_point), scale, zero_point
 
 
 def _centered(x: Tensor, zero_point: Tensor, axis: int, dtype: Any) -> Tensor:
@@ -80,12 +81,12 @@ def _centered(x: Tensor, zero_point: Tensor, axis: int, dtype: Any) -> Tensor:
 
 
 @operator("MatMulInteger", on_host=False)
-def _matmul_integer(xp: Namespace, a: Tensor, b: Tensor, a_zero: Setting = None, b_zero: Setting = None) -> Tensor:
+def matmul_integer(xp: Namespace, a: Tensor, b: Tensor, a_zero: Setting = None, b_zero: Setting = None) -> Tensor:
     return jnp.matmul(_centered(a, a_zero, -2, np.int32), _centered(b, b_zero, -1, np.int32))
 
 
 @operator("ConvInteger", on_host=False, extends=conv)
-def _conv_integer(
+def conv_integer(
     xp: Namespace, x: Tensor, w: Tensor, x_zero: Setting = None, w_zero: Setting = None, **attributes: Any
 ) -> Tensor:
     """In float32, which is exact for sums up to 2**24: a GPU has no convolution of int32."""

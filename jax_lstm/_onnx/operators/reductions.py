@@ -1,5 +1,6 @@
 """What works along an axis: reductions, softmaxes, ranks and running sums."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -9,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jax_lstm._onnx.operators.elementwise import absolute, sqrt
 from jax_lstm._onnx.operators.registry import (
     Namespace,
     Static,
@@ -19,6 +21,7 @@ from jax_lstm._onnx.operators.registry import (
     operator,
     widened,
 )
+from jax_lstm._onnx.operators.rounding import divide, saturate
 
 
 def extremes(dtype: np.dtype) -> tuple[Any, Any]:
@@ -28,14 +31,19 @@ def extremes(dtype: np.dtype) -> tuple[Any, Any]:
     return (False, True) if dtype == np.bool else (-np.inf, np.inf)
 
 
+def mean(xp: Namespace, x: Tensor, **where: Any) -> Tensor:
+    total = xp.sum(x, **where)
+    return divide(xp, total, x.size // max(1, total.size))
+
+
 _REDUCTIONS: dict[str, Callable[..., Tensor]] = {
     "ReduceSum": lambda xp, x, **where: xp.sum(x, **where),
     "ReduceProd": lambda xp, x, **where: xp.prod(x, **where),
-    "ReduceMean": lambda xp, x, **where: xp.mean(x, **where),
+    "ReduceMean": mean,
     "ReduceMax": lambda xp, x, **where: xp.max(x, **where, initial=None if x.size else extremes(x.dtype)[0]),
     "ReduceMin": lambda xp, x, **where: xp.min(x, **where, initial=None if x.size else extremes(x.dtype)[1]),
-    "ReduceL1": lambda xp, x, **where: xp.sum(xp.abs(x), **where),
-    "ReduceL2": lambda xp, x, **where: xp.sqrt(xp.sum(x * x, **where)),
+    "ReduceL1": lambda xp, x, **where: xp.sum(absolute(xp, x), **where),
+    "ReduceL2": lambda xp, x, **where: sqrt(xp, xp.sum(x * x, **where)),
     "ReduceSumSquare": lambda xp, x, **where: xp.sum(x * x, **where),
     "ReduceLogSum": lambda xp, x, **where: xp.log(xp.sum(x, **where)),
     "ReduceLogSumExp": lambda xp, x, **where: jax.nn.logsumexp(x, **where),
@@ -48,7 +56,12 @@ def _declare_reduction(name: str) -> None:
         xp: Namespace, x: Tensor, axes: Static = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0
     ) -> Tensor:
         axis = tuple(ints(axes)) or (() if noop_with_empty_axes else None)
-        return _REDUCTIONS[name](xp, widened(x), axis=axis, keepdims=bool(keepdims)).astype(x.dtype)
+        reduction = functools.partial(_REDUCTIONS[name], xp, axis=axis, keepdims=bool(keepdims))
+        is_exact = name in ("ReduceMax", "ReduceMin") or (name in ("ReduceSum", "ReduceProd") and x.dtype.itemsize == 8)
+        if is_float(x.dtype) or is_exact:
+            return reduction(widened(x)).astype(x.dtype)
+        with jax.enable_x64():  # As onnxruntime reduces integers.
+            return saturate(xp, reduction(cast(xp, x, np.float64)), x.dtype)
 
 
 def _position(x: Tensor, axis: int, of_largest: bool) -> Tensor:
@@ -101,16 +114,21 @@ _declare_arg("ArgMin")
 def _top_k(
     xp: Namespace, x: Tensor, k: Static, *, axis: int = -1, largest: int = 1, sorted: int = 1
 ) -> tuple[Tensor, Tensor]:
-    def ordered(x: Tensor) -> Tensor:
-        return x if largest else -x if is_float(x.dtype) else ~x
+    x = jnp.moveaxis(x, axis, -1)
+    ranks = x if largest else -x if is_float(x.dtype) else ~x
+    _, indices = lax.top_k(jnp.where(ranks == 0, 0, ranks), *ints(k))  # XLA would put -0 below 0.
+    values = jnp.take_along_axis(x, indices, -1)
+    return jnp.moveaxis(values, -1, axis), cast(xp, jnp.moveaxis(indices, -1, axis), np.int64)
 
-    values, indices = lax.top_k(ordered(jnp.moveaxis(x, axis, -1)), *ints(k))
-    return jnp.moveaxis(ordered(values), -1, axis), cast(xp, jnp.moveaxis(indices, -1, axis), np.int64)
+
+def _declare_running(name: str, neutral: int) -> None:
+    @operator(name)
+    def accumulate(xp: Namespace, x: Tensor, axis: Static, *, exclusive: int = 0, reverse: int = 0) -> Tensor:
+        [axis] = ints(axis)
+        y = xp.moveaxis(widened(x), axis, 0)[:: -1 if reverse else 1]
+        y = xp.concatenate([xp.full_like(y[:1], neutral), y[:-1]]) if exclusive else y
+        return xp.moveaxis(getattr(xp, name.lower())(y, axis=0)[:: -1 if reverse else 1], 0, axis).astype(x.dtype)
 
 
-@operator("CumSum")
-def _cumsum(xp: Namespace, x: Tensor, axis: Static, *, exclusive: int = 0, reverse: int = 0) -> Tensor:
-    [axis] = ints(axis)
-    y = xp.moveaxis(widened(x), axis, 0)[:: -1 if reverse else 1]
-    y = xp.concatenate([xp.zeros_like(y[:1]), y[:-1]]) if exclusive else y
-    return xp.moveaxis(xp.cumsum(y, axis=0)[:: -1 if reverse else 1], 0, axis).astype(x.dtype)
+_declare_running("CumSum", 0)
+_declare_running("CumProd", 1)

@@ -2,14 +2,15 @@
 
 It is a function `f(xp, *inputs, **attributes)`. `xp` is `numpy` for values that are known while tracing, and else
 `jax.numpy`. The signature says what is supported: another attribute is refused, and so is a value outside its
-`Literal`. An attribute that later opsets turned into an input is one parameter. `outputs` is the node's count of them.
+`Literal`. An attribute that later opsets turned into an input is one parameter. `outputs` is the node's count of them,
+and `key` is a random key of its own.
 """
 
+import contextlib
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -28,6 +29,8 @@ type Static = Any
 type Indices = Any
 # A number such as a bound or an exponent, which training must leave alone.
 type Setting = Any
+# A running mean or variance, which training must leave alone too.
+type Statistic = Any
 type Namespace = Any
 
 
@@ -94,18 +97,20 @@ def is_float(dtype: DTypeLike) -> bool:
     return jnp.issubdtype(dtype, jnp.floating)
 
 
-def computing_in(*dtypes: DTypeLike) -> AbstractContextManager[object]:
+def computing_in(*dtypes: DTypeLike) -> contextlib.AbstractContextManager[object]:
     """JAX's 64-bit mode if one of the types needs it. It also widens every index and literal, so it is kept short."""
     return jax.enable_x64(jax.enable_x64.value or any(np.dtype(dtype).itemsize == 8 for dtype in dtypes))
 
 
-def cast(xp: Namespace, x: Tensor, dtype: DTypeLike) -> Tensor:
-    """`x` as an array of `xp`. Integers get all 64 bits, which JAX by default would narrow to 32.
+@contextlib.contextmanager
+def promoting() -> Iterator[None]:
+    """Operands broadcast and mix as in NumPy, whatever the user's settings forbid."""
+    with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+        yield
 
-    Floats follow JAX's setting: they may get gradients, which are computed after our 64-bit mode has ended.
-    """
-    if xp is jnp and is_float(x.dtype) and is_float(dtype):
-        dtype = jax.dtypes.canonicalize_dtype(dtype)
+
+def cast(xp: Namespace, x: Tensor, dtype: DTypeLike) -> Tensor:
+    """`x` as an array of `xp`. It gets all 64 bits of such a type, which JAX by default would narrow to 32."""
     with computing_in(x.dtype, dtype):
         return xp.asarray(x).astype(dtype)
 

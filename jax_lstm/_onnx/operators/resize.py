@@ -63,15 +63,20 @@ def _resize(
     extrapolation_value: float = 0.0,
     keep_aspect_ratio_policy: Literal["stretch"] = "stretch",
     mode: Literal["nearest", "linear"] = "nearest",
-    nearest_mode: Literal["round_prefer_floor", "round_prefer_ceil", "floor", "ceil"] = "round_prefer_floor",
+    nearest_mode: Literal["round_prefer_floor", "round_prefer_ceil", "floor", "ceil", None] = "round_prefer_floor",
 ) -> Tensor:
-    y = x
+    targets = {}
     for axis, given in zip(axes or range(x.ndim), ints(sizes) or np.asarray(scales, np.float32).tolist(), strict=True):
         size = np.float32(x.shape[axis])
-        resized, scale = (given, given / size) if ints(sizes) else (int(size * given), np.float32(given))
+        targets[axis] = (given, given / size) if ints(sizes) else (int(size * given), np.float32(given))
+    if all(resized == x.shape[axis] for axis, (resized, _) in targets.items()):
+        return x  # As in onnxruntime, whatever the scales are.
+    y = x
+    for axis, (resized, scale) in targets.items():
         if scale != 1:
             positions = _positions(x.shape[axis], resized, scale, coordinate_transformation_mode)
-            y = _resize_axis(y, axis, positions, mode, nearest_mode)
+            rounding = nearest_mode or ("ceil" if scale < 1 else "floor")
+            y = _resize_axis(y, axis, positions, mode, rounding)
     return y.astype(x.dtype)
 
 
@@ -79,9 +84,5 @@ def _resize(
 def _early_resize(
     xp: Namespace, x: Tensor, scales: Static, *, mode: Literal["nearest", "linear"] = "nearest"
 ) -> Tensor:
-    y = x
-    for axis, scale in enumerate(np.array(scales, np.float32)):
-        if scale != 1:
-            positions = _positions(x.shape[axis], int(x.shape[axis] * scale), scale, "asymmetric")
-            y = _resize_axis(y, axis, positions, mode, "ceil" if scale < 1 else "floor")
-    return y.astype(x.dtype)
+    """It rounds positions down where it enlarges, and up where it shrinks."""
+    return _resize(xp, x, None, scales, coordinate_transformation_mode="asymmetric", mode=mode, nearest_mode=None)

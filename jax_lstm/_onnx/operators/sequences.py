@@ -12,6 +12,10 @@ from jax_lstm._onnx.operators.registry import Indices, Namespace, Static, Tensor
 type Runs = list[Any]
 
 
+def _singles(runs: Runs) -> Runs:
+    return [run[index : index + 1] for run in runs for index in range(len(run))]
+
+
 @operator("SequenceEmpty")
 def _empty(xp: Namespace, *, dtype: int = 1) -> Runs:
     return []
@@ -31,8 +35,15 @@ def _length(xp: Namespace, runs: Runs) -> Tensor:
 def _insert(xp: Namespace, runs: Runs, x: Tensor, position: Static = None) -> Runs:
     if position is None:
         return [*runs, x[None]]
-    singles = [run[index : index + 1] for run in runs for index in range(len(run))]
+    singles = _singles(runs)
     singles.insert(position.item(), x[None])
+    return singles
+
+
+@operator("SequenceErase")
+def _erase(xp: Namespace, runs: Runs, position: Static = None) -> Runs:
+    singles = _singles(runs)
+    del singles[-1 if position is None else position.item()]
     return singles
 
 

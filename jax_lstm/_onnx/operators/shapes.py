@@ -158,3 +158,8 @@ def _pad(
 def _trilu(xp: Namespace, x: Tensor, k: Static = None, *, upper: int = 1) -> Tensor:
     rows, columns = x.shape[-2:]
     return (xp.triu if upper else xp.tril)(x, max(-rows, min(columns, sum(ints(k)))))
+
+
+@operator("EyeLike", on_host=False)
+def _eye_like(xp: Namespace, x: Tensor, *, dtype: Literal[ElementType, None] = None, k: int = 0) -> Tensor:
+    return cast(xp, xp.eye(*x.shape, k, dtype=bool), ir.DataType(dtype).numpy() if dtype else x.dtype)

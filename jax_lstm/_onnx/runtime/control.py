@@ -8,6 +8,7 @@ from jax import lax
 
 from jax_lstm._onnx.graph.nodes import Node, Value
 from jax_lstm._onnx.operators.registry import Tensor, computing_in
+from jax_lstm._onnx.runtime.compiled import CompiledOnce
 from jax_lstm._onnx.runtime.frame import Frame, NodeError, is_traced, on_device, outer_needs, types_of
 
 
@@ -44,8 +45,12 @@ class IfEvaluator:
 class ScanEvaluator:
     def __init__(self, node: Node) -> None:
         self.node, self.needs = node, outer_needs(node)
+        self._compiled = CompiledOnce(node, self._scan)
 
     def run(self, frame: Frame) -> Iterable[tuple[Value, Tensor]]:
+        return self._compiled(frame)
+
+    def _scan(self, frame: Frame) -> Iterable[tuple[Value, Tensor]]:
         node, body, inputs = self.node, self.node.bodies["body"], self.node.own_inputs()
         count = len(inputs) - node.attribute("num_scan_inputs")
         changing = [index for index in range(count) if body.inputs[index] is not inputs[index]]
@@ -54,17 +59,19 @@ class ScanEvaluator:
             given = (node.attribute(f"scan_{side}_{name}", [0] * len(arrays)) for name in ("axes", "directions"))
             return zip(arrays, *given, strict=True)
 
-        def step(states: list[Tensor], slices: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
-            names = [*(body.inputs[index] for index in changing), *body.inputs[count:]]
-            results = frame.child(zip(names, [*states, *slices], strict=True), iteration=None).evaluate(body.outputs)
-            return on_device(([results[index] for index in changing], results[count:]))
+        def step(states: list[Tensor], given: tuple[Tensor, list[Tensor]]) -> tuple[list[Tensor], list[Tensor]]:
+            index, slices = given
+            values = zip([*(body.inputs[i] for i in changing), *body.inputs[count:]], [*states, *slices], strict=True)
+            results = frame.child(values, steps=(*frame.steps, index), iteration=None).evaluate(body.outputs)
+            return on_device(([results[i] for i in changing], results[count:]))
 
         states = [frame[value] for value in inputs[:count]]
         xs = [
             _moved(x, axis, 0, 0 if back else None)
             for x, axis, back in layouts("input", [frame[v] for v in inputs[count:]])
         ]
-        final, ys = lax.scan(step, on_device([states[index] for index in changing]), xs)
+        indices = jnp.arange(len(xs[0]), dtype=jnp.int32)
+        final, ys = lax.scan(step, on_device([states[index] for index in changing]), (indices, xs))
         for index, state in zip(changing, final, strict=True):
             states[index] = state
         ys = [_moved(y, 0, axis, axis if back else None) for y, axis, back in layouts("output", ys)]

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Protocol, Self
 
@@ -43,10 +44,21 @@ class Iteration:
 
 @dataclasses.dataclass(frozen=True)
 class Frame:
+    """A run of a graph.
+
+    Attributes:
+        values: Its last map holds the file's constants.
+        changed: What follows from tensors that are usually constants, and that this call was given in `params`.
+        steps: The step of each loop around it, from the outermost.
+    """
+
     evaluators: Mapping[Node, Evaluator]
     inputs: Sequence[Value]
     values: collections.ChainMap[Value, Tensor]
     budget: Budget
+    key: jax.Array | None = None
+    changed: frozenset[Value] = frozenset()
+    steps: tuple[Tensor, ...] = ()
     iteration: Iteration | None = None
 
     def __getitem__(self, value: Value | None) -> Tensor:
@@ -55,6 +67,15 @@ class Frame:
     def child(self, values: Iterable[tuple[Value, Tensor]] = (), **changes: Any) -> Self:
         """A frame that sees this one's values, and keeps its own to itself."""
         return dataclasses.replace(self, values=self.values.new_child(dict(values)), **changes)
+
+    def key_of_step(self) -> jax.Array | None:
+        return None if self.key is None else functools.reduce(jax.random.fold_in, self.steps, self.key)
+
+    def key_of(self, node: Node) -> jax.Array:
+        """Each node draws other numbers, and does so at each step."""
+        key = self.key_of_step()
+        assert key is not None
+        return jax.random.fold_in(key, node.order)
 
     def evaluate(self, targets: Sequence[Value | None]) -> list[Tensor]:
         def missing(values: Iterable[Value | None]) -> list[Value]:
@@ -114,12 +135,17 @@ def types_of(tree: Any) -> Any:
     return jax.tree.map(lambda x: f"{jax.dtypes.canonicalize_dtype(x.dtype)}{list(x.shape)}", tree)
 
 
+def read_inside(node: Node) -> list[Value]:
+    """The values that a node's subgraphs read or return."""
+
+    def read(body: Body) -> list[Value | None]:
+        inside = upstream(body.outputs, lambda inner: inner.inputs * (inner.order >= body.start))
+        return [*body.outputs, *(value for inner in inside if inner.order >= body.start for value in inner.inputs)]
+
+    return [value for body in node.bodies.values() for value in read(body) if value]
+
+
 def outer_needs(node: Node) -> list[Value | None]:
     """A node's own inputs, and the results of earlier nodes that its subgraphs read."""
-
-    def captured(body: Body) -> list[Value | None]:
-        inside = upstream(body.outputs, lambda inner: inner.inputs * (inner.order >= body.start))
-        read = [*body.outputs, *(value for inner in inside if inner.order >= body.start for value in inner.inputs)]
-        return [value for value in read if value and value.producer and value.producer.order < body.start]
-
-    return [*node.own_inputs(), *(value for body in node.bodies.values() for value in captured(body))]
+    start = min(body.start for body in node.bodies.values())
+    return [*node.own_inputs(), *(v for v in read_inside(node) if v.producer and v.producer.order < start)]

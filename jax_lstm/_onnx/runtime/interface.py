@@ -1,6 +1,6 @@
 """What goes into a model and what comes out: names, shapes and types."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import jax
@@ -9,27 +9,52 @@ import numpy as np
 
 from jax_lstm._onnx.graph.nodes import Node, Value, upstream
 from jax_lstm._onnx.operators.registry import Tensor, cast
+from jax_lstm._onnx.operators.rounding import with_float64
 from jax_lstm._onnx.runtime.frame import is_traced
 
 # A JAX array up to this size is fetched, if it is not traced, so that it can decide a shape.
 _LARGEST_FETCHED = 16
 # Their int64 results are positions and sizes.
-_COUNTING = ("ArgMax", "ArgMin", "Shape", "Size", "NonZero")
+_COUNTING = ("ArgMax", "ArgMin", "Shape", "Size", "NonZero", "Multinomial")
 
 
-def check_names(what: str, given: object, expected: Collection[str]) -> None:
+def check_names(what: str, given: object, needed: Collection[str], allowed: Collection[str]) -> None:
     if not isinstance(given, Mapping):
-        raise TypeError(f"{what} must be a dict with the keys {_some(expected)}, got a {type(given).__name__}.")
-    missing, extra = [name for name in expected if name not in given], [name for name in given if name not in expected]
+        raise TypeError(f"{what} must be a dict with the keys {_some(needed)}, got a {type(given).__name__}.")
+    missing, extra = [name for name in needed if name not in given], [name for name in given if name not in allowed]
     problems = [f"lacks {_some(missing)}"] * bool(missing) + [f"has the extra {_some(extra)}"] * bool(extra)
     if problems:
-        raise ValueError(f"{what} {' and '.join(problems)}. The model takes {_some(expected)}.")
+        raise ValueError(f"{what} {' and '.join(problems)}. The model takes {_some(needed)}.")
 
 
-def as_parameter(name: str, given: Any, stored: jax.ShapeDtypeStruct) -> Tensor:
+def check_key(key: object, node: Node, other_outputs: Callable[[], list[str]]) -> None:
+    if key is None:
+        alternative = f" Or load it with outputs={names}, which do not sample." if (names := other_outputs()) else ""
+        raise ValueError(
+            f"In the model, {node} samples: call apply(params, inputs, key=jax.random.key(0)).{alternative}"
+        )
+    try:
+        jax.eval_shape(jax.random.fold_in, key, 0)
+    except (TypeError, ValueError) as error:
+        raise TypeError(f"key must be one random key, such as jax.random.key(0), got {key!r:.80}.") from error
+
+
+def parameter_type(stored: np.ndarray) -> jax.ShapeDtypeStruct | np.ndarray:
+    """What `as_parameter` needs of a stored tensor."""
+    return stored.copy() if stored.dtype == np.float64 else jax.ShapeDtypeStruct(stored.shape, stored.dtype)
+
+
+def as_parameter(name: str, given: Any, stored: jax.ShapeDtypeStruct | np.ndarray) -> Tensor:
     if np.shape(given) != stored.shape:
         raise ValueError(f"params[{name!r}] must have the shape {stored.shape}, got {np.shape(given)}.")
-    return cast(jnp, given, stored.dtype)
+    given = given if isinstance(given, jax.Array) else np.asarray(given)
+    if not isinstance(stored, np.ndarray) or given.dtype != np.float32:
+        return cast(jnp, given, stored.dtype)
+    # `jit` narrows float64 arguments. A number that is still the file's gets back the digits that this took.
+    with np.errstate(all="ignore"):
+        narrow = stored.astype(np.float32)
+        lost = np.where(np.isfinite(narrow), stored - narrow, 0)
+    return with_float64(lambda xs: xs[0].astype(np.float64) + jnp.where(xs[0] == narrow, xs[1], 0), [given, lost])
 
 
 def as_input(value: Value, given: Any) -> Tensor:

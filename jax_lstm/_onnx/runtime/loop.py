@@ -8,6 +8,7 @@ import functools
 import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +18,7 @@ from jax import lax
 from jax_lstm._onnx.graph.limits import MAX_FORESEEN_STEPS, LimitError
 from jax_lstm._onnx.graph.nodes import Node, Value, upstream
 from jax_lstm._onnx.operators.registry import Tensor, cast, computing_in
+from jax_lstm._onnx.runtime.compiled import CompiledOnce
 from jax_lstm._onnx.runtime.frame import (
     Frame,
     Iteration,
@@ -27,10 +29,12 @@ from jax_lstm._onnx.runtime.frame import (
     types_of,
 )
 from jax_lstm._onnx.runtime.plain import counts_nonzeros
+from jax_lstm._onnx.runtime.unbounded import while_loop
 
 # A trip count from here on is an exporter's way to say that there is none.
 _ENDLESS = 2**31 - 1
-# A loop that the data ends has a gradient if its trip count is at most this: it then takes every step, idly if done.
+# A loop that the data ends takes every step, idly if done, if its trip count is at most this. Its gradient then
+# recomputes nothing.
 _MOST_IDLE_STEPS = 10_000
 
 type State = list[Tensor]
@@ -39,14 +43,14 @@ type State = list[Tensor]
 class LoopEvaluator:
     def __init__(self, node: Node) -> None:
         self.node, self.needs = node, outer_needs(node)
+        self._rolled = CompiledOnce(node, lambda frame: _Loop(node, frame).rolled())
 
     def run(self, frame: Frame) -> Iterable[tuple[Value, Tensor]]:
-        loop = _Loop(self.node, frame)
         try:
-            return loop.rolled()
+            return self._rolled(frame)
         except NotStatic:
             pass  # Step by step, it runs or says which value is at fault.
-        return loop.unrolled()
+        return _Loop(self.node, frame).unrolled()
 
 
 class _Loop:
@@ -120,7 +124,8 @@ class _Loop:
 
         counter = cast(jnp if isinstance(index, jax.Array) else np, index.reshape(shape(self.counter)), np.int64)
         given = [(self.counter, counter), (self.going, np.ones(shape(self.going), bool))]
-        return self.frame.child([*given, *zip(self.carried, state, strict=True)], **changes)
+        given += zip(self.carried, state, strict=True)
+        return self.frame.child(given, steps=(*self.frame.steps, index), **changes)
 
     def _advance(self, frame: Frame) -> tuple[Tensor, State, State]:
         condition, *results = frame.evaluate([self.condition, *map(self.updates.get, self.carried), *self.collected])
@@ -208,16 +213,16 @@ class _Loop:
         with computing_in(limit.dtype):
             limit = xp.clip(limit.reshape(()), 0, _ENDLESS).astype(np.int32)
 
-        def goes_on(carry: tuple[jax.Array, jax.Array, State]) -> jax.Array:
-            return carry[1] & (carry[0] < limit)
+        def step(carry: tuple[jax.Array, State]) -> tuple[jax.Array, tuple[jax.Array, State]]:
+            index = carry[0] + 1
+            condition, state, _ = on_device(self._step(*carry, iteration=None))
+            return condition.reshape(()) & (index < limit), (index, state)
 
-        def step(carry: tuple[jax.Array, jax.Array, State]) -> tuple[jax.Array, jax.Array, State]:
-            condition, state, _ = on_device(self._step(carry[0], carry[2], iteration=None))
-            return carry[0] + 1, condition.reshape(()), state
+        def step_unless_done(_: jax.Array, carry: tuple[jax.Array, tuple[jax.Array, State]]) -> Any:
+            return lax.cond(carry[0], lambda: step(carry[1]), lambda: carry)
 
-        carry = jnp.zeros((), np.int32), jnp.reshape(True if self.go is None else self.go, ()), state
+        go = jnp.reshape(True if self.go is None else self.go, ()) & (limit > 0)
+        first = jnp.zeros((), np.int32), state
         if is_traced(limit) or limit > _MOST_IDLE_STEPS:
-            return lax.while_loop(goes_on, step, carry)[2]
-        return lax.fori_loop(0, int(limit), lambda _, carry: lax.cond(carry[1], step, lambda done: done, carry), carry)[
-            2
-        ]
+            return while_loop(step, go, first)[1]
+        return lax.fori_loop(0, int(limit), step_unless_done, (go, first))[1][1]

@@ -1,6 +1,7 @@
 """The evaluators of nodes without subgraphs: our operators, and the user's."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -9,10 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jax_lstm._onnx.graph.nodes import Node, Value
+from jax_lstm._onnx.graph.nodes import RANDOM, Node, Value
 from jax_lstm._onnx.operators.indexing import slice_ranges
 from jax_lstm._onnx.operators.operation import Operation
 from jax_lstm._onnx.operators.registry import Static, Tensor, cast, computing_in
+from jax_lstm._onnx.operators.rounding import with_float64
 from jax_lstm._onnx.runtime.frame import Frame, Iteration, is_traced, on_device
 
 # Work on known values that costs more bytes than this is left to XLA.
@@ -40,6 +42,8 @@ class OperatorEvaluator:
     def _compute(self, frame: Frame, static: dict[Value, np.ndarray]) -> list[Tensor]:
         operation = self.operation
         operands = [static[value] if value in static else frame[value] for value in operation.node.inputs]
+        if operation.node.op in RANDOM:
+            return operation.on_device(operands, key=frame.key_of(operation.node))
         is_known = all(isinstance(x, np.ndarray) for x in jax.tree.leaves(operands))
         if is_known and operation.operator.on_host and operation.cost(operands) <= _LARGEST_ON_HOST:
             return operation.on_host(operands)
@@ -57,8 +61,7 @@ class OperatorEvaluator:
                 sizes = {tuple(map(len, cut)) for cut in cuts}
                 if len(sizes) == 1 and all(kept.step == 1 for cut in cuts for kept in cut):
                     starts = jnp.array([[kept.start for kept in cut] for cut in cuts], np.int32)[iteration.index]
-                    with computing_in(x.dtype):
-                        return [lax.dynamic_slice(x, jnp.unstack(starts), sizes.pop())]
+                    return [with_float64(functools.partial(_cut, sizes.pop()), (x, starts))]
             elif (steps := iteration.foresee(node.outputs)) and len(
                 {tuple(map(np.shape, step)) for step in steps}
             ) == 1:
@@ -66,6 +69,12 @@ class OperatorEvaluator:
                 with computing_in(*(table.dtype for table in tables)):
                     return [lax.dynamic_index_in_dim(table, iteration.index, keepdims=False) for table in tables]
         raise frame.not_static(node, next(value for value in static if is_traced(frame[value])), "it decides a shape")
+
+
+def _cut(sizes: tuple[int, ...], operands: tuple[Tensor, jax.Array]) -> jax.Array:
+    x, starts = operands
+    with computing_in(x.dtype):
+        return lax.dynamic_slice(x, jnp.unstack(starts), sizes)
 
 
 def counts_nonzeros(node: Node) -> bool:
@@ -102,7 +111,7 @@ class UserEvaluator:
         return self.node.inputs
 
     def run(self, frame: Frame) -> Iterable[tuple[Value, Tensor]]:
-        results = self.function(*(frame[value] for value in self.needs), **self.attributes)
+        results = with_float64(lambda xs: self.function(*xs, **self.attributes), [frame[v] for v in self.needs])
         results = results if isinstance(results, tuple | list) else [results]
         if any(x is None for x in results) or len(results) < self.outputs:
             raise ValueError(f"your operator must return an array for each of its {self.outputs} output(s)")

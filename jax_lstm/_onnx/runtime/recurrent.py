@@ -10,6 +10,7 @@ from jax_lstm._core.arguments import Implementation
 from jax_lstm._onnx.graph.constants import Constants
 from jax_lstm._onnx.graph.nodes import CELLS, QUANTIZED_LSTM, Node, Value
 from jax_lstm._onnx.operators.registry import Tensor
+from jax_lstm._onnx.operators.rounding import with_float64
 from jax_lstm._onnx.recurrent import WEIGHTS, as_output, is_batch_major, operator_config, run_stack
 from jax_lstm._onnx.runtime.frame import Evaluator, Frame
 from jax_lstm._onnx.weights.layers import (
@@ -93,11 +94,15 @@ class _StackEvaluator:
 
         # An exporter that puts time first for ONNX's sake is undone, so that XLA cancels the transposes.
         swap = not layouts[0] and _puts_batch_second(first.inputs[0])
-        x, batch_major = x.swapaxes(0, 1) if swap else x, swap or layouts[0]
-        nodes = list(zip(inputs, layouts, strict=True))
-        y, finals = run_stack(configs[0], nodes, x, batch_major, None, self.implementation)
-        outputs = [sizes[node.outputs[0]] for node in self.nodes[:-1]]
-        outputs.append(as_output(configs[0], y, batch_major, layouts[-1]))
+
+        def run(operands: tuple[Tensor, list[dict[str, Any]]]) -> tuple[Tensor, list[list[Tensor]]]:
+            x, nodes = operands[0], list(zip(operands[1], layouts, strict=True))
+            x, batch_major = x.swapaxes(0, 1) if swap else x, swap or layouts[0]
+            y, finals = run_stack(configs[0], nodes, x, batch_major, None, self.implementation)
+            return as_output(configs[0], y, batch_major, layouts[-1]), finals
+
+        y, finals = with_float64(run, (x, inputs))
+        outputs = [*(sizes[node.outputs[0]] for node in self.nodes[:-1]), y]
         for node, output, states in zip(self.nodes, outputs, finals, strict=True):
             yield from zip(node.outputs, [output, *states], strict=False)
 
@@ -105,7 +110,7 @@ class _StackEvaluator:
         """A node's inputs other than X, without those that say only what is the default."""
         operands = [None, *frame.evaluate(node.inputs[1:]), *[None] * 12]
         named = zip(cell_of(node).inputs, node.inputs, operands, strict=False)
-        arrays = {role: x for role, value, x in named if x is not None and value not in self.zeros}
+        arrays = {role: x for role, value, x in named if x is not None and value not in self.zeros - frame.changed}
         if node.op == QUANTIZED_LSTM:
             for role, (scale, zero_point) in QUANTIZATION.items():
                 arrays[role] = dequantize(role, arrays[role], operands[scale], operands[zero_point])
