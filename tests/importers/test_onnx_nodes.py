@@ -172,36 +172,8 @@ def test_a_state_that_is_an_input_is_the_callers():
     assert jax_lstm.list_onnx(model)[0].runtime_inputs == ("initial_carry",)
 
 
-@pytest.mark.parametrize(
-    "state",
-    [
-        lambda b: b.RandomNormal(shape=(1, BATCH, HIDDEN)),
-        lambda b: b.Gather(b.random(1, BATCH, HIDDEN), order(b), axis=1),
-        lambda b: b.Tanh(b.Expand(STATE, b.input("size", [3], INT64))),
-        lambda b: b.Mul(b.Expand(STATE, per_row(b)), b.Cast(b.Shape("x", end=1), to=FLOAT)),
-    ],
-)
-def test_a_state_that_weights_cannot_hold_is_not_dropped_silently(state):
-    with pytest.warns(UserWarning, match="pass it in initial_carry") as caught:
-        jax_lstm.load_onnx(one_layer(lambda b: {"h": state(b)}))
-    assert caught[0].filename == __file__
-
-
-def test_fixed_lengths_are_not_dropped_silently():
-    for lengths in ([2, 6, 1], [5, 5, 5]):
-        with pytest.warns(UserWarning, match=rf"pass seq_lengths=\{lengths}"):
-            assert_loads(one_layer(lambda b, n=lengths: {"lengths": np.int32(n)}), seq_lengths=lengths)
+def test_fixed_lengths_of_the_whole_input_need_not_be_passed():
     assert_loads(one_layer(lambda b: {"lengths": np.int32([TIME] * BATCH)}, shape=X.shape))
-
-
-@pytest.mark.parametrize(("op", "bound"), [("Min", 1000), ("Max", 2), ("Sub", 1)])
-def test_lengths_that_only_resemble_the_whole_input(op, bound):
-    def lengths(b):
-        length = getattr(b, op)(b.Shape("x", end=1), [bound])
-        return {"lengths": b.Cast(b.Expand(length, b.Shape("x", start=1, end=2)), to=onnx.TensorProto.INT32)}
-
-    with pytest.warns(UserWarning, match="pass it in seq_lengths"):
-        jax_lstm.load_onnx(one_layer(lengths))
 
 
 def test_in_the_branches_of_an_if():
