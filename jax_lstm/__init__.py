@@ -4,10 +4,12 @@ import importlib as _importlib
 import types as _types
 import typing as _typing
 
+from jax_lstm._compiler.explain import explain as explain
+from jax_lstm._compiler.functions import fuse as fuse
+from jax_lstm._compiler.functions import scan as scan
 from jax_lstm._core.activations import Activation as Activation
 from jax_lstm._core.config import GRUConfig as GRUConfig
 from jax_lstm._core.config import LSTMConfig as LSTMConfig
-from jax_lstm._core.functions import explain as explain
 from jax_lstm._core.functions import gru as gru
 from jax_lstm._core.functions import lstm as lstm
 from jax_lstm._core.weights import GRUWeights as GRUWeights

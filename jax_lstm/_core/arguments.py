@@ -31,13 +31,18 @@ _AT_MOST_TF32 |= {"BF16_BF16_BF16", "BF16_BF16_F32", "F16_F16_F16", "F16_F16_F32
 def is_highest(precision: Precision) -> bool:
     """Whether products must be float32-grade."""
     if precision is None:
-        return jax.config.jax_default_matmul_precision not in _AT_MOST_TF32  # type: ignore[attr-defined]
+        return needs_float32(jax.config.jax_default_matmul_precision)  # type: ignore[attr-defined]
     try:
         return lax.Precision(precision) == lax.Precision.HIGHEST
     except (ValueError, TypeError):
         raise ValueError(
             f"precision must be None, 'default', 'highest' or a lax.Precision, got {precision!r}."
         ) from None
+
+
+def needs_float32(algorithm: object) -> bool:
+    """Whether TF32-grade products fall short of a value of `jax.default_matmul_precision`."""
+    return algorithm not in _AT_MOST_TF32
 
 
 def check_path(precision: Precision, implementation: Implementation) -> None:

@@ -43,18 +43,20 @@ class Call:
         carries, last, handover = [], config.num_layers - 1, None
         for index, layer in enumerate(self.weights.layers):
             sets = slice(index * config.directions, (index + 1) * config.directions)
-            carry, y, handover = dispatch.run_layer(
-                self.choice,
-                layer,
-                config,
-                between_layers(y) if index and between_layers else y,
-                None if self.carry is None else tuple(state[sets] for state in self.carry),
-                seq_lengths,
-                resets,
-                out_dtype=out_dtype if index == last else dtype,
-                handed=handover,
-                next_layer=self.weights.layers[index + 1] if index < last and not between_layers else None,
-            )
+            y = between_layers(y) if index and between_layers else y
+            with jax.named_scope(self.choice.scope):
+                carry, y, handover = dispatch.run_layer(
+                    self.choice,
+                    layer,
+                    config,
+                    y,
+                    None if self.carry is None else tuple(state[sets] for state in self.carry),
+                    seq_lengths,
+                    resets,
+                    out_dtype=out_dtype if index == last else dtype,
+                    handed=handover,
+                    next_layer=self.weights.layers[index + 1] if index < last and not between_layers else None,
+                )
             carries.append(carry)
         if positions is not None:
             y = packing.unpack(y, positions, self.batch_axis)

@@ -24,10 +24,18 @@ from pallas_kernels import Arguments
 # Up to this many steps, loading the weights on chip costs more than keeping them there saves.
 FEW_STEPS = 2
 KERNEL_DTYPES = (jnp.float32, jnp.bfloat16, jnp.float16)
+SCOPE = "jax_lstm "
+
+
+class _Choice:
+    @property
+    def scope(self) -> str:
+        """The name scope to run under, which is how `explain` and `fuse` find a choice in a jaxpr."""
+        return f"{SCOPE}{self}"
 
 
 @dataclasses.dataclass(frozen=True)
-class Scan:
+class Scan(_Choice):
     """The choice of the scan path. It `warns` when a GPU was to run the call and the kernels cannot."""
 
     time_major: bool
@@ -40,7 +48,7 @@ class Scan:
 
 
 @dataclasses.dataclass(frozen=True)
-class Kernels:
+class Kernels(_Choice):
     """The choice of the kernels. A `portable` call becomes a scan if it is compiled for a device other than a GPU.
 
     A single step has no recurrence, and so no geometry.
@@ -68,31 +76,44 @@ def choose(
 ) -> Choice:
     """Decides from shapes, dtypes and the device how the layers of a stack run, for an input that is not empty."""
     scan = functools.partial(Scan, time_major, highest)
-    if implementation == "xla":
-        return scan('implementation="xla" asks for it')
-
     steps, batch = x.shape[:2] if time_major else x.shape[1::-1]
-    gpus = _gpus(x)
-    if implementation is None and not gpus:
-        return scan("the call does not run on a GPU")
-    few = implementation is None and not jax.export.is_symbolic_dim(steps) and steps <= FEW_STEPS
-    if few and not (steps == 1 and _single_step_pays(config, batch)):
-        return scan(f"it is the faster for {FEW_STEPS} steps or fewer at these sizes")
+    gpus = gpus_of(x)
+    single_step = implementation is None and steps == 1 and _single_step_pays(config, batch)
+    if reason := scan_preferred(gpus, None if single_step else steps, implementation):
+        return scan(reason)
 
-    device = pallas_kernels.device.read(gpus)
-    reason = device if isinstance(device, str) else _dtype_refusal(x.dtype, weights_dtype)
+    options = options_for(gpus, cell_of(config), config.reverse, time_major, highest)
+    options = _dtype_refusal(x.dtype, weights_dtype) or options
     if any(map(jax.export.is_symbolic_dim, (steps, batch))):
-        reason = SYMBOLIC
-    if reason is None:
-        assert not isinstance(device, str)
-        options = pallas_kernels.Options(config.reverse, time_major, highest, device, cell_of(config))
-        reason = pallas_kernels.refusal(options)
-    if reason is None:
-        geometry = None if few else pallas_kernels.plan(config.hidden_size, batch, config.directions, options)
+        options = SYMBOLIC
+    if not isinstance(options, str):
+        geometry = None if single_step else pallas_kernels.plan(config.hidden_size, batch, config.directions, options)
         return Kernels(options, geometry, portable=implementation is None)
     if implementation is None:
-        return scan(reason, warns=not few)
-    raise cannot_run(reason)
+        return scan(options, warns=not single_step)
+    raise cannot_run(options)
+
+
+def scan_preferred(gpus: list[jax.Device], steps: int | None, implementation: Implementation) -> str | None:
+    """Why `lax.scan` is to run a call whatever its cell, if it is. Without `steps`, their number is no reason."""
+    if implementation is not None:
+        return 'implementation="xla" asks for it' if implementation == "xla" else None
+    if not gpus:
+        return "the call does not run on a GPU"
+    if steps is not None and not jax.export.is_symbolic_dim(steps) and steps <= FEW_STEPS:
+        return f"it is the faster for {FEW_STEPS} steps or fewer at these sizes"
+    return None
+
+
+def options_for(
+    gpus: list[jax.Device], cell: pallas_kernels.Cell, reverse: tuple[bool, ...], time_major: bool, highest: bool
+) -> pallas_kernels.Options | str:
+    """The kernels' options, or why they cannot run this cell on these GPUs."""
+    device = pallas_kernels.device.read(gpus)
+    if isinstance(device, str):
+        return device
+    options = pallas_kernels.Options(reverse, time_major, highest, device, cell)
+    return pallas_kernels.refusal(options) or options
 
 
 def run_layer(
@@ -141,11 +162,11 @@ def refuse(reason: str, x: Array, implementation: Implementation) -> None:
     """For a call that runs in Flax's own loop: the error or the warning that `implementation` asks for."""
     if implementation == "mosaic":
         raise cannot_run(reason)
-    if implementation is None and _gpus(x):
+    if implementation is None and gpus_of(x):
         warn_once(reason)
 
 
-def _gpus(x: Float[Array, "batch time input"]) -> list[jax.Device]:
+def gpus_of(x: object) -> list[jax.Device]:
     """The GPUs that may run a call on `x`: those that hold it, or any of this process's if it is being traced."""
     if isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer):
         devices: list[Any] = list(x.sharding.addressable_devices)

@@ -1,11 +1,10 @@
 """A stack of layers as a plain function."""
 
-import jax
 from jaxtyping import Array, ArrayLike, Float
 
 from jax_lstm._core.arguments import Flags, Implementation, Lengths, Precision
 from jax_lstm._core.call import prepare
-from jax_lstm._core.weights import GRUCarry, GRUWeights, LSTMCarry, LSTMWeights, Weights, check_weights
+from jax_lstm._core.weights import GRUCarry, GRUWeights, LSTMCarry, LSTMWeights, check_weights
 
 
 def lstm(
@@ -62,31 +61,3 @@ def gru(
     """
     check_weights(weights, GRUWeights)
     return prepare(weights, x, initial_carry, seq_lengths, resets, time_major, precision, implementation, mask).run()
-
-
-def explain(
-    weights: Weights,
-    x: Float[ArrayLike, "batch time input"] | jax.ShapeDtypeStruct,
-    initial_carry: LSTMCarry | GRUCarry | None = None,
-    seq_lengths: Lengths | None = None,
-    resets: Flags | None = None,
-    time_major: bool | None = None,
-    precision: Precision = None,
-    implementation: Implementation = None,
-    mask: Flags | None = None,
-) -> str:
-    """Says which path `lstm` or `gru` would take with these arguments, and why, without running it.
-
-    It raises what they would raise. A `jax.ShapeDtypeStruct` may stand for any array.
-    """
-    arguments = weights, x, initial_carry, seq_lengths, resets, time_major, precision, implementation, mask
-    leaves, tree = jax.tree.flatten(arguments)
-    abstract = {index: leaf for index, leaf in enumerate(leaves) if isinstance(leaf, jax.ShapeDtypeStruct)}
-    choices = []
-
-    def choose(tracers: dict[int, Array]) -> None:
-        arrays = jax.tree.unflatten(tree, (tracers.get(index, leaf) for index, leaf in enumerate(leaves)))
-        choices.append(prepare(*arrays).choice)
-
-    jax.eval_shape(choose, abstract)
-    return "nothing to run: the input is empty" if choices[0] is None else str(choices[0])

@@ -1,0 +1,74 @@
+"""The kernels multiply their last state by the recurrent weights. This makes the step's vector that state."""
+
+import dataclasses
+
+from jax_lstm._compiler.recurrence import Recurrence
+from jax_lstm._compiler.terms import (
+    Cast,
+    Constant,
+    Operand,
+    Projection,
+    State,
+    Term,
+    heads,
+    primitive_name,
+    substitute,
+    term,
+    walk,
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Resets:
+    """A step starts from zeros where the flag is `when`."""
+
+    flag: Operand
+    when: bool
+
+
+def find_resets(recurrence: Recurrence) -> tuple[Recurrence, Resets | None]:
+    """If the step reads each state only as `where(flag, 0, state)`, the kernels' own resets do that."""
+    resets = _as_reset(next((each for each in walk([recurrence.vector]) if _as_reset(each)), recurrence.vector))
+    if resets is None:
+        return recurrence, None
+    everything = [recurrence.vector, *recurrence.results]
+    if heads(substitute(everything, lambda each: term(None) if _as_reset(each) == resets else None), State):
+        return recurrence, None
+    vector, *results = substitute(everything, lambda each: _kept(each) if _as_reset(each) == resets else None)
+    return dataclasses.replace(recurrence.with_results(results), vector=vector), resets
+
+
+def carry_vector(recurrence: Recurrence) -> Recurrence:
+    """Puts the vector's state last. A vector that is computed becomes a state, which each step computes for the next.
+
+    `vector` is then still that computation, which gives the state's first value.
+    """
+    vector, states = recurrence.vector, dict(recurrence.states)
+    if isinstance(vector.head, State):
+        states[vector.head] = states.pop(vector.head)
+        return dataclasses.replace(recurrence, states=states)
+
+    def ahead(each: Term) -> Term | None:
+        if isinstance(each.head, Operand) and each.head.value.varies:
+            return term(dataclasses.replace(each.head, ahead=True))
+        return carried.states.get(each.head)
+
+    carried = recurrence.with_results(substitute(recurrence.results, {vector: term(State())}.get))
+    (first,) = substitute([vector], lambda each: term(each.head.whole) if isinstance(each.head, Projection) else None)
+    return dataclasses.replace(carried, vector=first, states=carried.states | {State(): substitute([first], ahead)[0]})
+
+
+def _as_reset(value: Term) -> Resets | None:
+    if primitive_name(value) != "select_n" or len(value.arguments) != 3:
+        return None
+    flag, *cases = value.arguments
+    zeros = [isinstance(each.head, Constant) and each.head.value == 0 for each in cases]
+    if not (any(zeros) and isinstance(_kept(value).head, State) and isinstance(flag.head, Cast)):
+        return None
+    operand = flag.arguments[0].head
+    is_flag = isinstance(operand, Operand) and operand.kind == "step" and operand.value.dtype == bool
+    return Resets(operand, when=zeros[1]) if is_flag else None
+
+
+def _kept(select: Term) -> Term:
+    return select.arguments[1 + isinstance(select.arguments[1].head, Constant)]

@@ -1,0 +1,50 @@
+"""Compares a function whose loops are on the kernels with the same function on `lax.scan`, in float64."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jax_lstm
+from reference import relative_error
+
+on_kernels = functools.partial(jax_lstm.scan, implementation="mosaic")
+
+
+def is_float(array):
+    return jnp.issubdtype(array.dtype, jnp.floating)
+
+
+def with_gradients(function, *arguments):
+    """The results, and the gradient by every float argument of a sum of them with fixed weights."""
+    leaves, tree = jax.tree.flatten(arguments)
+
+    def loss(floats):
+        results = function(*tree.unflatten(floats.get(n, leaf) for n, leaf in enumerate(leaves)))
+        rng = np.random.default_rng(0)
+        weighted = (each * rng.standard_normal(each.shape, "f") for each in filter(is_float, jax.tree.leaves(results)))
+        return sum(each.sum() for each in weighted), results
+
+    return jax.grad(loss, has_aux=True)({n: leaf for n, leaf in enumerate(leaves) if is_float(leaf)})[::-1]
+
+
+def in_float64(function, *arguments):
+    with jax.enable_x64():
+        wide = jax.tree.map(lambda array: np.asarray(array, np.float64) if is_float(array) else array, arguments)
+        return jax.device_get(jax.jit(functools.partial(with_gradients, function))(*wide))
+
+
+def error(function, reference, *arguments, widen=True):
+    """The largest relative error among results and gradients. Random draws differ in float64: do not `widen` those."""
+    actual, plain = (jax.jit(functools.partial(with_gradients, each)) for each in (function, reference))
+    expected = in_float64(reference, *arguments) if widen else plain(*arguments)
+    types = (jax.tree.map(lambda a: a.dtype, each.eval_shape(*arguments)) for each in (actual, plain))
+    assert next(types) == next(types)
+    return relative_error(actual(*arguments), expected)
+
+
+def check_fused(kernels, function, *arguments, tolerance=1e-5, **options):
+    """Checks `fuse(function)`, and that both passes ran on the stand-in."""
+    assert error(jax_lstm.fuse(function, "mosaic"), function, *arguments, **options) < tolerance
+    assert {"forward with saving", "backward"} <= {name for name, *_ in kernels.traced}
