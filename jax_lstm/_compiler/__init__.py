@@ -5,7 +5,7 @@
 3. `recurrence.py` follows one unit of such a group through the step, and writes down what it computes as `terms.py`.
 4. `vector.py` makes a state of what the recurrent weights multiply.
 5. `gates.py` merges products and biases into gates.
-6. `layer.py` makes the kernels' cell and gathers their arguments.
+6. `layer.py` makes the kernels' cell, and `launch.py` gathers their arguments.
 
 `all_steps.py` runs the rest of the step before or after the kernels, for all steps at once.
 """

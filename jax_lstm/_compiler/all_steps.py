@@ -11,6 +11,7 @@ from jaxtyping import Array, Shaped
 
 from jax_lstm._compiler.graph import Body, Node, Value, ancestors, evaluate, is_float, split_arguments
 from jax_lstm._compiler.groups import Group, cycle
+from jax_lstm._compiler.source import is_layer
 
 # Under `vmap`, these fail, give other numbers, or run branches that were not taken.
 _STEP_BY_STEP = frozenset({"cond", "ffi_call", "pure_callback", "rng_bit_generator", "rng_uniform"})
@@ -105,8 +106,9 @@ class AllSteps:
         def one_step(slices: dict[int, Any]) -> list[Any]:
             return node(*(slices.get(n, array) for n, array in enumerate(arrays)))
 
-        if not varying:
+        if not node.outputs[0].varies:
             return node(*arrays)
+        varying = varying or dict(enumerate(map(self._repeat, arrays)))
         return lax.map(one_step, varying) if _is_step_by_step(node.equation) else jax.vmap(one_step)(varying)
 
     def _repeat(self, array: Any) -> Shaped[Array, "time ..."]:
@@ -114,6 +116,8 @@ class AllSteps:
 
 
 def _is_step_by_step(equation: JaxprEqn) -> bool:
+    if is_layer(equation):
+        return False
     if equation.primitive.name.startswith("random_"):
         return any("rbg" in str(each.aval.dtype) for each in (*equation.invars, *equation.outvars))
     inner = (each for jaxpr in jaxprs_in_params(equation.params) for each in jaxpr.eqns)

@@ -1,5 +1,6 @@
 """Says how the recurrent layers and loops of a call would run."""
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -8,9 +9,10 @@ from jax.extend.core import JaxprEqn
 
 from jax_lstm._compiler.functions import trace
 from jax_lstm._compiler.loop import Loop
-from jax_lstm._compiler.rewrite import decision, recurrences
-from jax_lstm._compiler.source import Refusal, location
+from jax_lstm._compiler.rewrite import recurrences
+from jax_lstm._compiler.source import Refusal, decision, location
 from jax_lstm._core.call import prepare
+from jax_lstm._core.functions import lstm
 from jax_lstm._core.weights import Weights
 
 
@@ -36,7 +38,7 @@ def explain(weights: Weights | Callable[..., Any], *args: Any, **kwargs: Any) ->
         subject, args, kwargs = tree.unflatten(tracers.get(index, leaf) for index, leaf in enumerate(leaves))
         if callable(subject):
             jaxpr, _ = trace(lambda: subject(*args, **kwargs))
-            lines.extend(_line(each) for each in recurrences(jaxpr) if not _is_backward(each))
+            lines.extend(_line(*path) for path in recurrences(jaxpr) if not any(map(_is_backward, path)))
         else:
             lines.append(_stack(subject, *args, **kwargs))
 
@@ -44,23 +46,15 @@ def explain(weights: Weights | Callable[..., Any], *args: Any, **kwargs: Any) ->
     return "\n".join(lines) or "nothing to run: the function has no recurrent layer or loop"
 
 
-def _stack(
-    weights: Weights,
-    x: Any,
-    initial_carry: Any = None,
-    seq_lengths: Any = None,
-    resets: Any = None,
-    time_major: bool = False,
-    precision: Any = None,
-    implementation: Any = None,
-    mask: Any = None,
-) -> str:
-    choice = prepare(weights, x, initial_carry, seq_lengths, resets, time_major, precision, implementation, mask).choice
+def _stack(*args: Any, **kwargs: Any) -> str:
+    arguments = inspect.signature(lstm).bind(*args, **kwargs)
+    arguments.apply_defaults()
+    choice = prepare(*arguments.args).choice
     return "nothing to run: the input is empty" if choice is None else str(choice)
 
 
-def _line(equation: JaxprEqn) -> str:
-    return f"{decision(equation) or _plain_scan(equation)} [{location(equation)}]"
+def _line(equation: JaxprEqn, *outer: JaxprEqn) -> str:
+    return f"{decision(equation) or _plain_scan(equation)} [{location(equation, *outer)}]"
 
 
 def _plain_scan(equation: JaxprEqn) -> str:

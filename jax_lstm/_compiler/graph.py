@@ -2,15 +2,17 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import os
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend import source_info_util
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, jaxprs_in_params
 
-from jax_lstm._core.arguments import LIBRARIES
+from jax_lstm._compiler.source import is_layer
 
 CUSTOM_RULES = frozenset({"custom_jvp_call", "custom_vjp_call"})
 _CALLS = frozenset({"jit", "closed_call", "eval_jaxpr", "remat2"})
@@ -52,13 +54,21 @@ class Value:
 
 @dataclasses.dataclass(eq=False)
 class Node:
-    """An operation. `order` is its place in the step, and `source` the user's call that it is part of."""
+    """An operation.
+
+    Attributes:
+        source: The user's call that it is part of.
+        order: Its place in the step.
+        nonlinear: Whether it has a rule that is not linear, such as one that clips gradients. That has to see each
+            cotangent by itself, so the call is neither moved out of the steps nor merged with an equal one.
+    """
 
     equation: JaxprEqn
     source: JaxprEqn
     order: int
     inputs: Sequence[Value]
     outputs: Sequence[Value] = ()
+    nonlinear: bool = False
 
     @property
     def name(self) -> str:
@@ -68,8 +78,17 @@ class Node:
     def params(self) -> dict[str, Any]:
         return self.equation.params
 
+    @property
+    def floats(self) -> list[int]:
+        """The inputs that its derivative rule applies to, which leaves out what its function closes over."""
+        return [n for n, value in enumerate(self.inputs) if is_float(value.dtype) and n >= self.params["num_consts"]]
+
     def __call__(self, *arrays: Any) -> list[Any]:
         return bind(self.equation, arrays)
+
+    def of_floats(self, arrays: Sequence[Any]) -> Callable[..., list[Any]]:
+        """The operation as a function of its `floats`, with its other inputs from `arrays`."""
+        return lambda *floats: self(*(dict(enumerate(arrays)) | dict(zip(self.floats, floats, strict=True))).values())
 
 
 @dataclasses.dataclass(frozen=True)
@@ -98,26 +117,37 @@ def split_arguments[T](scan: JaxprEqn, arguments: Sequence[T]) -> tuple[Sequence
 
 
 def flatten(jaxpr: Jaxpr, inputs: Sequence[Value], within: JaxprEqn | None = None) -> list[Value]:
-    """The outputs, with every call inlined that has no derivative rule of its own. All is blamed on `within`."""
-    nodes: list[Node] = []
+    """The outputs, with calls inlined and each operation once. Within a derivative rule, all is blamed on its call."""
+    nodes, literals, in_step = dict[Hashable, Node](), dict[Hashable, Value](), within is None
+
+    def literal(atom: Literal) -> Value:
+        if atom.aval.shape:
+            return _constant(atom.aval, atom.val)
+        return literals.setdefault((atom.aval, str(atom.val)), Value.input(atom.aval, given=atom.val, literal=True))
+
+    def add(equation: JaxprEqn, operands: Sequence[Value], source: JaxprEqn) -> list[Value]:
+        has_rule = equation.primitive.name in CUSTOM_RULES
+        key = len(nodes) if has_rule else (equation.primitive, tuple(equation.params.items()), tuple(operands))
+        if key not in nodes:
+            nodes[key] = node = Node(equation, source, len(nodes), operands)
+            node.nonlinear = in_step and node.name == "custom_vjp_call" and not _has_linear_rule(node)
+            node.outputs = [_result(node, each.aval) for each in equation.outvars]
+        return list(nodes[key].outputs)
 
     def inline(jaxpr: Jaxpr, inputs: Sequence[Value], within: JaxprEqn | None) -> list[Value]:
         constants = (_constant(each.aval, array) for each, array in zip(jaxpr.constvars, jaxpr.consts, strict=True))
         values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*constants, *inputs], strict=True))
 
         def read(atom: Any) -> Value:
-            if isinstance(atom, Literal):
-                return Value.input(atom.aval, given=atom.val, literal=not atom.aval.shape)
-            return values[atom]
+            return literal(atom) if isinstance(atom, Literal) else values[atom]
 
         for equation in jaxpr.eqns:
             operands = list(map(read, equation.invars))
-            if equation.primitive.name in _CALLS:
+            if equation.primitive.name in _CALLS and not is_layer(equation):
                 (inner,) = jaxprs_in_params(equation.params)
-                outputs = inline(inner, operands, within or (equation if _is_library(inner) else None))
+                outputs = inline(inner, operands, within or (equation if _is_part_of_jax(inner) else None))
             else:
-                nodes.append(Node(equation, within or equation, len(nodes), operands))
-                nodes[-1].outputs = outputs = [_result(nodes[-1], each.aval) for each in equation.outvars]
+                outputs = add(equation, operands, within or equation)
             values.update(zip(equation.outvars, outputs, strict=True))
         return list(map(read, jaxpr.outvars))
 
@@ -173,12 +203,26 @@ def _result(node: Node, aval: Any) -> Value:
         aval,
         node,
         carries=frozenset[int]().union(*(each.carries for each in inputs)),
-        varies=any(each.varies for each in inputs),
+        varies=any(each.varies or (node.nonlinear and each.differentiable) for each in inputs),
         literal=bool(inputs) and all(each.literal for each in inputs),
         differentiable=passes_gradient and any(each.differentiable for each in inputs),
     )
 
 
-def _is_library(jaxpr: Jaxpr) -> bool:
+def _has_linear_rule(node: Node) -> bool:
+    """A `custom_vjp` that JAX can transpose is linear in its cotangents."""
+
+    def transpose(*arrays: Any) -> None:
+        results, pull_back = jax.vjp(node.of_floats(arrays), *(arrays[n] for n in node.floats))
+        jax.linear_transpose(pull_back, results)(tuple(arrays[n] for n in node.floats))
+
+    try:
+        jax.make_jaxpr(transpose)(*(value.aval for value in node.inputs))
+    except Exception:  # JAX has no one error for this, and the rule is the user's code
+        return False
+    return True
+
+
+def _is_part_of_jax(jaxpr: Jaxpr) -> bool:
     """JAX traces its own functions once, so the lines in their jaxprs are those of whoever called them first."""
-    return (jaxpr.debug_info.func_filename or "").startswith(LIBRARIES)
+    return (jaxpr.debug_info.func_filename or "").startswith(os.path.dirname(jax.__file__) + os.sep)

@@ -28,6 +28,11 @@ def cycle(body: Body, group: Group) -> list[Node]:
     return ancestors((body.new[n] for n in group), lambda value: value.carries & group)
 
 
+def earlier_cycles(body: Body, group: Group) -> set[Node]:
+    """What may run in other loops before this group's. Only the results that the step reads come out of those."""
+    return set(cycle(body, frozenset(n for n, reach in enumerate(_reach(body)) if reach.isdisjoint(group)) - group))
+
+
 def recurrent_products(body: Body, group: Group) -> list[Node]:
     """The operations of its cycle that multiply a state by a fixed matrix, or that may hide such a product."""
     return [node for node in cycle(body, group) if _is_recurrent(node)]

@@ -6,19 +6,21 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
-from jax.extend.core import JaxprEqn
+from jax.extend.core import JaxprEqn, jaxprs_in_params
 
 import pallas_kernels
 from jax_lstm._compiler import groups
 from jax_lstm._compiler.all_steps import AllSteps
 from jax_lstm._compiler.graph import Body, ancestors, split_arguments
 from jax_lstm._compiler.groups import Group
+from jax_lstm._compiler.launch import run_layer
 from jax_lstm._compiler.layer import Layer
 from jax_lstm._compiler.source import Refusal, location, refusal
 from jax_lstm._core import dispatch
 from jax_lstm._core.arguments import Implementation
 from jax_lstm._core.dispatch import Kernels, Scan
 from jax_lstm._core.refusals import SYMBOLIC, cannot_run
+from jax_lstm._private import NamedAxisEffect
 
 
 class Loop:
@@ -64,9 +66,8 @@ class Loop:
             raise Refusal(SYMBOLIC)
         if not self._recurrent:
             raise self._no_product()
-        for equation in scan.params["jaxpr"].eqns:
-            if equation.effects - _harmless(equation):
-                raise refusal(equation, "has a side effect at each step", "run steps that only compute")
+        if equation := _side_effect(scan):
+            raise refusal(equation, "has a side effect at each step", "run steps that only compute")
         layers: list[Layer] = []
         for group in self._recurrent:
             try:
@@ -82,7 +83,7 @@ class Loop:
         for group in groups.in_order(self._body, [*layers, *others]):
             if group in layers:
                 layer, choice = layers[group]
-                layer.run(steps, choice)
+                run_layer(layer, steps, choice)
             else:
                 steps.advance(group)
         results = [*(steps.final[n] for n in range(len(self._body.old))), *map(steps.stacked, self._body.ys)]
@@ -98,7 +99,7 @@ class Loop:
 
     def _kernels(self, layer: Layer, gpus: list[Any], batch_major: bool, portable: bool) -> Kernels:
         rows, heads, hidden = layer.recurrence.shape
-        reverse = (self._scan.params["reverse"],) * heads
+        reverse = (self._scan.params["reverse"],) * (1 if layer.is_ensemble else heads)
         # `vmap` puts its axis first, where it can join a single row without a copy.
         options = dispatch.options_for(gpus, layer.cell, reverse, not (batch_major or rows == 1), layer.highest)
         if isinstance(options, str):
@@ -126,9 +127,12 @@ class Fused:
         return self.loop.run(self.layers)
 
 
-def _harmless(equation: JaxprEqn) -> set[Any]:
-    """JAX counts the use of a named axis as an effect."""
-    return {effect for effect in equation.effects if type(effect).__name__ == "NamedAxisEffect"}
+def _side_effect(equation: JaxprEqn) -> JaxprEqn | None:
+    """The innermost equation that has one. The use of a named axis, which JAX counts as an effect, is harmless."""
+    if all(isinstance(effect, NamedAxisEffect) for effect in equation.effects):
+        return None
+    inner = (_side_effect(each) for jaxpr in jaxprs_in_params(equation.params) for each in jaxpr.eqns)
+    return next(filter(None, inner), equation)
 
 
 def _typed_as(aval: Any, array: Any) -> Any:

@@ -16,7 +16,7 @@ from jaxtyping import Bool, Int
 
 from jax_lstm._compiler import terms
 from jax_lstm._compiler.graph import CUSTOM_RULES, Body, Node, Value, ancestors, is_float
-from jax_lstm._compiler.groups import Group, cycle, is_product, recurrent_products
+from jax_lstm._compiler.groups import Group, cycle, earlier_cycles, is_product, recurrent_products
 from jax_lstm._compiler.indices import (
     HEADS,
     ROWS,
@@ -78,7 +78,8 @@ def read_recurrence(body: Body, group: Group) -> Recurrence:
 
 class _GroupReader(Reader):
     def __init__(self, body: Body, group: Group) -> None:
-        super().__init__()
+        self._opaque = earlier_cycles(body, group)
+        super().__init__(self._opaque)
         self._body, self._group, self.states = body, group, dict[State, None]()
         self._has_state = functools.cache(self._has_state)  # type: ignore[method-assign]
         self._first = first = recurrent_products(body, group)[0]
@@ -90,6 +91,9 @@ class _GroupReader(Reader):
         positions = line_positions(first, side)
         positions = positions.reshape(heads, -1, positions.shape[1]).swapaxes(0, 1)
         index = Index(positions[..., self._state_columns(first, side, positions)])
+        # A vector that is broadcast to a matrix for each gate has one head, not several equal ones.
+        if is_constant(self.origin(first.inputs[side], index)[1].positions, HEADS):
+            index = Index(index.positions[:, :1])
         self.shape, self.vector = index.positions.shape, self._read_vector(first.inputs[side], index)
 
     def input(self, value: Value, index: Index) -> Term | None:
@@ -225,12 +229,16 @@ class _GroupReader(Reader):
         product = terms.term(Recurrent(matrix(states)))
         if states.all():
             return product
-        x = Operand(*self.origin(vector, Index(positions[..., ~states])))
+        x = self._x(vector, positions[..., ~states])
         return terms.term(Apply(lax.add_p), terms.term(Projection(matrix(~states), x)), product)
+
+    def _x(self, value: Value, positions: Int[np.ndarray, "rows heads features"]) -> Operand:
+        value, index = self.origin(value, Index(positions))
+        return Operand(value, Index(index.positions[:, :1]) if is_constant(index.positions, HEADS) else index)
 
     def _outside(self, value: Value, index: Index) -> Term:
         """A value that is known before the loop. It is read further only where the kernels then load less."""
-        operand, node = Operand(value, index), value.node
+        operand, node = Operand(value, index), None if value.node in self._opaque else value.node
         if node and is_product(node) and (projection := self._projection(node, operand)):
             return terms.term(projection)
         if node and node.name in ELEMENTWISE and (value.literal or operand.kind == "element"):
@@ -256,11 +264,11 @@ class _GroupReader(Reader):
         if weights.varies or not x.varies or any(each.dtype not in KERNEL_DTYPES for each in node.inputs):
             return None
         lines, matrix_lines = product_lines(node, side, whole.index), product_lines(node, 1 - side, whole.index)
-        if whole.kind == "step" or not (is_constant(lines, HEADS, UNITS) and is_constant(matrix_lines, ROWS)):
+        if whole.kind == "step" or not (is_constant(lines, UNITS) and is_constant(matrix_lines, ROWS)):
             return None
-        positions = line_positions(node, side)[lines[:, :1, 0]]
+        positions = line_positions(node, side)[lines[..., 0]]
         matrix = Matrix(node, 1 - side, Index(matrix_lines[0]), Index(numbered(positions.shape[-1:])))
-        return Projection(matrix, Operand(*self.origin(x, Index(positions))), whole)
+        return Projection(matrix, self._x(x, positions), whole)
 
 
 def _keeps_shape(node: Node) -> bool:

@@ -1,19 +1,24 @@
 """Runs a jaxpr with its recurrent scans on the kernels."""
 
 import functools
-from collections.abc import Iterator, Sequence
+import weakref
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
 import jax
-from jax.extend.core import Jaxpr, JaxprEqn, Literal, jaxprs_in_params
+from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var, jaxprs_in_params
 
+import pallas_kernels
 from jax_lstm._compiler.graph import bind, in_place_of, split_arguments
 from jax_lstm._compiler.loop import Fused, Loop
+from jax_lstm._compiler.source import decision, is_layer
 from jax_lstm._core.arguments import Implementation
-from jax_lstm._core.dispatch import SCOPE
+from jax_lstm._core.dispatch import gpus_of
 from jax_lstm._core.refusals import warn_once
+from jax_lstm._private import check_vma
 
-_LAYERS = ("fused_layer", "projected_layer", "scan_layer")
+# A jitted function keeps its jaxpr from call to call. It has to keep the rewritten one too, or it would compile again.
+_REWRITTEN = weakref.WeakKeyDictionary[Jaxpr, dict[Hashable, Jaxpr]]()
 
 
 class Rewriter:
@@ -38,9 +43,9 @@ class Rewriter:
             if equation.primitive.name == "transpose" and tuple(equation.params["permutation"][:2]) == (1, 0):
                 transposed.update(equation.outvars)
             if decision(equation):
-                self.found, results = True, bind(equation, operands)
-            elif equation.primitive.name == "scan":
-                results = self._scan(equation, operands, _largest_input(equation) in transposed)
+                self.found = True
+            if equation.primitive.name == "scan" and not decision(equation):
+                results = self._scan(self._within(equation), operands, _main_input(equation) in transposed)
             else:
                 results = bind(self._within(equation), operands)
             values.update(zip(equation.outvars, results, strict=True))
@@ -49,7 +54,7 @@ class Rewriter:
     def _scan(self, equation: JaxprEqn, operands: Sequence[Any], batch_major: bool) -> list[Any]:
         loop = Loop(equation, operands)
         if self._nested and not loop.is_recurrent:
-            return bind(self._within(equation), operands)
+            return bind(equation, operands)
         self.found, choice = True, loop.choose(self._implementation, batch_major)
         if isinstance(choice, Fused):
             with in_place_of(equation):
@@ -57,50 +62,46 @@ class Rewriter:
         if choice.warns:
             warn_once(choice.reason)
         with jax.named_scope(choice.scope):
-            return bind(self._within(equation), operands)
+            return bind(equation, operands)
 
     def _within(self, equation: JaxprEqn) -> JaxprEqn:
         """The equation, with the jaxprs among its parameters rewritten."""
-        if not self._nested or not any(map(_has_recurrence, jaxprs_in_params(equation.params))):
+        if not self._nested or is_layer(equation) or not any(map(_has_recurrence, jaxprs_in_params(equation.params))):
             return equation
+        self.found, gpus = True, gpus_of(None)
+        key = self._implementation, pallas_kernels.device.read(gpus) if gpus else None
+        axes = list(equation.params["mesh"].shape.items()) if equation.primitive.name == "shard_map" else None
+        checks = equation.params.get("check_vma", check_vma.value)
 
         def rewrite(parameter: Any) -> Any:
             if type(parameter) is tuple:
                 return tuple(map(rewrite, parameter))
             if not isinstance(parameter, Jaxpr) or not _has_recurrence(parameter):
                 return parameter
-            # Under `jit`, new constants stay inside, where every primitive accepts them.
-            function = jax.jit(functools.partial(self.evaluate, parameter))
-            mesh = equation.params["mesh"] if equation.primitive.name == "shard_map" else None
-            with parameter.eqns[0].ctx.manager:
-                return jax.make_jaxpr(function, axis_env=mesh and list(mesh.shape.items()))(*parameter.in_avals)
+            if key not in (versions := _REWRITTEN.setdefault(parameter, {})):
+                # Under `jit`, new constants stay inside, where every primitive accepts them.
+                function = jax.jit(functools.partial(self.evaluate, parameter))
+                with parameter.eqns[0].ctx.manager, check_vma(checks):
+                    versions[key] = jax.make_jaxpr(function, axis_env=axes)(*parameter.in_avals)
+            return versions[key]
 
         return equation.replace(params={name: rewrite(value) for name, value in equation.params.items()})
 
 
-def decision(equation: JaxprEqn) -> str | None:
-    """What this package chose for a layer or a loop, if the equation is one. The choice is its name scope."""
-    name = equation.primitive.name
-    if name == "scan" or (name == "jit" and equation.params["name"] in _LAYERS):
-        scopes = (each.name for each in reversed(equation.source_info.name_stack.stack))
-        return next((scope.removeprefix(SCOPE) for scope in scopes if scope.startswith(SCOPE)), None)
-    return None
-
-
-def recurrences(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
-    """The equations of all recurrent layers and loops, at any depth."""
+def recurrences(jaxpr: Jaxpr, *outer: JaxprEqn) -> Iterator[tuple[JaxprEqn, ...]]:
+    """The equation of each recurrent layer or loop, at any depth, followed by those that it is inside of."""
     for equation in jaxpr.eqns:
-        is_scan = equation.primitive.name == "scan"
-        if decision(equation) or (is_scan and Loop.of(equation).is_recurrent):
-            yield equation
-        if is_scan or not decision(equation):
+        if decision(equation) or (equation.primitive.name == "scan" and Loop.of(equation).is_recurrent):
+            yield equation, *outer
+        if not is_layer(equation):
             for inner in jaxprs_in_params(equation.params):
-                yield from recurrences(inner)
+                yield from recurrences(inner, equation, *outer)
 
 
 def _has_recurrence(jaxpr: Jaxpr) -> bool:
-    return any(True for _ in recurrences(jaxpr))
+    return any(recurrences(jaxpr))
 
 
-def _largest_input(scan: JaxprEqn) -> Any:
-    return max(split_arguments(scan, scan.invars)[2], key=lambda each: each.aval.ndim, default=None)
+def _main_input(scan: JaxprEqn) -> Var | None:
+    xs = (each for each in split_arguments(scan, scan.invars)[2] if isinstance(each, Var))
+    return max(xs, key=lambda each: len(each.aval.shape), default=None)

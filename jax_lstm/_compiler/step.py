@@ -63,11 +63,13 @@ class WithRule:
     Attributes:
         rule: From the arguments and their tangents, the results' tangents. Or, in `reverse` mode, from the arguments
             and the results' cotangents, those of the arguments.
+        call: Tells the calls of a function apart, if its rule is not linear.
     """
 
     function: Function
     rule: Function
     reverse: bool
+    call: int | None
 
     def __call__(self, *arguments: Units, callers: tuple["WithRule", ...]) -> list[Units]:
         function, rule = (functools.partial(each, callers=(*callers, self)) for each in (self.function, self.rule))

@@ -96,7 +96,12 @@ class Recurrent:
 
 @dataclasses.dataclass(frozen=True)
 class Projection:
-    """A unit's element of an input's product. `x` is `[rows, features]`, and `whole` the product as XLA would do it."""
+    """A unit's element of an input's product.
+
+    Attributes:
+        x: `[rows, heads, features]`, with one head if all share it.
+        whole: The product as XLA would do it, unless it is part of the recurrent one.
+    """
 
     matrix: Matrix
     x: Operand

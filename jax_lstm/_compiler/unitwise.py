@@ -1,7 +1,7 @@
 """Reads unit-wise code: from an array's elements back to the elements of the inputs that they are computed from."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any
 
 import jax
@@ -12,7 +12,7 @@ from jax.extend.core import JaxprEqn
 from jax_lstm._compiler.graph import CUSTOM_RULES, Node, Value, flatten, is_float
 from jax_lstm._compiler.groups import is_product
 from jax_lstm._compiler.indices import Index, Rearrangement, broadcast_index, line_positions, numbered, product_lines
-from jax_lstm._compiler.source import Refusal, refusal
+from jax_lstm._compiler.source import Refusal, name_of, refusal
 from jax_lstm._compiler.step import Caller, Function, WithRule
 from jax_lstm._compiler.terms import FLOAT, Apply, Argument, Pick, Term, cast, constant, leaf, term
 from jax_lstm._core.dispatch import KERNEL_DTYPES
@@ -26,10 +26,10 @@ _DEEPEST_RULE = 4  # a rule may call a function that has another, and so on with
 class Reader:
     """A subclass says what its inputs are, and may read more operations."""
 
-    def __init__(self, callers: tuple[tuple[str, Function], ...] = ()) -> None:
+    def __init__(self, opaque: Container[Node] = (), callers: tuple[tuple[str, Function], ...] = ()) -> None:
         """Within a derivative rule, `callers` has the name and the body of each function that led there."""
         self.terms: dict[tuple[Value, Index], Term] = {}
-        self.rearrangement = functools.cache(Rearrangement.of)
+        self.rearrangement = functools.cache(lambda node: None if node in opaque else Rearrangement.of(node))
         self._callers = callers
 
     def input(self, value: Value, index: Index) -> Term | None:
@@ -93,7 +93,7 @@ class Reader:
         reader.declare(inputs, range(count))
         body = [reader.read(each, index) for each in flatten(node.params["call_jaxpr"], inputs, node.source)]
         function = Function.of(list(map(Argument, range(count))), body)
-        caller = node.params.get("name", node.name), function
+        caller = name_of(node.equation), function
         if caller in self._callers:
             head: Any = Caller(self._callers.index(caller))
         elif len(self._callers) == _DEEPEST_RULE:
@@ -101,7 +101,8 @@ class Reader:
         else:
             reader = _RuleReader(node.source, (*self._callers, caller), reader.places)
             reverse = node.name == "custom_vjp_call"
-            head = WithRule(function, reader.vjp(node, index) if reverse else reader.jvp(node, index), reverse)
+            rule = reader.vjp(node, index) if reverse else reader.jvp(node, index)
+            head = WithRule(function, rule, reverse, node.order if node.nonlinear else None)
         places = [reader.places.get(n) for n in range(count)]
         arguments = (self.read(*each) if each[1] else constant(0) for each in zip(node.inputs, places, strict=True))
         return term(head, *(cast(each, FLOAT) for each in arguments))
@@ -111,7 +112,7 @@ class _RuleReader(Reader):
     """Reads a function or its derivative rule. Both may read only one element of each argument: that in `places`."""
 
     def __init__(self, source: JaxprEqn, callers: Any, places: dict[int, Index] | None = None) -> None:
-        super().__init__(callers)
+        super().__init__(callers=callers)
         self.places, self._source, self._inputs = dict(places or {}), source, dict[Value, tuple[int, int]]()
 
     def declare(self, inputs: Sequence[Value], places: Sequence[int], first: int = 0) -> None:
@@ -132,7 +133,7 @@ class _RuleReader(Reader):
 
     def jvp(self, node: Node, index: Index) -> Function:
         def rule(call: Callable[..., Any], primals: list[Any], tangents: list[Any]) -> list[Any]:
-            return jax.jvp(call, primals, [tangents[n] for n in _floats(node)])[1]
+            return jax.jvp(call, primals, [tangents[n] for n in node.floats])[1]
 
         results = self._trace(node, rule, node.inputs, range(len(node.inputs)))
         return self._function(2 * len(node.inputs), [self.read(each, index) for each in results])
@@ -143,7 +144,7 @@ class _RuleReader(Reader):
         def rule(call: Callable[..., Any], primals: list[Any], cotangents: list[Any]) -> list[Any]:
             return jax.vjp(call, *primals)[1](cotangents)
 
-        results = dict(zip(_floats(node), self._trace(node, rule, node.outputs, [-1] * len(node.outputs)), strict=True))
+        results = dict(zip(node.floats, self._trace(node, rule, node.outputs, [-1] * len(node.outputs)), strict=True))
         cotangents = [constant(0)] * count
         for n, result in results.items():
             if result.literal and self.read(result, Index(numbered(result.shape))) is constant(0):
@@ -159,14 +160,10 @@ class _RuleReader(Reader):
 
     def _trace(self, node: Node, rule: Callable[..., Any], others: Sequence[Value], places: Sequence[int]) -> list:
         """The graph of a rule, which is given the node as a function of its floats, those, and some `others`."""
-        count, floats = len(node.inputs), _floats(node)
+        count = len(node.inputs)
 
         def traced(*arrays: Any) -> list[Any]:
-            def call(*moving: Any) -> list[Any]:
-                given = dict(zip(floats, moving, strict=True))
-                return node(*(given.get(n, array) for n, array in enumerate(arrays[:count])))
-
-            return rule(call, [arrays[n] for n in floats], list(arrays[count:]))
+            return rule(node.of_floats(arrays[:count]), [arrays[n] for n in node.floats], list(arrays[count:]))
 
         inputs = [Value.input(each.aval) for each in (*node.inputs, *others)]
         self.declare(inputs, [*range(count), *places])
@@ -186,8 +183,3 @@ def check_dtype(node: Node, value: Value) -> None:
     scalar = (value.literal or value.aval.weak_type) and value.dtype in (jnp.float64, jnp.int64)
     if not scalar and value.dtype not in (*KERNEL_DTYPES, jnp.int32, jnp.bool):
         raise refusal(node.source, f"works in {value.dtype}", "take float32, bfloat16, float16, int32 and bool")
-
-
-def _floats(node: Node) -> list[int]:
-    """The arguments that a rule applies to: not those that the function closes over."""
-    return [n for n, value in enumerate(node.inputs) if is_float(value.dtype) and n >= node.params["num_consts"]]

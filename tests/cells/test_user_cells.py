@@ -35,3 +35,15 @@ def test_in_the_interpreter(name, monkeypatch):
     with jax.default_matmul_precision("highest"):
         actual = interpret(functools.partial(with_gradients, fused), *problem)
     assert relative_error(actual, in_float64(plain, *problem)) < 1e-5
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("precision", "tolerance"), [("highest", 1e-5), ("default", 3e-3)])
+@pytest.mark.parametrize("name", ONE_ROUND)
+def test_on_a_gpu(name, precision, tolerance):
+    """At the default precision, a cell that TF32 itself serves badly may have five times its error."""
+    sizes = CELLS[name].shape._replace(steps=6 if name == "spiking" else 40, batch=19)
+    problem, (fused, plain) = CELLS[name].problem(sizes), both(name)
+    with jax.default_matmul_precision(precision):
+        actual = error(fused, plain, *problem)
+        assert actual < tolerance or (precision == "default" and actual < 5 * error(plain, plain, *problem))
