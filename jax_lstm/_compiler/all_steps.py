@@ -119,6 +119,6 @@ def _is_step_by_step(equation: JaxprEqn) -> bool:
     if is_layer(equation):
         return False
     if equation.primitive.name.startswith("random_"):
-        return any("rbg" in str(each.aval.dtype) for each in (*equation.invars, *equation.outvars))
+        return any("rbg" in str(each.aval) for each in (*equation.invars, *equation.outvars))
     inner = (each for jaxpr in jaxprs_in_params(equation.params) for each in jaxpr.eqns)
     return equation.primitive.name in _STEP_BY_STEP or any(map(_is_step_by_step, inner))

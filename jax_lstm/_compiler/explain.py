@@ -32,10 +32,10 @@ def explain(weights: Weights | Callable[..., Any], *args: Any, **kwargs: Any) ->
     """
     leaves, tree = jax.tree.flatten((weights, args, kwargs))
     abstract = {index: leaf for index, leaf in enumerate(leaves) if isinstance(leaf, jax.ShapeDtypeStruct)}
-    lines = []
+    lines: list[str] = []
 
     def describe(tracers: dict[int, jax.Array]) -> None:
-        subject, args, kwargs = tree.unflatten(tracers.get(index, leaf) for index, leaf in enumerate(leaves))
+        subject, args, kwargs = jax.tree.unflatten(tree, (tracers.get(n, leaf) for n, leaf in enumerate(leaves)))
         if callable(subject):
             jaxpr, _ = trace(lambda: subject(*args, **kwargs))
             lines.extend(_line(*path) for path in recurrences(jaxpr) if not any(map(_is_backward, path)))

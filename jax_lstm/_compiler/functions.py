@@ -85,7 +85,7 @@ def trace[R](call: Callable[[], R]) -> tuple[Any, Callable[[Sequence[Any]], R]]:
 
     def result(outputs: Sequence[Any]) -> R:
         rest = iter(outputs)
-        return trees[0].unflatten(next(rest) if leaf is None else leaf for leaf in leaves)
+        return jax.tree.unflatten(trees[0], (next(rest) if leaf is None else leaf for leaf in leaves))
 
     with jax.disable_jit(False):  # or `lax.scan` would be a Python loop
         return jax.make_jaxpr(traced)(), result

@@ -120,7 +120,7 @@ def flatten(jaxpr: Jaxpr, inputs: Sequence[Value], within: JaxprEqn | None = Non
     """The outputs, with calls inlined and each operation once. Within a derivative rule, all is blamed on its call."""
     nodes, literals, in_step = dict[Hashable, Node](), dict[Hashable, Value](), within is None
 
-    def literal(atom: Literal) -> Value:
+    def literal(atom: Any) -> Value:
         if atom.aval.shape:
             return _constant(atom.aval, atom.val)
         return literals.setdefault((atom.aval, str(atom.val)), Value.input(atom.aval, given=atom.val, literal=True))

@@ -59,7 +59,9 @@ def broadcast_index(index: Index, result: Value, operand: Value) -> Index:
 
 def _broadcast(x: np.ndarray, *, shape: Sequence[int], broadcast_dimensions: Sequence[int], **_: Any) -> np.ndarray:
     sizes = dict(zip(broadcast_dimensions, x.shape, strict=True))
-    x = x.transpose(np.argsort(broadcast_dimensions)).reshape([sizes.get(axis, 1) for axis in range(len(shape))])
+    x = x.transpose(np.argsort(broadcast_dimensions).tolist()).reshape(
+        [sizes.get(axis, 1) for axis in range(len(shape))]
+    )
     return np.broadcast_to(x, shape)
 
 

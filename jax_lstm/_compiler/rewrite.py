@@ -103,5 +103,5 @@ def _has_recurrence(jaxpr: Jaxpr) -> bool:
 
 
 def _main_input(scan: JaxprEqn) -> Var | None:
-    xs = (each for each in split_arguments(scan, scan.invars)[2] if isinstance(each, Var))
-    return max(xs, key=lambda each: len(each.aval.shape), default=None)
+    xs: list[Any] = [each for each in split_arguments(scan, scan.invars)[2] if isinstance(each, Var)]
+    return max(xs, key=lambda each: each.aval.ndim, default=None)

@@ -1,5 +1,6 @@
 """Where an equation comes from: a line of the user's, which a refusal points to, or a choice of this package."""
 
+from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn
 
 from jax_lstm._core.arguments import LIBRARIES
@@ -13,9 +14,12 @@ class Refusal(Exception):
 
 
 def location(*equations: JaxprEqn) -> str:
-    """The innermost file and line outside JAX and this package, in the first equation that has one."""
-    tracebacks = filter(None, (each.source_info.traceback for each in equations))
-    frames = (frame for traceback in tracebacks for frame in traceback.frames)
+    """The innermost file and line outside JAX and this package.
+
+    An equation's traceback ends where its jaxpr was traced, so those around it, and then the caller's, continue it.
+    """
+    sources = [*(each.source_info for each in equations), source_info_util.current()]
+    frames = (frame for each in sources if each.traceback for frame in each.traceback.frames)
     lines = (f"{each.file_name}:{each.line_num}" for each in frames if not each.file_name.startswith(LIBRARIES))
     return next(lines, "an unknown line")
 

@@ -2,12 +2,14 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Hashable, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 from jax import lax
+from jax.extend.core import Primitive
 from jaxtyping import Array, Float
 
 from jax_lstm._compiler.graph import is_float
@@ -42,6 +44,8 @@ class Function:
             match head:
                 case Constant(value):
                     values.append(lax.full_like(inputs[0], value, dtype))
+                case Apply(lax.erf_p | lax.erfc_p as primitive):
+                    values.append(_error_function(primitive, *arguments))
                 case Apply(primitive, params):
                     values.append(primitive.bind(*arguments, **dict(params)))
                 case Cast(target):
@@ -96,3 +100,15 @@ class Step:
 
     def __call__(self, gates: Sequence[Units], states: Sequence[Units], operands: Operands[Sequence[Units]]) -> list:
         return self.function(*gates, *states, *(each for kind in operands for each in kind))
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _error_function(primitive: Primitive, x: Units) -> Units:
+    """`erf` or `erfc`, as in the exact GELU. JAX's own derivative works on a float's bits, which the kernels cannot."""
+    return primitive.bind(x)
+
+
+@_error_function.defjvp
+def _error_function_jvp(primitive: Primitive, primals: tuple[Units], tangents: tuple[Units]) -> tuple[Units, Units]:
+    (x,), factor = primals, (2 if primitive is lax.erf_p else -2) / math.sqrt(math.pi)
+    return _error_function(primitive, x), tangents[0] * (factor * lax.exp(-x * x))

@@ -103,8 +103,8 @@ class Reader:
             reverse = node.name == "custom_vjp_call"
             rule = reader.vjp(node, index) if reverse else reader.jvp(node, index)
             head = WithRule(function, rule, reverse, node.order if node.nonlinear else None)
-        places = [reader.places.get(n) for n in range(count)]
-        arguments = (self.read(*each) if each[1] else constant(0) for each in zip(node.inputs, places, strict=True))
+        places = reader.places
+        arguments = (self.read(each, places[n]) if n in places else constant(0) for n, each in enumerate(node.inputs))
         return term(head, *(cast(each, FLOAT) for each in arguments))
 
 

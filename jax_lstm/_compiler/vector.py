@@ -14,7 +14,6 @@ from jax_lstm._compiler.terms import (
     primitive_name,
     substitute,
     term,
-    walk,
 )
 
 
@@ -27,8 +26,11 @@ class Resets:
 
 
 def find_resets(recurrence: Recurrence) -> tuple[Recurrence, Resets | None]:
-    """If the step reads each state only as `where(flag, 0, state)`, the kernels' own resets do that."""
-    resets = _as_reset(next((each for each in walk([recurrence.vector]) if _as_reset(each)), recurrence.vector))
+    """If the step reads each state only as `where(flag, 0, state)`, the kernels' own resets do that.
+
+    They zero the vector too, so it has to be one of those states.
+    """
+    resets = _as_reset(recurrence.vector)
     if resets is None:
         return recurrence, None
     everything = [recurrence.vector, *recurrence.results]

@@ -127,6 +127,19 @@ def resets_in_reverse(a):
     return lax.scan(step, a.h, (a.x, a.done), reverse=True)
 
 
+@spelling(states=2, operands=(0, 0, 1, 0))
+def resets_before_a_vector_that_is_not_zero_at_zero(a):
+    def step(h, xs):
+        return (elman(a, sigmoid(jnp.where(xs[1][:, None], 0, h)), xs[0]),) * 2
+
+    return lax.scan(step, a.h, (a.x, a.done))
+
+
+@spelling()
+def the_exact_gelu(a):
+    return loop(a, lambda h, x: lax.erf(jax.nn.gelu(elman(a, h, x), approximate=False)))
+
+
 @spelling(states=2, operands=(0, 1, 1, 0))
 def resets_to_a_learned_state(a):
     return lax.scan(lambda h, xs: (elman(a, jnp.where(xs[1][:, None], a.c, h), xs[0]),) * 2, a.h, (a.x, a.done))
