@@ -134,9 +134,13 @@ class Track:
 
 
 def last_h_is_in_output(layer: Layer, ragged: bool, dtype: DTypeLike) -> bool:
-    """Whether the output stands in for the final h, which would wait in registers until the longest sequence ends."""
+    """Whether the output stands in for the final h, which would wait in registers until the longest sequence ends.
+
+    A cell with no other state has those registers to spare.
+    """
     cell = layer.options.cell
-    return ragged and cell.outputs[0] == cell.states - 1 and not cell.reads_h and dtype == jnp.float32
+    only_stored = cell.states > 1 and cell.outputs[0] == cell.states - 1 and not cell.reads_h
+    return ragged and only_stored and dtype == jnp.float32
 
 
 def unless_padding(unit: Track, value: Lanes) -> Lanes:
