@@ -13,6 +13,8 @@ from problems import answer, outputs, problem, solve
 from jax_lstm._transforms import precompile
 from reference import relative_error
 
+FORWARD = ["forward", "forward_redo", "operands", "projection"]
+GRADIENT = ["backward", "backward_redo", "dw", "dx", *FORWARD]
 small = functools.partial(problem, hidden=32, direction="forward", extras=())
 
 
@@ -21,7 +23,7 @@ def lower(function, *arguments):
 
 
 def names(kernels):
-    return sorted(re.search(rb"lstm_([a-z]+)_mosaic_gpu", dict(each)["module"])[1].decode() for each in kernels)
+    return sorted(re.search(rb"lstm_([a-z_]+?)_mosaic_gpu", dict(each)["module"])[1].decode() for each in kernels)
 
 
 @pytest.fixture(name="compiled")
@@ -34,11 +36,11 @@ def recorded_compilations(monkeypatch):
 
 
 def test_a_gradients_kernels_are_all_compiled_at_once_and_before_lowering_returns(compiled, monkeypatch):
-    together = threading.Barrier(6, timeout=60)
+    together = threading.Barrier(len(GRADIENT), timeout=60)
     monkeypatch.setattr(precompile.os, "cpu_count", lambda: together.parties)
     monkeypatch.setattr(precompile, "_compile", lambda kernel: (together.wait(), compiled.append(kernel)))
     lower(solve, small())
-    assert names(compiled) == ["backward", "dw", "dx", "forward", "operands", "projection"]
+    assert names(compiled) == GRADIENT
 
 
 def test_a_backward_pass_in_a_program_of_its_own_is_compiled_too(compiled):
@@ -55,7 +57,7 @@ def test_the_callers_own_kernels_and_later_programs_are_left_alone(compiled):
     theirs, row = plgpu.kernel(copy, out_type=jax.ShapeDtypeStruct((128,), jnp.float32)), jnp.zeros(128)
     lower(lambda p, row: (outputs(p), theirs(row)), small(), row)
     lower(theirs, row)
-    assert names(compiled) == ["forward", "operands", "projection"]
+    assert names(compiled) == FORWARD
 
 
 def test_nothing_is_compiled_for_an_export_or_beside_the_persistent_cache(compiled, tmp_path):
@@ -72,7 +74,8 @@ def test_a_kernels_own_program_has_the_same_custom_call(compiled, monkeypatch):
 
     expected = calls(lower(outputs, small()))
     monkeypatch.undo()
-    assert len(expected) == 3 and set().union(*(calls(precompile._program(each)) for each in compiled)) == expected
+    assert len(expected) == len(FORWARD)
+    assert set().union(*(calls(precompile._program(each)) for each in compiled)) == expected
 
 
 @pytest.mark.gpu
@@ -80,4 +83,4 @@ def test_the_gpus_compiler_takes_each_kernel_alone():
     precompile._compile.cache_clear()
     p = small(steps=13)
     assert relative_error(jax.jit(solve)(p), answer(p)) < 2e-3
-    assert precompile._compile.cache_info().currsize == 6
+    assert precompile._compile.cache_info().currsize == len(GRADIENT)

@@ -14,7 +14,7 @@ from schedules import family, kind, schedules, with_fewest_blocks
 
 from benchmarking import other_gpus
 from devices import card
-from pallas_kernels.geometry import SoloGeometry, StepwiseGeometry
+from pallas_kernels.geometry import StepwiseGeometry
 
 pytestmark = pytest.mark.gpu
 OTHER_CARDS = "A100", "L4", "RTX5090"
@@ -40,8 +40,6 @@ def cases():
         yield from ((None, size(each, device=own, cell=cell)) for each in schedules(pick, own, cell))
     for cell in ("gru", "onnx", "softsign"):
         yield from ((None, whole(each, device=own, cell=cell)) for each in of_each_kind(schedules(max, own, cell)))
-    for terms, cell in ((1, "lstm"), (2, "gru"), (1, "onnx")):
-        yield None, padded(SoloGeometry(2, terms), device=own, cell=cell)
     # A team that streams has the same source on every card.
     cards = [own, *filter(None, (other_gpus.on_card(other_gpus.KNOWN[label], own) for label in OTHER_CARDS))]
     streaming = {family(each): each for one in cards[::-1] for each in schedules(min, one, streaming=True)}

@@ -83,12 +83,12 @@ def impatient(monkeypatch):
 
 
 @pytest.mark.usefixtures("impatient")
-def test_a_team_that_gives_up_says_so_once_and_the_result_is_still_right(shape, capfd):
+def test_a_team_that_gives_up_is_redone_in_silence(shape, capfd):
     hidden, batch, geometry = shape
     case = Case(for_both_passes(geometry), hidden, batch, STEPS, device=card())
     arguments, run = case.problem(), jax.jit(case.run)
     for _ in range(2):
-        assert all(error < TF32 for error in case.errors(arguments, run(*arguments), stalled=True).values())
+        assert all(error < TF32 for error in case.errors(arguments, run(*arguments), redone=True).values())
     ctypes.CDLL(None).fflush(None)
-    assert capfd.readouterr().out.count(WARNING) == 2, "once for each pass"
+    assert not capfd.readouterr().out
     assert relative_error(gradients(*problem(shape)), answer(*problem(shape))) < TF32

@@ -73,6 +73,22 @@ class Case:
         cotangents = random_carry(weights.config, self.batch, seed=seed + 5), self._laid_out(dy).astype(self.dtype)
         return weights, self._laid_out(x).astype(self.dtype), masks, cotangents
 
+    def with_unread_feature(self, problem, rows, size=1e12):
+        """A feature that W ignores is so large in some rows that float16 cannot hold their others."""
+        for number, member in enumerate(problem):
+            x, w = self._x_and_w(member)
+            self._laid_out(x)[rows, :, 0] *= size
+            problem[number] = jax.tree.map(
+                lambda each, w=w: jnp.asarray(w).at[..., 0].set(0) if each is w else each, member
+            )
+        return problem
+
+    def among(self, rows):
+        return np.isin(np.arange(self.batch), rows)
+
+    def _x_and_w(self, member):
+        return member[1], member[0].layers[0].w
+
     def _laid_out(self, array):
         return array.swapaxes(0, 1) if self.time_major else array
 

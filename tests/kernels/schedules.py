@@ -5,6 +5,8 @@ import dataclasses
 import functools
 import itertools
 
+from steps import STEPS
+
 import pallas_kernels
 from jax_lstm import Activation
 from jax_lstm._core.cells import cell_of
@@ -30,7 +32,8 @@ CELLS = {
 
 
 def options(highest=False, device=DEVICE, cell="lstm"):
-    return pallas_kernels.Options((False,), False, highest, device, cell_of(random_weights(**CELLS[cell]).config))
+    described = STEPS.get(cell) or cell_of(random_weights(**CELLS[cell]).config)
+    return pallas_kernels.Options((False,), False, highest, device, described)
 
 
 @functools.cache
