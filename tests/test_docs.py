@@ -31,7 +31,14 @@ def available(need):
     return bool(DATA) if need == "data" else importlib.util.find_spec(need) is not None
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if BLOCK.search(page.read_text())], ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page",
+    [
+        pytest.param(page, id=page.name, marks=[pytest.mark.slow] * (page.name == "migrating.md"))
+        for page in PAGES
+        if BLOCK.search(page.read_text())
+    ],
+)
 def test_page(page, tmp_path, monkeypatch):
     if DATA:
         for file in filter(Path.is_file, Path(DATA).iterdir()):

@@ -9,6 +9,7 @@ from jax_lstm._core.refusals import warn_once
 
 HOPPER = types.SimpleNamespace(platform="gpu", device_kind="NVIDIA H100", compute_capability="9.0", core_count=114)
 AMPERE = types.SimpleNamespace(platform="gpu", device_kind="NVIDIA A100", compute_capability="8.0", core_count=108)
+THOR = types.SimpleNamespace(platform="gpu", device_kind="NVIDIA Thor", compute_capability="11.0", core_count=20)
 TURING = types.SimpleNamespace(platform="gpu", device_kind="Tesla T4", compute_capability="7.5", core_count=40)
 UNKNOWN = types.SimpleNamespace(platform="gpu", device_kind="NVIDIA X", compute_capability="13.0", core_count=148)
 CPU = types.SimpleNamespace(platform="cpu", device_kind="cpu")

@@ -5,9 +5,10 @@ import warnings
 import jax
 import numpy as np
 import pytest
-from machines import AMPERE, CPU, HOPPER, TURING, UNKNOWN, made_up_machine  # noqa: F401
+from machines import AMPERE, CPU, HOPPER, THOR, TURING, UNKNOWN, made_up_machine  # noqa: F401
 from problems import answer, outputs, problem, solve
 from stand_in import stand_in  # noqa: F401
+from tracing import no_kernels
 
 import jax_lstm
 from jax_lstm._core import dispatch
@@ -26,8 +27,6 @@ def trace(weights, x=X, **options):
 
 REFUSED = [
     (HOPPER, {"cell": "gru", "reset_after": False}, "reset_after=False"),
-    (HOPPER, {"cell": "gru", "activations": ((Activation("sigmoid"), Activation("relu")),)}, "unbounded"),
-    (HOPPER, {"activations": ((Activation("relu"),) * 3,)}, "unbounded"),
     (TURING, {}, "Tesla T4 has 7.5"),
     (UNKNOWN, {}, "NVIDIA X has 13.0"),
 ]
@@ -111,9 +110,25 @@ def test_few_steps_take_the_scan_path_without_a_warning(kernels, machine, time_m
     assert path(1, implementation="mosaic") == "mosaic"
 
 
-def test_the_standard_activations_spelled_out_run_on_the_kernels(machine):
+@pytest.mark.parametrize(
+    "config",
+    [
+        {"activations": (STANDARD_ACTIVATIONS,)},
+        {"activations": ((Activation("relu"),) * 3,)},
+        {"cell": "gru", "activations": ((Activation("sigmoid"), Activation("relu")),)},
+    ],
+    ids=["standard", "unbounded lstm", "unbounded gru"],
+)
+def test_activations_that_are_spelled_out_run_on_the_kernels(machine, config):
     machine(HOPPER)
-    assert jax_lstm.explain(random_weights(activations=(STANDARD_ACTIVATIONS,)), X).startswith("mosaic")
+    assert jax_lstm.explain(random_weights(**config), X).startswith("mosaic")
+
+
+@no_kernels()
+def test_thor_gets_the_kernels(machine):
+    machine(THOR)
+    assert jax_lstm.explain(random_weights(), X).startswith("mosaic")
+    assert "lstm_forward" in trace(random_weights()).lower(lowering_platforms=("cuda",)).as_text()
 
 
 def test_the_kernels_are_planned_for_the_gpu_at_hand(machine):
@@ -123,6 +138,7 @@ def test_the_kernels_are_planned_for_the_gpu_at_hand(machine):
     assert (choice.options.device.multiprocessors, choice.options.highest) == (114, True)
 
 
+@no_kernels()
 def test_a_call_traced_for_a_gpu_runs_on_the_cpu(machine):
     machine(HOPPER)
     p = problem()

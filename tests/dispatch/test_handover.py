@@ -1,5 +1,7 @@
 """The inner layers of a stack write the next one's operand, on the real kernels in the interpreter."""
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import pytest
@@ -8,6 +10,7 @@ from flax import nnx
 from interpreter import interpret
 from problems import answer, outputs, problem, solve
 from stand_in import forget_layers
+from tracing import empty_redos, no_kernels
 
 import jax_lstm
 from jax_lstm._transforms import passes
@@ -22,28 +25,43 @@ def on_the_cpu(monkeypatch):
 
 
 def handed_over(function, *arguments):
-    """For each layer, whether it is spared the conversion of its input, and whether its output is float16."""
-    launches = list(_launches(jax.make_jaxpr(function)(*arguments).jaxpr))
-    takes = [len(each.invars) == 2 for each in launches if each.params["name"] == "lstm_operands"]
+    """For each layer, whether its input is float16, and whether its output is."""
+    with no_kernels():
+        launches = list(_launches(jax.make_jaxpr(function)(*arguments).jaxpr))
+    redos = [each for each in launches if each.params["name"] == "lstm_forward_redo"]
+    takes = [each.invars[1].aval.dtype == jnp.float16 for each in redos]
     gives = [each.outvars[0].aval.dtype == jnp.float16 for each in launches if each.params["name"] == "lstm_forward"]
     return list(zip(takes, gives, strict=True))
 
 
 @pytest.mark.parametrize(
     "options",
-    [{}, pytest.param({"cell": "gru", "extras": ("lengths", "resets")}, marks=pytest.mark.slow)],
+    [{}, pytest.param({"cell": "gru"}, marks=pytest.mark.slow)],
     ids=["lstm", "gru"],
 )
 def test_a_stack_and_its_gradients(options):
     p = problem(steps=3, hidden=16, num_layers=3, **options)
     assert handed_over(outputs, p) == [(False, True), (True, True), (True, False)]
+    with empty_redos():
+        assert relative_error(interpret(solve, p), answer(p)) < 2e-3
+
+
+@pytest.mark.slow
+def test_a_redone_sequence_is_handed_over_with_scales_of_its_own():
+    """A GRU's output is as large as its initial h, for which the weights that read it make up."""
+    p = problem(steps=3, hidden=16, num_layers=2, cell="gru", extras=("carry",))
+    first, second = p.weights.layers
+    layers = dataclasses.replace(first, r=first.r / 1e6), dataclasses.replace(second, w=second.w / 1e6)
+    p = p._replace(weights=dataclasses.replace(p.weights, layers=layers))
+    p.carry[:2, 1] *= 1e6
+    assert handed_over(outputs, p) == [(False, True), (True, False)]
     assert relative_error(interpret(solve, p), answer(p)) < 2e-3
 
 
 @pytest.mark.parametrize(
     ("options", "precision"),
-    [({"cell": "gru"}, None), ({"hidden": 17}, None), ({"proj_size": 8}, None), ({}, "highest")],
-    ids=["a gru's initial h may be of any size", "odd rows", "projected", "highest"],
+    [({"hidden": 17}, None), ({"proj_size": 8}, None), ({}, "highest")],
+    ids=["odd rows", "projected", "highest"],
 )
 def test_what_cannot_be_handed_over(options, precision):
     p = problem(steps=3, num_layers=2, **{"hidden": 16} | options)

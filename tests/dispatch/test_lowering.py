@@ -8,7 +8,7 @@ import pytest
 from jax._src.interpreters import mlir
 from jax.sharding import AxisType
 from problems import mesh_of, outputs, place, problem, row_specs, share, solve, with_gradients
-from tracing import no_kernels
+from tracing import empty_redos, no_kernels
 
 
 def lower(function, argument):
@@ -20,10 +20,11 @@ def launches(text):
     return re.findall(r"custom_call @mosaic_gpu.* : (\(.*)", text)
 
 
+@no_kernels()
 def test_inference_holds_no_xla_product_and_no_loop_and_equal_layers_are_lowered_once():
-    two, four = (lower(outputs, problem(hidden=64, num_layers=layers)) for layers in (2, 4))
-    assert len(launches(two)) == len(launches(four)) > 0
-    assert not re.search("dot_general|stablehlo.while", four)
+    three, five = (lower(outputs, problem(hidden=64, num_layers=layers)) for layers in (3, 5))
+    assert len(launches(three)) == len(launches(five)) > 0
+    assert not re.search("dot_general|stablehlo.while", five)
 
 
 @no_kernels()
@@ -50,6 +51,7 @@ def test_a_sharded_gradient_launches_the_kernels_of_one_shard(manual):
     assert "all_gather" not in text
 
 
+@empty_redos()
 def test_with_automatic_axes_the_compiler_lowers_the_kernels_of_one_shard(monkeypatch):
     expected = launches(lower(solve, problem(hidden=64, batch=4)))
     sharded = place(problem(hidden=64, batch=8), mesh_of(AxisType.Auto), row_specs())
@@ -69,14 +71,15 @@ def test_with_automatic_axes_the_compiler_lowers_the_kernels_of_one_shard(monkey
 
 
 @pytest.mark.parametrize("function", [outputs, jax.jit(solve)], ids=["eager", "gradient"])
+@no_kernels()
 def test_running_the_kernels_on_a_cpu_is_refused_with_a_remedy(function):
     with pytest.raises(ValueError, match=r'no NVIDIA GPU. Pass implementation="xla"'):
         function(jax.device_put(problem(), jax.devices("cpu")[0]))
 
 
-@pytest.mark.parametrize(("hidden", "can_stall"), [(512, False), (1024, True)])
+@pytest.mark.parametrize("hidden", [512, 1024], ids=["on chip", "can stall"])
 @no_kernels()
-def test_the_fallback_is_lowered_only_where_a_pass_can_stall(hidden, can_stall):
+def test_a_redo_follows_each_pass_with_no_branch_of_xlas(hidden):
     text = lower(solve, problem(hidden=hidden, batch=8, steps=3, direction="forward", extras=()))
-    assert ("lstm_redo" in text) == can_stall
+    assert "lstm_forward_redo" in text and "lstm_backward_redo" in text
     assert not re.search(r"dot_general|stablehlo\.(while|case|if)|callback", text), "the host would wait"

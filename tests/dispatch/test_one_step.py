@@ -9,6 +9,7 @@ from interpreter import interpret
 from machines import HOPPER, TURING, made_up_machine  # noqa: F401
 from problems import answer, outputs, problem, solve
 from stand_in import forget_layers
+from tracing import empty_redos
 
 import jax_lstm
 from jax_lstm._transforms import passes
@@ -38,6 +39,7 @@ def test_a_gpu_without_the_kernels_takes_its_single_steps_in_silence(machine):
 
 
 @pytest.mark.parametrize("cell", ["lstm", "gru"])
+@empty_redos()
 def test_a_stack_runs_on_the_kernel_and_its_gradient_on_the_scan(machine, monkeypatch, cell):
     machine(HOPPER)
     monkeypatch.setattr(single_step, "pays", lambda *_: True)

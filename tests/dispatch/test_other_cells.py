@@ -8,6 +8,7 @@ from interpreter import interpret
 from jax.sharding import AxisType
 from problems import CELLS, answer, mesh_of, outputs, place, problem, row_specs, share, solve, stack, with_gradients
 from stand_in import forget_layers, stand_in  # noqa: F401
+from tracing import empty_redos
 
 from jax_lstm._transforms import passes
 from reference import relative_error
@@ -21,6 +22,7 @@ slow = functools.partial(pytest.param, marks=pytest.mark.slow)
     [CELLS["gru"], slow(CELLS["onnx"]), slow({"proj_size": 2}), slow(CELLS["onnx"] | {"proj_size": 2})],
     ids=["gru", "onnx", "projected", "projected-onnx"],
 )
+@empty_redos()
 def test_the_public_function_on_the_real_kernels(monkeypatch, cell):
     monkeypatch.setattr(passes, "on_gpu", lambda array: array)
     p = problem(steps=3, **cell)

@@ -1,25 +1,31 @@
-"""A program's kernels are compiled side by side, before XLA comes to them."""
+"""A program's kernels are compiled side by side, before XLA comes to them. Run as a program, it is a test's child."""
 
 import functools
+import os
 import re
+import subprocess
+import sys
 import threading
+import types
 
 import jax
 import jax.numpy as jnp
 import pytest
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from problems import answer, outputs, problem, solve
+from tracing import no_kernels
 
 from jax_lstm._transforms import precompile
 from reference import relative_error
 
 FORWARD = ["forward", "forward_redo", "operands", "projection"]
-GRADIENT = ["backward", "backward_redo", "dw", "dx", *FORWARD]
+GRADIENT = ["backward", "backward_redo", "dw", "dx", *FORWARD, "zero_rows"]
 small = functools.partial(problem, hidden=32, direction="forward", extras=())
 
 
 def lower(function, *arguments):
-    return jax.jit(lambda *each: function(*each)).trace(*arguments).lower(lowering_platforms=("cuda",))
+    with no_kernels():
+        return jax.jit(lambda *each: function(*each)).trace(*arguments).lower(lowering_platforms=("cuda",))
 
 
 def names(kernels):
@@ -60,12 +66,40 @@ def test_the_callers_own_kernels_and_later_programs_are_left_alone(compiled):
     assert names(compiled) == FORWARD
 
 
-def test_nothing_is_compiled_for_an_export_or_beside_the_persistent_cache(compiled, tmp_path):
+@no_kernels()
+def test_nothing_is_compiled_for_an_export(compiled):
     unchecked = [jax.export.DisabledSafetyCheck.custom_call("mosaic_gpu_v2")]
-    jax.export.export(jax.jit(lambda p: outputs(p)), platforms=["cuda"], disabled_checks=unchecked)(p := small())
-    with jax._src.config.compilation_cache_dir(str(tmp_path)):
-        lower(outputs, p)
+    jax.export.export(jax.jit(lambda p: outputs(p)), platforms=["cuda"], disabled_checks=unchecked)(small())
     assert not compiled
+
+
+def test_with_a_persistent_cache_they_are_compiled_under_the_lock_and_go_into_it(monkeypatch, tmp_path):
+    seen = []
+
+    def record():
+        seen.append((precompile._compiling.locked(), jax.config.jax_persistent_cache_min_compile_time_secs))
+
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    monkeypatch.setattr(precompile, "_compile", precompile._compile.__wrapped__)
+    monkeypatch.setattr(precompile, "_program", lambda _: types.SimpleNamespace(compile=record))
+    with jax._src.config.compilation_cache_dir(str(tmp_path)):
+        lower(outputs, small())
+    assert seen == [(True, 0)] * len(FORWARD)
+
+
+@pytest.mark.slow
+def test_a_first_call_from_a_thread_that_outlives_the_main_one():
+    environment = os.environ | {"JAX_PLATFORMS": "cpu", "PYTHONPATH": os.pathsep.join(sys.path)}
+    child = subprocess.run([sys.executable, __file__], env=environment, capture_output=True, text=True, timeout=240)
+    assert child.stdout.split() == FORWARD, child.stderr
+
+
+def call_after_the_main_thread():
+    p, kernels = small(), []
+    threading.main_thread().join()
+    jax.default_backend, precompile._compile = lambda: "gpu", kernels.append
+    lower(outputs, p)
+    print(*names(kernels))
 
 
 def test_a_kernels_own_program_has_the_same_custom_call(compiled, monkeypatch):
@@ -84,3 +118,7 @@ def test_the_gpus_compiler_takes_each_kernel_alone():
     p = small(steps=13)
     assert relative_error(jax.jit(solve)(p), answer(p)) < 2e-3
     assert precompile._compile.cache_info().currsize == len(GRADIENT)
+
+
+if __name__ == "__main__":
+    threading.Thread(target=call_after_the_main_thread).start()

@@ -1,5 +1,6 @@
 """One layer through the kernels on a chosen geometry, forward and backward, against float64."""
 
+import contextlib
 import dataclasses
 
 import jax
@@ -7,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from interpreter import interpret
 from schedules import CELLS, DEVICE, TASKS, name
+from tracing import empty_redos
 
 import pallas_kernels
 from jax_lstm._core.cells import cell_arrays, cell_of
@@ -128,7 +130,7 @@ class Case:
         `redone` says which sequences the forward pass must have redone, unless it is `None`.
         """
         results = jax.device_get(results)
-        assert redone is None or np.all((results[0].redone != 0) == redone), f"redone: {results[0].redone}"
+        _assert_redone(results, redone)
         errors = [self._errors(*member, *_pick(results, n)) for n, member in enumerate(problem)]
         return jax.tree.map(lambda *each: float(np.max(each)), *errors)
 
@@ -155,11 +157,23 @@ class Case:
         return jax.tree.map(lambda each: each * own[:, None], dcarry), dy * self._laid_out(own[:, None, None])
 
 
-def check(case, problem=None, *, resident=None, backward=True, redone=False):
-    """Interprets a case, on its own problem or on another. Only the sequences that are `redone` may be."""
+def interpreted(case, problem, *, backward=True, redone=False, **limits):
+    """A case's results from the interpreter, which has those `limits`. Exactly the `redone` sequences must be."""
+    with contextlib.nullcontext() if redone is None or np.any(redone) else empty_redos():
+        results = interpret(case.run if backward else case.infer, *problem, **limits)
+    _assert_redone(results, redone)
+    return results
+
+
+def check(case, problem=None, **keywords):
+    """Interprets a case, on its own problem or on another. The `keywords` are those of `interpreted`."""
     problem = problem or case.problem()
-    errors = case.errors(problem, interpret(case.run if backward else case.infer, *problem, resident=resident), redone)
+    errors = case.errors(problem, interpreted(case, problem, **keywords), redone=None)
     assert all(error < (1e-6 if case.highest else 1e-3) for error in errors.values()), f"{case}: {errors}"
+
+
+def _assert_redone(results, redone):
+    assert redone is None or np.all((results[0].redone != 0) == redone), f"redone: {results[0].redone}"
 
 
 def _for_kernels(weights):

@@ -12,7 +12,7 @@ from layers import Case
 from schedules import CELLS, DEVICE, family, kind, name, options, schedules, size, tightest
 
 from benchmarking.other_gpus import KNOWN
-from pallas_kernels import Handover, plan
+from pallas_kernels import plan
 from pallas_kernels.geometry import BulkGeometry, RegisterGeometry, StepwiseGeometry
 
 pytestmark = needs_assembler
@@ -30,8 +30,8 @@ def spills(case, task, named=None):
     if kind(case.geometry) == "stepwise":
         names = [*names, "step_product"]
     function = case.run if task == "backward" else functools.partial(case.infer, save=task == "saving")
-    kernels = assemble(case.device, function, *case.problem(), named="|".join(names))
-    assert all(any(name in kernel.name for kernel in kernels) for name in names)
+    kernels = assemble(case.device, function, *case.problem(), named=f"lstm_({'|'.join(names)})$")
+    assert {kernel.name for kernel in kernels} == {f"lstm_{name}" for name in names}
     return [f"{each.name}, {task}, {case}: {each.spilled_bytes} bytes" for each in kernels if each.spilled_bytes]
 
 
@@ -121,9 +121,9 @@ def test_the_products(devices, cell):
 
 
 @pytest.mark.parametrize(("devices", "cell"), list(targets(in_ci=["A100"])))
-def test_the_launches_before_and_after_a_bulk_teams(devices, cell):
+def test_a_bulk_teams_layout_and_the_redos(devices, cell):
     case = Case(BulkGeometry(16, 1, 1), 126 if cell == "gru" else 128, batch=17, steps=3, device=devices[0], cell=cell)
-    assert not spills(case, "backward", ["layout", "redo"])
+    assert not spills(case, "backward", ["layout", "forward_redo", "backward_redo"])
 
 
 @pytest.mark.sweep
@@ -136,7 +136,7 @@ def test_layers_that_hand_their_output_over(label):
         for each, *rest in sorted(jobs, key=lambda job: size(job[0]))
         if rest[0] == "saving" and each.terms == 1
     }
-    check_families(fullest.values(), "lstm", handover=Handover(gives=True))
+    check_families(fullest.values(), "lstm", hands_over=True)
 
 
 @pytest.mark.parametrize(
@@ -162,10 +162,10 @@ def test_a_spill_is_seen():
 def test_too_much_shared_memory_is_seen():
     case = Case(BulkGeometry(16, 1, 4), 512, batch=3, steps=2, direction="forward")
     with pytest.raises(ValueError, match="exceeds available shared memory"):
-        assemble(dataclasses.replace(DEVICE, shared_bytes=99 << 10), case.infer, *case.problem(), named="forward")
+        assemble(dataclasses.replace(DEVICE, shared_bytes=99 << 10), case.infer, *case.problem(), named="forward$")
 
 
 def test_an_instruction_that_the_chip_lacks_is_seen():
     case = Case(RegisterGeometry("cluster", 2, 1), 64, batch=3, steps=2)
     with pytest.raises((RuntimeError, ValueError), match=r"(?i)cluster"):
-        assemble(dataclasses.replace(DEVICE, capability=(8, 0)), case.infer, *case.problem(), named="forward")
+        assemble(dataclasses.replace(DEVICE, capability=(8, 0)), case.infer, *case.problem(), named="forward$")

@@ -54,7 +54,8 @@ def test_a_gru_keeps_an_initial_h_of_any_size(geometry, size):
     ((weights, x, masks, cotangents),) = case.problem()
     layer = dataclasses.replace(weights.layers[0], r=weights.layers[0].r / max(size, 1))
     masks["initial_carry"] *= size
-    check(case, [(dataclasses.replace(weights, layers=(layer,)), x, masks, cotangents)])
+    problem = [(dataclasses.replace(weights, layers=(layer,)), x, masks, cotangents)]
+    check(case, problem, redone=(masks["seq_lengths"] > 0) & (size != 1))
 
 
 def test_a_gru_that_first_changes_a_large_initial_h_at_a_later_step():
@@ -65,16 +66,27 @@ def test_a_gru_that_first_changes_a_large_initial_h_at_a_later_step():
     layer = dataclasses.replace(layer, w=layer.w.at[0, update_gate, 0].set(40), r=layer.r / 1e3)
     x[:, :, 0] = np.arange(case.steps) == 0
     masks["initial_carry"] *= 1e3
-    check(case, [(dataclasses.replace(weights, layers=(layer,)), x, masks, cotangents)])
+    problem = [(dataclasses.replace(weights, layers=(layer,)), x, masks, cotangents)]
+    check(case, problem, redone=(masks["seq_lengths"] > 0) & ~masks["resets"][:, 0])
 
 
-def test_a_gru_whose_recurrent_product_is_too_large_for_float16_has_finite_gradients():
-    """The candidate saturates, so a slope of zero multiplies the product that was saved."""
-    case = Case(BLOCK, 30, batch=9, steps=3, direction="forward", cell="gru")
-    ((weights, x, masks, cotangents),) = case.problem()
-    (layer,) = weights.layers
-    layer = dataclasses.replace(layer, b_hn=layer.b_hn.at[0, :2].set(np.float32([1e6, -1e6])))
-    check(case, [(dataclasses.replace(weights, layers=(layer,)), x, masks, cotangents)])
+def test_a_gru_whose_candidates_are_too_large_for_the_tapes_float16():
+    """They saturate, so a slope of zero multiplies what was saved. R is so large that every sequence is redone.
+
+    The first unit's two products must not cancel there, and the second's must not outweigh its bias.
+    """
+    case = Case(BLOCK, 30, batch=3, steps=3, direction="forward", cell="gru")
+    ((weights, x, masks, _),) = problem = case.problem()
+    (layer,), reset_gate, candidate = weights.layers, 0, 60
+    layer = dataclasses.replace(
+        layer,
+        w=layer.w.at[0, candidate : candidate + 2, 0].set(np.float32([3e5, 1e5])),
+        r=layer.r.at[0, candidate, 0].set(-1e5),
+        b=layer.b.at[0, [reset_gate, candidate + 1]].set(np.float32([30, -1e6])),
+        b_hn=layer.b_hn.at[0, 2:4].set(np.float32([1e6, -1e6])),
+    )
+    x[..., 0], masks["initial_carry"][..., 0] = 1, 1
+    check(case, [(dataclasses.replace(weights, layers=(layer,)), *problem[0][1:])], redone=True)
 
 
 def test_kinks_coupled_gates_and_other_functions_in_each_direction():

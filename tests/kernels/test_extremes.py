@@ -5,8 +5,7 @@ import dataclasses
 import jax
 import numpy as np
 import pytest
-from interpreter import interpret
-from layers import Case, check
+from layers import Case, check, interpreted
 from schedules import DEVICE
 
 from pallas_kernels.geometry import BulkGeometry, RegisterGeometry, StepwiseGeometry
@@ -23,7 +22,7 @@ GRU = dataclasses.replace(BLOCK, cell="gru")
 def test_an_infinite_feature_saturates_the_gates(case):
     ((_, x, _, _),) = problem = case.problem()
     x[0, 1, 3] = -np.inf
-    check(case, problem, backward=False)
+    check(case, problem, backward=False, redone=case.among([0]))
 
 
 @pytest.mark.parametrize("case", [BLOCK, BULK, STEPWISE, GRU], ids=str)
@@ -43,7 +42,11 @@ def test_weights_and_inputs_far_outside_the_range_of_float16(case):
     ((weights, x, masks, cotangents),) = case.problem()
     (layer,), (c, h) = weights.layers, masks["initial_carry"]
     weights = dataclasses.replace(weights, layers=(dataclasses.replace(layer, w=layer.w * 1e-12, r=layer.r * 1e-7),))
-    check(case, [(weights, x * np.float32(1e12), masks | {"initial_carry": (c, h * np.float32(1e7))}, cotangents)])
+    check(
+        case,
+        [(weights, x * np.float32(1e12), masks | {"initial_carry": (c, h * np.float32(1e7))}, cotangents)],
+        redone=masks["seq_lengths"] > 0,
+    )
 
 
 @pytest.mark.slow
@@ -52,7 +55,7 @@ def test_a_sequence_with_tiny_cotangents_keeps_its_precision_beside_large_ones(c
     ((weights, x, masks, (dcarry, dy)),) = case.problem()
     sizes = np.logspace(-20, 15, case.batch, dtype=np.float32)[:, None]
     cotangents = tuple(each * sizes for each in dcarry), dy * sizes[..., None]
-    _, backward = interpret(case.run, (weights, x, masks, cotangents))
+    _, backward = interpreted(case, [(weights, x, masks, cotangents)])
     dweights, dx, _ = reference_gradients(weights, np.nan_to_num(x), cotangents, **masks)
     assert relative_error(list(backward.x[0]), list(dx)) < 1e-3
     assert relative_error(backward.weights.r[0, 0], dweights.layers[0].r) < 1e-3
@@ -68,7 +71,11 @@ def test_the_saved_h_has_the_scale_of_a_large_initial_one_for_as_long_as_that_la
     masks["initial_carry"] = jax.tree.map(lambda state: state * 50, masks["initial_carry"])
     for first_steps in (0, 1):
         sizes = np.float32([first_steps, first_steps, 1, 1])[:, None]
-        check(case, [(weights, x, masks, (jax.tree.map(np.zeros_like, dcarry), dy * sizes))])
+        check(
+            case,
+            [(weights, x, masks, (jax.tree.map(np.zeros_like, dcarry), dy * sizes))],
+            redone=masks["seq_lengths"] > 0,
+        )
 
 
 def test_a_group_of_units_with_tiny_cotangents_keeps_its_weights_gradients():
@@ -76,15 +83,15 @@ def test_a_group_of_units_with_tiny_cotangents_keeps_its_weights_gradients():
     ((weights, x, masks, (dcarry, dy)),) = case.problem()
     tiny = np.arange(case.hidden) < 8
     cotangents = jax.tree.map(np.zeros_like, dcarry), dy * np.where(tiny, 1e-20, 1).astype(np.float32)
-    _, backward = interpret(case.run, (weights, x, masks, cotangents))
+    _, backward = interpreted(case, [(weights, x, masks, cotangents)])
     (expected,), rows = reference_gradients(weights, x, cotangents, **masks)[0].layers, np.tile(tiny, 4)
-    actual = backward.weights.w[0, 0, 0, rows], backward.weights.b[0, 0, 0, rows]
+    actual = backward.weights.w[0, 0, 0, rows], backward.weights.b[0][0, 0, 0, rows]
     assert relative_error(actual, (expected.w[0, rows], expected.b[0, rows])) < 1e-3
 
 
 def test_an_infinite_feature_spoils_only_its_own_column_of_the_gradient():
     ((weights, x, masks, cotangents),) = BLOCK.problem()
     x[0, 1, 3] = -np.inf
-    _, backward = interpret(BLOCK.run, (weights, x, masks, cotangents))
+    _, backward = interpreted(BLOCK, [(weights, x, masks, cotangents)], redone=BLOCK.among([0]))
     (expected,) = reference_gradients(weights, np.nan_to_num(x, neginf=-1e30), cotangents, **masks)[0].layers
     assert relative_error(*(np.delete(each, 3, axis=2) for each in (backward.weights.w[0, 0], expected.w))) < 1e-3

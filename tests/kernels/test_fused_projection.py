@@ -14,7 +14,6 @@ from narrow import is_fused, narrow, widest
 from tracing import no_kernels
 
 from benchmarking.other_gpus import KNOWN
-from pallas_kernels import Handover
 from pallas_kernels.geometry import BulkGeometry, RegisterGeometry
 
 SMALL = narrow(RegisterGeometry("block", 1, 1), 12, batch=17, direction="reverse")
@@ -56,7 +55,7 @@ def test_each_row_has_its_own_scale_and_an_infinity_saturates_the_gates():
     x[2, 0] *= np.float32(1e20)
     x[0, 1, 3] = -np.inf
     assert is_fused(SMALL) and masks["seq_lengths"][2] > 0
-    check(SMALL, [(weights, x, masks, cotangents)], backward=False)
+    check(SMALL, [(weights, x, masks, cotangents)], backward=False, redone=SMALL.among([0, 2]))
 
 
 @pytest.mark.parametrize(
@@ -98,7 +97,7 @@ def test_a_small_batch_launches_the_projection():
 @needs_assembler
 def test_the_largest_team_spills_nothing_with_its_widest_input():
     *_, case = widest(KNOWN["H100"], "lstm")
-    (kernel,) = assemble(case.device, functools.partial(case.infer, save=True), *case.problem(), named="forward")
+    (kernel,) = assemble(case.device, functools.partial(case.infer, save=True), *case.problem(), named="forward$")
     assert not kernel.spilled_bytes
 
 
@@ -109,9 +108,9 @@ def test_the_largest_team_spills_nothing_with_its_widest_input():
 def test_the_widest_inputs_spill_nothing(label, cell):
     """With every mask. Smaller teams than these have registers to spare."""
     cases = [case for case in widest(KNOWN[label], cell) if case.geometry.hidden > 64]
-    cases += [dataclasses.replace(case, handover=Handover(gives=True)) for case in cases[-1:]]
+    cases += [dataclasses.replace(case, hands_over=True) for case in cases[-1:]]
     spilled = {}
     for case, save in itertools.product(cases, (False, True)):
-        (kernel,) = assemble(case.device, functools.partial(case.infer, save=save), *case.problem(), named="forward")
-        spilled[str(case), case.handover, save] = kernel.spilled_bytes
+        (kernel,) = assemble(case.device, functools.partial(case.infer, save=save), *case.problem(), named="forward$")
+        spilled[str(case), case.hands_over, save] = kernel.spilled_bytes
     assert cases and not any(spilled.values()), spilled

@@ -6,8 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from interpreter import interpret
-from layers import Case, check
+from layers import Case, check, interpreted
 from schedules import DEVICE, covering, family, name, schedules, with_fewest_blocks
 
 from benchmarking.other_gpus import KNOWN
@@ -22,7 +21,7 @@ CASES = [
     Case(BulkGeometry(1, 2, 4), hidden=29, batch=19, steps=3, direction="forward"),
 ]
 TEAMS = [
-    RegisterGeometry("cluster", 2, 2, slices=2, batch_tiles=2),
+    RegisterGeometry("cluster", 2, 2, slices=2),
     RegisterGeometry("cluster", 2, 1, microbatches=2),
     RegisterGeometry("cluster", 2, 2, slices=2, thread_sequences=1),
     RegisterGeometry("wide", 4, 1, slices=2),
@@ -38,7 +37,7 @@ def test_a_cluster_against_finite_differences():
     """The reference's own gradients need PyTorch. This takes the loss's slope along a direction of x, and one of R."""
     case = Case(RegisterGeometry("cluster", 2, 1), hidden=61, batch=5, steps=3, masked=False)
     ((weights, x, _, cotangents),) = problem = case.problem()
-    forward, backward = interpret(case.run, *problem)
+    forward, backward = interpreted(case, problem)
     assert all(error < 1e-3 for error in case.errors(problem, [forward]).values())
     (layer,), dx, dr = weights.layers, np.float64(backward.x[0]), np.float64(backward.weights.r[0, 0])
 

@@ -1,5 +1,7 @@
 """Which geometry a shape gets."""
 
+from unittest import mock
+
 import jax
 import numpy as np
 import pytest
@@ -10,6 +12,7 @@ from tracing import no_kernels
 from benchmarking.other_gpus import KNOWN
 from pallas_kernels import plan
 from pallas_kernels.geometry import BulkGeometry, StepwiseGeometry
+from pallas_kernels.recurrence import spin
 
 KB = 1 << 10
 # The hardware, apart from the package's own table: multiprocessors, the shared memory that a block may have, and the
@@ -24,6 +27,7 @@ CARDS = {
     "H100-slice": (16, 227 * KB, 8),
     "B200": (148, 227 * KB, 8),
     "B300": (148, 227 * KB, 8),
+    "Thor": (20, 227 * KB, 8),
     "RTX5090": (170, 99 * KB, 8),
     "GB10": (48, 99 * KB, 8),
 }
@@ -112,11 +116,12 @@ def test_few_sequences_get_short_steps_and_many_get_full_blocks():
     ],
 )
 def test_the_plan_knows_which_kernels_can_give_up(hidden, batch, highest, stalls):
-    """Those are the ones that return a flag, and are followed by a launch that redoes them."""
+    """Those are the ones that meet in a workspace, where they leave a flag for their redo."""
     geometry = plan(hidden, batch, 1, options(highest), "backward")
     case = Case(geometry, hidden, batch=2, steps=2, direction="forward", masked=False)
-    with no_kernels():
-        assert [result.stalled is not None for result in jax.eval_shape(case.run, *case.problem())] == [stalls, stalls]
+    with no_kernels(), mock.patch.object(spin, "workspace", wraps=spin.workspace) as workspace:
+        jax.eval_shape(case.run, *case.problem())
+    assert workspace.call_count == 2 * stalls
     assert geometry.stalls == stalls
 
 

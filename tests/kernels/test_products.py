@@ -8,12 +8,12 @@ import numpy as np
 import pytest
 from assembler import _launches, assemble, needs_assembler
 from interpreter import interpret
-from layers import Case, check
+from layers import Case, check, interpreted
 from schedules import options
 from tracing import no_kernels
 
 from benchmarking.other_gpus import KNOWN
-from pallas_kernels import Weights, plan
+from pallas_kernels import Arguments, Neighbours, Weights, plan
 from pallas_kernels.geometry import RegisterGeometry
 from pallas_kernels.matmul.chips import rows_for, tiles_for
 from pallas_kernels.matmul.paired import PAIRED_ROWS, PairedTiles
@@ -54,8 +54,9 @@ def test_tiles_reach_past_the_edges_of_a_member_and_not_into_the_next(card, widt
     """The second member is all NaN."""
     case = Case(BLOCK, hidden=21, batch=5, steps=3, width=width, dtype=dtype, ensemble=2, device=KNOWN[card])
     first, (weights, x, *rest) = case.problem()
-    results = interpret(case.run, first, (weights, x * np.nan, *rest))
-    assert all(error < 1e-3 for error in case.errors([first], results).values())
+    results = interpreted(case, [first, (weights, x * np.nan, *rest)], redone=None)
+    assert not results[0].redone[0].any()
+    assert all(error < 1e-3 for error in case.errors([first], results, redone=None).values())
 
 
 @pytest.mark.parametrize(
@@ -66,7 +67,7 @@ def test_tiles_reach_past_the_edges_of_a_member_and_not_into_the_next(card, widt
 def test_gates_are_halved_where_they_outgrow_the_cache_and_a_step_has_many(card, batch, steps, halved):
     shapes = (1, 2048, 8), (1, 2048, 512), (1, 2048), (batch, steps, 8)
     w, r, b, x = (jax.ShapeDtypeStruct((1, *shape), np.float32) for shape in shapes)
-    gates = project.eval_shape(Weights(w, r, b), x, None, options(device=KNOWN[card])).gates
+    gates = project.eval_shape(Arguments(x, Weights(w, r, (b,)), None), Neighbours(), options(device=KNOWN[card])).gates
     assert gates.dtype == (jnp.float16 if halved else jnp.float32)
 
 

@@ -38,7 +38,7 @@ def test_an_infinite_feature_saturates_the_gates(cell, terms):
     case = SingleStep.of(terms, hidden=21, batch=6, cell=cell)
     ((_, x, _, _),) = problem = case.problem()
     x[0, 0, 3] = -np.inf
-    check(case, problem, backward=False)
+    check(case, problem, backward=False, redone=case.among([0]))
 
 
 @pytest.mark.parametrize("cell", ["lstm", "gru"])
@@ -51,13 +51,16 @@ def test_a_carry_that_is_reset_has_no_effect(cell):
     check(case, problem, backward=False)
 
 
-@pytest.mark.parametrize(("x_size", "h_size", "r_size"), [(1e20, 1, 1), (1e-20, 1e15, 1e-15), (1, 0, 0)])
-def test_the_input_and_h_have_scales_of_their_own(x_size, h_size, r_size):
+@pytest.mark.parametrize(
+    ("x_size", "h_size", "r_size", "redone"),
+    [(1e15, 1, 1, False), (1e-15, 1e15, 1e-15, False), (1, 0, 0, False), (1e20, 1, 1, True)],
+)
+def test_the_input_and_h_have_scales_of_their_own(x_size, h_size, r_size, redone):
     ((weights, x, masks, cotangents),) = SMALL.problem()
     (layer,), (c, h) = weights.layers, masks["initial_carry"]
     weights = dataclasses.replace(weights, layers=(dataclasses.replace(layer, w=layer.w / x_size, r=layer.r * r_size),))
     masks["initial_carry"] = c, h * np.float32(h_size)
-    check(SMALL, [(weights, x * np.float32(x_size), masks, cotangents)], backward=False)
+    check(SMALL, [(weights, x * np.float32(x_size), masks, cotangents)], backward=False, redone=redone)
 
 
 @needs_assembler
@@ -71,5 +74,5 @@ def test_the_input_and_h_have_scales_of_their_own(x_size, h_size, r_size):
 @pytest.mark.parametrize(("card", "terms", "tile_rows"), TILES)
 def test_nothing_spills(card, terms, tile_rows, cell):
     case = SingleStep.of(terms, hidden=301, width=235, batch=700, device=KNOWN[card], tile_rows=tile_rows, cell=cell)
-    kernels = assemble(case.device, case.infer, *case.problem())
+    kernels = assemble(case.device, case.infer, *case.problem(), named="single")
     assert {each.name: each.spilled_bytes for each in kernels} == {"lstm_single_operands": 0, "lstm_single_step": 0}

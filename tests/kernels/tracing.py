@@ -7,8 +7,11 @@ from unittest import mock
 import jax
 from jax._src.pallas import mpmd
 
+from pallas_kernels.recurrence.redo.launch import Place
+
 # It is part of `jit`'s cache key, so a trace with empty kernels never reaches another test.
 _pattern = jax.make_user_context("")
+_redoes = jax.make_user_context(True)
 
 
 @contextlib.contextmanager
@@ -28,3 +31,10 @@ def only_kernels(pattern):
 def no_kernels():
     """For a test of what is launched, and not of what a launch does."""
     return only_kernels("^$")
+
+
+@contextlib.contextmanager
+def empty_redos():
+    """A redo still chooses its sequences, and writes their flags and a handover's scales. It then does nothing."""
+    with _redoes(False), mock.patch.object(Place, "share_out", lambda *_: None):
+        yield
