@@ -50,8 +50,8 @@ def _forward(launch: Launch, save: bool, inputs: Inputs, _parts: int) -> tuple[O
     kernels = functools.partial(_forward_kernels, launch, save, inputs)
 
     def elsewhere() -> tuple[Outputs, Handover, Tape]:
-        unread = jax.tree.map(lambda like: jnp.zeros(like.shape, like.dtype), jax.eval_shape(kernels)[1:])
-        return jax.vmap(functools.partial(scan_forward, launch))(inputs.arguments), *unread
+        handover, tape = jax.tree.map(lambda like: jnp.zeros(like.shape, like.dtype), jax.eval_shape(kernels)[1:])
+        return jax.vmap(functools.partial(scan_forward, launch))(inputs.arguments), handover, tape
 
     return by_platform(launch, kernels, elsewhere)
 

@@ -103,7 +103,8 @@ class Cell:
         return gates, states, Operands(*operands)
 
     def flat_step(self, *arguments: Any) -> list[Any]:
-        return list(self.step(*self.group(arguments)))
+        grouped: Any = self.group(arguments)
+        return list(self.step(*grouped))
 
     @functools.cached_property
     def program(self) -> Program:

@@ -52,7 +52,7 @@ def _round(x: Lanes, *, rounding_method: int) -> Lanes:
 
 def _convert(x: Lanes, dtype: Any) -> Lanes:
     if x.dtype == jnp.bool and dtype != jnp.bool:
-        return jnp.where(x, *(splat(value, _register_type(dtype)) for value in (1, 0)))
+        return jnp.where(x, splat(1, _register_type(dtype)), splat(0, _register_type(dtype)))
     if dtype == jnp.bool:
         return x if x.dtype == jnp.bool else x != 0
     x = x.astype(_register_type(dtype))

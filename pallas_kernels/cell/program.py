@@ -110,7 +110,8 @@ class _Builder:
             values[variable] = _constant(constant, variable.aval.dtype)
 
         def read(atom: Any) -> Value:
-            return _constant(atom.val, atom.aval.dtype) if isinstance(atom, Literal) else values[atom]
+            dtype = atom.aval.dtype
+            return _constant(atom.val, dtype) if isinstance(atom, Literal) else values[atom]
 
         for equation in jaxpr.eqns:
             name, operands = equation.primitive.name, tuple(map(read, equation.invars))

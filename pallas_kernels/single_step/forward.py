@@ -96,7 +96,7 @@ def _launch(
     )
     tiles = tiles_for(options.device, sizes.tile_rows, sizes.halves[1].stop, options.terms)
     order = tiles.order(sizes.row_tiles, sizes.sets * sizes.column_tiles)
-    vectors = (each.ravel() for each in (left.x_inv_scale, right.ratio, left.h_scale, right.r_inv_scale))
+    vectors = left.x_inv_scale.ravel(), right.ratio.ravel(), left.h_scale.ravel(), right.r_inv_scale.ravel()
     inputs = _Inputs(left.terms, right.terms, *vectors, CellInputs(carry, resets, *Constants.of(arguments)[:2]))
     out_type = [jax.ShapeDtypeStruct(each.shape, jnp.float32) for each in carry]
     launch = tiles.launch(

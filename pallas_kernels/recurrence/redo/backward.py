@@ -139,6 +139,6 @@ class _Backward(Redo):
 
             return list(map(load, range(PIECE)))
 
-        for n, total in enumerate(*product(k, cotangents, [weights])):
+        for n, total in enumerate(product(k, cotangents, [weights])[0]):
             column = first + 2 * pair + n
             ptx.store_floats(self.out, row, column, [total], own & (column < width))
