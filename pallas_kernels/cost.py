@@ -101,7 +101,7 @@ def _product_cycles(geometry: BulkGeometry, costs: _Cycles) -> float:
     products = max(geometry.warps * geometry.slices, 4) * geometry.terms * geometry.groups * k / 4
     operand_bytes = 2 * geometry.terms * geometry.sequences * geometry.hidden * costs.operands
     waits = costs.latency["bulk"] + costs.wait * k + _BULK_COMBINE * (geometry.slices > 1)
-    waits += _STREAMED_BYTE * geometry.warps * geometry.streamed * geometry.unit_bytes
+    waits += _STREAMED_BYTE * geometry.warps * geometry.streamed * geometry.unit_bytes()
     return waits + _PRODUCT * products + _BYTE * operand_bytes + costs.group * geometry.own_groups
 
 

@@ -198,10 +198,14 @@ class BulkGeometry(Geometry):
         """Those of the whole team."""
         return self.blocks * self.block_senders
 
-    @property
-    def unit_bytes(self) -> int:
-        """A block's weights for one unit of the contraction."""
-        return 2 * self.terms * MOST_GATES * self.units
+    def sender_fragments(self, slots: int) -> int:
+        """The fragments that a sender's cotangents fill, for a cell with so many slots."""
+        return -(-self.own_groups * GROUP * slots // FRAGMENT)
+
+    def unit_bytes(self, slots: int = MOST_GATES, backward: bool = False) -> int:
+        """A block's weights for one unit of the contraction, at most."""
+        values = -(-FRAGMENT * self.sender_fragments(slots) // (GROUP * self.own_groups)) if backward else slots
+        return 2 * self.terms * values * self.units
 
     def partial_words(self, group_accumulators: int) -> int:
         """The shared memory in which the slices add up their sums."""

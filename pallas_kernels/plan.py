@@ -92,7 +92,11 @@ def _streaming(hidden: int, options: Options, task: Task) -> tuple[BulkGeometry,
     """Bulk teams that hold as much of the weights as they can."""
 
     def fill(geometry: BulkGeometry) -> BulkGeometry:
-        held = _weight_room(geometry, options, task) // (geometry.unit_bytes * geometry.granule) * geometry.granule
+        held = (
+            _weight_room(geometry, options, task)
+            // (_unit_bytes(geometry, options, task) * geometry.granule)
+            * geometry.granule
+        )
         return dataclasses.replace(geometry, streamed=max(0, geometry.hidden - max(held, geometry.granule)))
 
     filled = map(fill, _bulk(hidden, options.terms, _bulk_class(task)))
@@ -155,6 +159,10 @@ def _wgmma(hidden: int, options: Options, make: type[BulkGeometry]) -> Iterator[
         yield make(_blocks(hidden, GROUP * groups, FRAGMENT * groups), 8, groups, wgmma=True)
 
 
+def _unit_bytes(geometry: BulkGeometry, options: Options, task: Task) -> int:
+    return geometry.unit_bytes(options.cell.slots, backward=task == "backward")
+
+
 def _weight_room(geometry: BulkGeometry, options: Options, task: Task) -> int:
     """The bytes of shared memory that are left for a block's weights."""
     partial_bytes = 4 * geometry.partial_words(geometry.cuts if task == "backward" else MOST_GATES)
@@ -173,7 +181,8 @@ def _fits(geometry: Geometry, options: Options, task: Task) -> bool:
         return False
     if isinstance(geometry, BulkGeometry):
         return (
-            geometry.unit_bytes * (geometry.hidden - geometry.streamed) <= _weight_room(geometry, options, task)
+            _unit_bytes(geometry, options, task) * (geometry.hidden - geometry.streamed)
+            <= _weight_room(geometry, options, task)
             and geometry.own_groups * options.cell_registers <= _BULK_SPARE_REGISTERS
         )
     assert isinstance(geometry, RegisterGeometry)

@@ -9,9 +9,9 @@ from jax.experimental import pallas as pl
 
 from pallas_kernels import ptx
 from pallas_kernels.cell import Operands
-from pallas_kernels.geometry import BulkGeometry, RegisterGeometry
+from pallas_kernels.geometry import GROUP, BulkGeometry, RegisterGeometry
 from pallas_kernels.layer import Arguments, Layer
-from pallas_kernels.ptx import VECTOR, WARP, Lanes, Ref
+from pallas_kernels.ptx import VECTOR, Lanes, Ref
 from pallas_kernels.recurrence.masking import Track
 from pallas_kernels.recurrence.reads import StepValues
 
@@ -33,9 +33,9 @@ class Constants(NamedTuple):
 
 
 def table_size(layer: Layer) -> int:
-    """The words of a table in shared memory with each unit's values. A bulk team's idle slices have units too."""
+    """The words of a table in shared memory with each unit's values."""
     cell = layer.options.cell
-    return pl.cdiv(len(cell.gates) + cell.operands.unit, VECTOR) * VECTOR * max(layer.geometry.units, WARP)
+    return pl.cdiv(len(cell.gates) + cell.operands.unit, VECTOR) * VECTOR * _table_units(layer)
 
 
 def table_words(layer: Layer, backward: bool) -> int | None:
@@ -52,7 +52,7 @@ def load(
 ) -> Callable[[Sequence[Track]], list[list[Constants]]]:
     """Returns a function that gives a step the values of some of these tracks, unit by unit.
 
-    Tracks of the same units share their registers. In a `table`, a thread reads only what it stored itself.
+    Tracks of the same units share their registers. In a `table`, all that have a unit store the same.
     """
     coords = tracks[0].timeline.coords
     layer, gates = coords.layer, len(coords.layer.options.cell.gates)
@@ -69,7 +69,7 @@ def load(
         return [*map(jnp.multiply, values[:gates], layer.options.cell.gains), *values[gates:]]
 
     def in_table(unit: Track) -> tuple[Lanes, range]:
-        first, stride = unit.unit.base - coords.block * layer.geometry.units, VECTOR * max(layer.geometry.units, WARP)
+        first, stride = unit.unit.base - coords.block * layer.geometry.units, VECTOR * _table_units(layer)
         return VECTOR * first, range(VECTOR * unit.unit.offset, table_size(layer), stride)
 
     held = {key: from_device(unit) for key, unit in units.items()}
@@ -78,6 +78,7 @@ def load(
         for key, unit in units.items():
             index, offsets = in_table(unit)
             ptx.store_shared(table, index, (VECTOR * held[key])[: VECTOR * len(offsets)], offsets)
+        ptx.sync_block()
 
     def read(tracks: Sequence[Track]) -> list[list[Constants]]:
         values, stop = dict(held), gates + len(matrices.unit)
@@ -93,6 +94,11 @@ def load(
         ]
 
     return read
+
+
+def _table_units(layer: Layer) -> int:
+    """The idle slices of a bulk team have units past their block's, up to its fourth group."""
+    return max(layer.geometry.units, 4 * GROUP)
 
 
 def _key(unit: Track) -> tuple[int, int]:

@@ -125,7 +125,7 @@ def _fullness(geometry):
     if isinstance(geometry, RegisterGeometry):
         registers = geometry.weight_registers * max(256, geometry.threads)
     elif isinstance(geometry, BulkGeometry):
-        registers, held = geometry.own_groups, geometry.unit_bytes * (geometry.hidden - geometry.streamed)
+        registers, held = geometry.own_groups, geometry.unit_bytes() * (geometry.hidden - geometry.streamed)
     return registers, held, size(geometry), name(geometry)
 
 

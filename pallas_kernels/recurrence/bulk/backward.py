@@ -10,7 +10,6 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from pallas_kernels import ptx, scaling
-from pallas_kernels.cell import MOST_GATES
 from pallas_kernels.geometry import BulkGeometry
 from pallas_kernels.layer import Layer
 from pallas_kernels.ptx import VECTOR, Lanes, splat
@@ -31,23 +30,27 @@ type Sent = tuple[Sequence[Fragment], Sequence[Lanes]]
 
 
 class BulkBackward(BulkTeam):
-    """A `BackwardSchedule`. A group's gates are one fragment, and each warp sends a scale for each sequence."""
+    """A `BackwardSchedule`. Each warp sends its cotangents in whole fragments, and a scale for each sequence."""
 
-    operands = MOST_GATES
+    @staticmethod
+    def term_words(layer: Layer) -> int:
+        assert isinstance(layer.geometry, BulkGeometry)
+        return layer.geometry.senders * layer.geometry.sender_fragments(layer.options.cell.slots) * 2 * PIECE
 
     @classmethod
-    def buffer_words(cls, geometry: BulkGeometry) -> int:
-        return super().buffer_words(geometry) + LINE * geometry.senders
+    def buffer_words(cls, layer: Layer) -> int:
+        assert isinstance(layer.geometry, BulkGeometry)
+        return super().buffer_words(layer) + LINE * layer.geometry.senders
 
     @classmethod
     def needs(cls, layer: Layer, r: Float[Array, "ensemble directions rows hidden"], step_words: int) -> Needs:
         assert isinstance(layer.geometry, BulkGeometry) and not layer.geometry.wgmma
-        return team.needs(layer, r, BackwardColumns(layer, 1), 2 * cls.buffer_words(layer.geometry))
+        return team.needs(layer, r, BackwardColumns(layer, 1), 2 * cls.buffer_words(layer))
 
     def __init__(self, coords: Coordinates, memory: Memory, lengths: Lengths | None, inputs: BackwardInputs) -> None:
         super().__init__(coords, memory, lengths, self._cuts)
         self._reads, self._steps = list(map(inputs.reads, self.microbatches[0])), team_steps(coords, lengths)
-        self._decode = inputs.decode
+        self._decode, self._fragments = inputs.decode, self._geometry.sender_fragments(coords.layer.options.cell.slots)
         # As the sums leave registers. A sliced warp has those of every group, for each sender anew.
         groups, sliced = self._geometry.groups, self._geometry.slices > 1
         self._ahead = 16 // groups if sliced else AHEAD // groups - 1
@@ -64,7 +67,7 @@ class BulkBackward(BulkTeam):
 
     def _load_sent(self, step: Step, streamed: bool, first: Any, sender: int) -> Sent:
         """From the sender that is `sender` after the `first` of the block's cut."""
-        fragments = self._load_fragments(step, streamed, first, sender, self._geometry.own_groups)
+        fragments = self._load_fragments(step, streamed, first, sender, self._fragments)
         return fragments, self._load_scales(self._scales(step) + (self._first_item + first) * LINE, sender)
 
     def _collect[Result](self, step: Step, then: Callable[[], Result]) -> tuple[list[Sequence[Lanes]], Result]:
@@ -79,7 +82,7 @@ class BulkBackward(BulkTeam):
             ]
 
         self._await(step)
-        totals, result = self._sum(partial(self._load_sent, step), add, self._geometry.own_groups, self._ahead, then)
+        totals, result = self._sum(partial(self._load_sent, step), add, self._fragments, self._ahead, then)
         unscaled = (
             [total * inv_scale for total, inv_scale in zip(accumulator, 2 * [*inv_scales], strict=True)]
             for accumulator, inv_scales in zip(self._combine(totals), self._inv_scales(), strict=True)
@@ -94,17 +97,24 @@ class BulkBackward(BulkTeam):
     def share(self, microbatch: int, step: Step, dz: Sequence[Sequence[Lanes]]) -> Sequence[Scaled]:
         coords, workspace, groups = self._coords, self._workspace, self._geometry.own_groups
         slots = coords.layer.options.cell.slots
-        spare = [splat(0, jnp.float32)] * (2 * (MOST_GATES - slots))
-        rows = ([value for track in dz[n::2] for value in (*track, *spare)] for n in range(2))
+        spare = [splat(0, jnp.float32)] * (2 * (VECTOR * self._fragments - groups * slots))
+        rows = ([*chain.from_iterable(dz[n::2]), *spare] for n in range(2))
         top, bottom = (scaling.scale_row(row, self._geometry.terms) for row in rows)
-        column = self._buffer(step + 1) + self._sender * (2 * groups * PIECE) + coords.lane * VECTOR
+        column = self._buffer(step + 1) + self._sender * (2 * self._fragments * PIECE) + coords.lane * VECTOR
         for term, halves in enumerate(zip(top.terms, bottom.terms, strict=True)):
             words, start = list(chain.from_iterable(zip(*halves, strict=True))), term * self._term_words
-            ptx.store(workspace, self._row, column, words, self._sends, range(start, start + 2 * groups * PIECE, PIECE))
+            ptx.store(
+                workspace,
+                self._row,
+                column,
+                words,
+                self._sends,
+                range(start, start + 2 * self._fragments * PIECE, PIECE),
+            )
         column = self._scales(step + 1) + self._sender * LINE
         ptx.store(workspace, self._row, column, [top.inv_scale, bottom.inv_scale], self._if_sending(coords.pair == 0))
         self._signal()
-        starts = range(0, MOST_GATES * groups, MOST_GATES)
+        starts = range(0, slots * groups, slots)
         return [Scaled([t[n : n + slots] for t in row.terms], row.inv_scale) for n in starts for row in (top, bottom)]
 
     def close(self, steps: Step) -> Sequence[Sequence[Sequence[Lanes]]]:

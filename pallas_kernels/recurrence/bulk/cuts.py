@@ -44,7 +44,7 @@ class CutBackward(BulkBackward):
     def needs(cls, layer: Layer, r: Float[Array, "ensemble directions rows hidden"], step_words: int) -> Needs:
         geometry = layer.geometry
         assert isinstance(geometry, BulkGeometry)
-        words = 2 * cls.buffer_words(geometry) + geometry.senders * _inbox_words(geometry)
+        words = 2 * cls.buffer_words(layer) + geometry.senders * _inbox_words(geometry)
         return team.needs(layer, r, BackwardColumns(layer, CUTS), words)
 
     def __init__(self, coords: Coordinates, memory: Memory, lengths: Lengths | None, inputs: BackwardInputs) -> None:
@@ -65,7 +65,7 @@ class CutBackward(BulkBackward):
         largest = self._start_largest(step)
         if not self._geometry.wgmma:  # its sum has loops, inside which the maximum would be taken again and again
             largest()
-        sums, result = self._sum(partial(self._load_sent, step), add, self._geometry.own_groups, self._ahead, then)
+        sums, result = self._sum(partial(self._load_sent, step), add, self._fragments, self._ahead, then)
         unscaled = [
             [value * inv_scales[n % 2] * largest()[n // 2] for n, value in enumerate(accumulator)]
             for accumulator, inv_scales in zip(self._combine(sums), self._inv_scales(), strict=True)
@@ -81,7 +81,7 @@ class CutBackward(BulkBackward):
     def _exchange(self, step: Step, sums: Sums) -> list[Lanes]:
         """From the cut's sums for each group and owner, the totals of the warp's own groups."""
         geometry, inbox, tag = self._geometry, _inbox_words(self._geometry), splat(1, jnp.int32) * ((step + 1) & 1)
-        home = LINE + 2 * self.buffer_words(geometry) + self._sender * inbox + self._coords.lane * VECTOR
+        home = LINE + 2 * self.buffer_words(self._coords.layer) + self._sender * inbox + self._coords.lane * VECTOR
         part, cut = geometry.own_groups * PIECE, splat(1, jnp.int32) * self._cut
         own = [value for accumulator in sums[::CUTS] for value in accumulator]
         for owner in range(CUTS):

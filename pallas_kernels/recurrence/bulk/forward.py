@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from pallas_kernels import ptx, scaling
-from pallas_kernels.geometry import BulkGeometry
+from pallas_kernels.geometry import BATCH_TILE, BulkGeometry
 from pallas_kernels.layer import Layer
 from pallas_kernels.matmul.tiles import TILE_N
 from pallas_kernels.ptx import VECTOR, Lanes, splat
@@ -27,12 +27,14 @@ from pallas_kernels.timeline import Step
 class BulkForward(BulkTeam):
     """A `ForwardSchedule`."""
 
-    operands = 1
+    @staticmethod
+    def term_words(layer: Layer) -> int:
+        return BATCH_TILE * layer.geometry.hidden
 
     @classmethod
     def needs(cls, layer: Layer, r: Float[Array, "ensemble directions rows hidden"], step_words: int) -> Needs:
         assert isinstance(layer.geometry, BulkGeometry)
-        return team.needs(layer, r, ForwardColumns(layer), 2 * cls.buffer_words(layer.geometry))
+        return team.needs(layer, r, ForwardColumns(layer), 2 * cls.buffer_words(layer))
 
     def __init__(self, coords: Coordinates, memory: Memory, lengths: Lengths | None, inputs: ForwardInputs) -> None:
         self._gates = len(coords.layer.options.cell.recurrent_gates)

@@ -17,7 +17,6 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float, Int
 
 from pallas_kernels import ptx, scaling
-from pallas_kernels.cell import MOST_GATES
 from pallas_kernels.geometry import FRAGMENT, GROUP, BulkGeometry
 from pallas_kernels.indexing import divide
 from pallas_kernels.layer import Layer
@@ -85,7 +84,7 @@ class ForwardColumns:
 
 @dataclasses.dataclass(frozen=True)
 class BackwardColumns:
-    """Columns of R, by group and then by the block of the pool that owns them. A fragment is one group's gates."""
+    """Columns of R, by group and then by the block of the pool that owns them. A sender has whole fragments."""
 
     layer: Layer
     cuts: int
@@ -96,22 +95,31 @@ class BackwardColumns:
 
     @property
     def fragments(self) -> int:
-        return MOST_GATES * self.layer.geometry.hidden // (FRAGMENT * self.cuts)
+        return self._geometry.senders * self._geometry.sender_fragments(self.layer.options.cell.slots) // self.cuts
+
+    @property
+    def _geometry(self) -> BulkGeometry:
+        assert isinstance(self.layer.geometry, BulkGeometry)
+        return self.layer.geometry
 
     def read(self, r: Ref, place: _Place, fragment: Lanes) -> list[Lanes]:
         hidden, (group, owner) = self.layer.hidden, divide(place.accumulator, self.cuts)
         cut = divide(place.block, self.cuts)[1]
         unit = (place.block - cut + owner) * self.layer.geometry.units + group * GROUP + place.column
-        sender = (cut * self.fragments + fragment) * GROUP + 2 * place.pair
-        row, left = place.first_row + sender, jnp.where(unit < hidden, hidden - sender, 0)
+        cell, own = self.layer.options.cell, self._geometry.own_groups
+        sender, number = divide(cut * self.fragments + fragment, self._geometry.sender_fragments(cell.slots))
+        in_sender = number * (FRAGMENT // cell.slots)
+        first = sender * (own * GROUP) + in_sender + 2 * place.pair
+        left = jnp.where(unit < hidden, jnp.minimum(hidden - first, own * GROUP - in_sender), 0)
 
-        def load(block: int | None, n: int) -> Lanes:
-            if block is None:
+        def load(quarter: int, n: int) -> Lanes:
+            group, slot = divmod(quarter, cell.slots)
+            if (block := cell.recurrent_blocks[slot]) is None:
                 return splat(0, jnp.float32)
-            return ptx.load(r, row, unit, [(block * hidden + n) * hidden], when=left > n)[0]
+            n += group * GROUP
+            return ptx.load(r, place.first_row + first, unit, [(block * hidden + n) * hidden], when=left > n)[0]
 
-        blocks = self.layer.options.cell.recurrent_blocks
-        return [load(block, n) for block in (*blocks, *[None] * (MOST_GATES - len(blocks))) for n in range(2)]
+        return [load(quarter, n) for quarter in range(FRAGMENT // GROUP) for n in range(2)]
 
     def factor(self, place: _Place) -> float:
         return scaling.HEADROOM if self.cuts == 1 else 1.0  # cuts take R's scale off first

@@ -11,7 +11,7 @@ from jax.experimental import pallas as pl
 from jaxtyping import Array, Float
 
 from pallas_kernels import ptx
-from pallas_kernels.geometry import BATCH_TILE, FRAGMENT, GROUP, BulkGeometry
+from pallas_kernels.geometry import BATCH_TILE, GROUP, BulkGeometry
 from pallas_kernels.indexing import divide
 from pallas_kernels.layer import Layer
 from pallas_kernels.ptx import VECTOR, Lanes, Ref
@@ -47,15 +47,18 @@ def needs(layer: Layer, r: Float[Array, "ensemble directions rows hidden"], colu
 class BulkTeam:
     """A warp's row of the workspace counts the blocks' signals, and has two buffers that steps alternate."""
 
-    operands: int
-    """The values for each unit that the team passes round."""
     _cuts = 1
     _first_item: Any = 0
     """Into how many parts the blocks cut the contraction, and where this one's starts in a buffer."""
 
+    @staticmethod
+    def term_words(layer: Layer) -> int:
+        """The size of one term of what the team passes round."""
+        raise NotImplementedError
+
     @classmethod
-    def buffer_words(cls, geometry: BulkGeometry) -> int:
-        return BATCH_TILE * cls.operands * geometry.hidden * geometry.terms
+    def buffer_words(cls, layer: Layer) -> int:
+        return cls.term_words(layer) * layer.geometry.terms
 
     def __init__(
         self, coords: Coordinates, memory: Memory[Shared], lengths: Lengths | None, group_accumulators: int
@@ -71,7 +74,7 @@ class BulkTeam:
         if geometry.slices > geometry.groups:
             self._sends, self._group = self._slice < geometry.groups, divide(self._slice, geometry.groups)[1]
         self._sender = coords.block * geometry.block_senders + self._group
-        self._term_words = BATCH_TILE * self.operands * geometry.hidden
+        self._term_words = self.term_words(coords.layer)
         self._product = _product_class(geometry)(coords, memory.weights, memory.shared.weights, self._accumulators)
         ptx.exit_warps(coords.warp >= geometry.warps * geometry.slices)
         self._budget = SpinBudget(coords, memory.workspace, memory.shared.spin_budgets)
@@ -92,7 +95,7 @@ class BulkTeam:
         return loop
 
     def _buffer(self, step: Step) -> Any:
-        return LINE + (step & 1) * self.buffer_words(self._geometry)
+        return LINE + (step & 1) * self.buffer_words(self._coords.layer)
 
     def _if_sending(self, condition: Lanes) -> Lanes:
         return condition if self._sends is None else condition & self._sends
@@ -133,7 +136,8 @@ class BulkTeam:
         then: Callable[[], Result],
     ) -> tuple[Sums, Result]:
         """The sum of the warp's slice of the block's cut, in `Items` of some `fragments`."""
-        units = FRAGMENT * fragments * self._geometry.slices * self._cuts // self.operands
+        geometry = self._geometry
+        units = geometry.hidden * 2 * PIECE * fragments * geometry.slices * self._cuts // self._term_words
         return self._product.sum(Items(load, add, fragments, units, self._slice), ahead, then)
 
     def _prefetch(self, reads: Sequence[Any], step: Step) -> None:
