@@ -34,8 +34,7 @@ def check_node(node: Node) -> None:
             if formal.option == schema.FormalParameterOption.Single and not any(inputs[index : index + 1]):
                 raise ValueError(f"it lacks its input {formal.name}")
         types = {name: a.type.name for name, a in node.attributes.items()} | dict.fromkeys(node.bodies, "GRAPH")
-        for name, expected in (
-            (name, ir.AttributeType(int(formal.type)).name) for name, formal in schema.attributes.items()
-        ):
+        for name, attribute in schema.attributes.items():
+            expected = attribute.type.name  # type: ignore[attr-defined]
             if types.get(name) != expected and (name in types or expected == "GRAPH"):
                 raise ValueError(f"its attribute {name} must be {expected}, and is {types.get(name, 'missing')}")
