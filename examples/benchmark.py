@@ -5,12 +5,17 @@ the gradients of the input and of all weights. A result is timed only if it agre
 cuDNN runs through torch.nn.LSTM or GRU, at the better of eager calls and CUDA-graph replay. With no GPU, its columns
 are PyTorch's CPU code, and are called so.
 
+A cell of benchmarking/user_cells.py runs through jax_lstm.scan and lax.scan, and is checked against lax.scan at
+"highest". In its row, every other peer runs an LSTM of the same sizes. The first call includes its compilation.
+
     python examples/benchmark.py --json results.json
     python examples/benchmark.py pyannote-b32 2bi,40,256,500,16 gru:1,64,128,250,32 --peers jax-lstm cudnn
+    python examples/benchmark.py elman light_gru:64,128,250,32 plain_lstm:ppo --peers jax-lstm-scan jax-lstm
     python examples/benchmark_report.py results.json --plot results.png
 """
 
 import dataclasses
+import functools
 import json
 import os
 import sys
@@ -24,11 +29,11 @@ import jax
 import jax.numpy as jnp
 
 import jax_lstm
-from benchmarking import flags
+from benchmarking import cell_peers, flags
 from benchmarking.cases import Case, Settings
 from benchmarking.compilation import compile_all
 from benchmarking.jax_peers import JAX_PEERS, has_the_cell
-from benchmarking.report import OURS, TORCH_PEERS, table_header, table_row, title
+from benchmarking.report import LAX_SCAN, OUR_SCAN, OURS, TORCH_PEERS, table_header, table_row, title
 from benchmarking.targets import targets
 
 
@@ -37,13 +42,17 @@ def describe(ours: Case) -> dict[str, Any]:
     shape, settings, highest = ours.shape, ours.settings, ours.precision == "highest"
     weights = ours.weights(lambda sizes: jax.ShapeDtypeStruct(sizes, jnp.float32))
     with settings.on_gpu():
-        path = jax_lstm.explain(
-            weights, jax.ShapeDtypeStruct(ours.data_shapes[0], ours.dtype), precision=ours.precision
-        )
+        if shape.user_cell:
+            scan = dataclasses.replace(ours, peer=OUR_SCAN, train=False)
+            path = jax_lstm.explain(functools.partial(cell_peers.call, scan), *cell_peers.arguments(scan))
+        else:
+            x = jax.ShapeDtypeStruct(ours.data_shapes[0], ours.dtype)
+            path = jax_lstm.explain(weights, x, precision=ours.precision)
     floor = shape.floor_seconds(train=ours.train, highest=highest, itemsize=jnp.dtype(ours.dtype).itemsize)
     row = {"shape": dataclasses.asdict(shape), "pass": flags.PASSES[ours.train], "path": path, "floor_ms": 1e3 * floor}
-    has_targets = "H100" in jax.devices()[0].device_kind and not highest
-    return row | {"target": None} | (targets(shape.name, ours.train, settings.as_gpu) if has_targets else {})
+    cards = ["H100", "H200"] if shape.user_cell else ["H100"]
+    has_targets = not highest and any(card in jax.devices()[0].device_kind for card in cards)
+    return row | {"target": None} | (targets(shape, ours.train, settings.as_gpu) if has_targets else {})
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -68,19 +77,21 @@ def main(argv: list[str] | None = None) -> int:
         "settings": dataclasses.asdict(settings),
         "rows": [],
     }
-    if report["xla_flags"] and {"flax", "jax-rnn"} & set(settings.peers):
+    if report["xla_flags"] and {"flax", "jax-rnn", LAX_SCAN} & set(settings.peers):
         print("XLA_FLAGS is set, so the peers that XLA compiles do not have their defaults.", file=sys.stderr)
 
     columns = [*((peer, None) for peer in settings.peers), *((OURS, variant) for variant in settings.variants)]
+    if settings.lengths and "jax-lstm-drop-in" in settings.peers:
+        columns.append(("jax-lstm-drop-in", "lengths"))
     rows = [
         [Case(shape, name == "train", settings, *column) for column in columns]
         for shape in arguments.shapes
         for name in arguments.passes
     ]
-    cases = [case for row in rows for case in row if case.peer in JAX_PEERS and has_the_cell(case)]
+    cases = [case for row in rows for case in row if (case.peer in JAX_PEERS or case.is_scan) and has_the_cell(case)]
     print(f"Compiling {len(cases)} call(s) for {title(report)}", file=sys.stderr)
     start = time.perf_counter()
-    compiled = compile_all(cases + [case.reference for case in cases if case.variant], arguments.processes)
+    compiled = compile_all(list(dict.fromkeys(call for case in cases for call in case.calls)), arguments.processes)
     print(f"Compiled in {time.perf_counter() - start:.0f} s", file=sys.stderr)
 
     peers, failed = [case.name for case in rows[0]], False

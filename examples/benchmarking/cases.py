@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from benchmarking.other_gpus import emulate
-from benchmarking.report import OURS
+from benchmarking.report import LAX_SCAN, OUR_SCAN, OURS
 from benchmarking.shapes import Shape
+from benchmarking.user_cells import CELLS
 from jax_lstm import Activation, GRUConfig, GRUWeights, LayerWeights, LSTMConfig, LSTMWeights
 
 type Config = LSTMConfig | GRUConfig
@@ -42,7 +43,7 @@ class Settings:
 
 @dataclasses.dataclass(frozen=True)
 class Case:
-    """One time in the table. cuDNN has none of the variants, so a `reference` computes what each is checked against."""
+    """One time in the table. cuDNN has no variant and no user's cell, so those are checked against a `reference`."""
 
     shape: Shape
     train: bool
@@ -56,8 +57,26 @@ class Case:
         return f"{self.peer}+{self.variant}" if self.variant else self.peer
 
     @property
+    def is_scan(self) -> bool:
+        """Whether it runs the shape's `user_cell`."""
+        return self.peer in (OUR_SCAN, LAX_SCAN)
+
+    @property
+    def checked(self) -> "Case":
+        """The case whose result is checked. That is this one, unless a rounding could flip a spike in it."""
+        if not self.is_scan or CELLS[self.shape.user_cell].jumps != "value":
+            return self
+        shape = dataclasses.replace(self.shape, steps=min(self.shape.steps, 6), batch=min(self.shape.batch, 16))
+        return dataclasses.replace(self, shape=shape, settings=dataclasses.replace(self.settings, precision="highest"))
+
+    @property
     def reference(self) -> "Case":
-        return dataclasses.replace(self, peer="jax-lstm-xla", is_reference=True)
+        return dataclasses.replace(self.checked, peer=LAX_SCAN if self.is_scan else "jax-lstm-xla", is_reference=True)
+
+    @property
+    def calls(self) -> list["Case"]:
+        """All that has to be compiled for it."""
+        return [self, self.checked, self.reference] if self.variant or self.is_scan else [self]
 
     @property
     def precision(self) -> str | None:

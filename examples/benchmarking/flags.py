@@ -11,10 +11,12 @@ import jax
 from benchmarking import shapes
 from benchmarking.jax_peers import JAX_PEERS
 from benchmarking.other_gpus import KNOWN, emulate
-from benchmarking.report import TORCH_PEERS
+from benchmarking.report import LAX_SCAN, OUR_SCAN, OURS, TORCH_PEERS
+from benchmarking.user_cells import CELLS
 
 PASSES = ("forward", "train")
 DEFAULT_PEERS = ["jax-lstm", "cudnn", "cudnn-fp16", "jax-rnn", "flax"]
+CELL_PEERS = [OUR_SCAN, LAX_SCAN, OURS]
 
 
 def _ranged[T: (int, float)](kind: type[T], holds: Callable[[T], bool], wanted: str) -> Callable[[str], T]:
@@ -51,14 +53,15 @@ def parse(argv: list[str] | None, description: str) -> argparse.Namespace:
     count = _ranged(int, lambda n: n >= 0, "0 or more")
     share = _ranged(float, lambda rate: 0 <= rate <= 1, "from 0 to 1")
     seconds = _ranged(float, lambda time: 0 <= time < math.inf, "0 or more")
-    add("shapes", nargs="*", help=f"{shapes.SYNTAX} or a name; by default all of {', '.join(shapes.NAMED)}")
+    stacks = f"{shapes.SYNTAX} or a name; by default all of {', '.join(shapes.NAMED)}"
+    add("shapes", nargs="*", help=f"{stacks}. Or {shapes.CELL_SYNTAX}, with one of {', '.join(CELLS)}")
     add("--random", type=count, default=0, metavar="N", help="the first N of a fixed sequence of random shapes")
     add("--random-large", type=count, default=0, metavar="N", help="the same, up to hidden 2048 and batch 4096")
     add("--passes", nargs="+", choices=PASSES, default=PASSES)
-    add("--peers", nargs="+", choices=[*JAX_PEERS, *TORCH_PEERS["cuda"]], default=DEFAULT_PEERS)
+    add("--peers", nargs="+", choices=[*JAX_PEERS, OUR_SCAN, LAX_SCAN, *TORCH_PEERS["cuda"]])
     add("--precision", choices=["default", "highest"], default="default", help="highest turns TF32 off for all")
     add("--dtype", choices=["float32", "bfloat16", "float16"], default="float32", help="of jax-lstm's input and output")
-    add("--lengths", action="store_true", help="also time jax-lstm with random sequence lengths")
+    add("--lengths", action="store_true", help="also time jax-lstm, and its drop-in, with random sequence lengths")
     add("--resets", type=share, default=0, metavar="RATE", help="also time jax-lstm with resets on this share of steps")
     add("--mask", action="store_true", help="also time jax-lstm with a mask that pads each row on the left")
     add("--onnx-cell", action="store_true", help="also time jax-lstm with clip, hard sigmoids and an LSTM's peepholes")
@@ -73,5 +76,7 @@ def parse(argv: list[str] | None, description: str) -> argparse.Namespace:
         parser.error(str(error))
     chosen += shapes.random_shapes(arguments.random) + shapes.random_shapes(arguments.random_large, large=True)
     arguments.shapes = list(dict.fromkeys(chosen or map(shapes.parse, shapes.NAMED)))
-    arguments.passes, arguments.peers = list(dict.fromkeys(arguments.passes)), list(dict.fromkeys(arguments.peers))
+    defaults = [peer for shape in arguments.shapes for peer in (CELL_PEERS if shape.user_cell else DEFAULT_PEERS)]
+    arguments.passes = list(dict.fromkeys(arguments.passes))
+    arguments.peers = list(dict.fromkeys(arguments.peers or defaults))
     return arguments

@@ -78,14 +78,18 @@ def flax_rnn(case: Case, drop_in: bool = False) -> JaxPeer:
     """Flax's `RNN` of its own cell for each direction, or with `drop_in` ours in its place."""
     is_gru = case.shape.cell == "gru"
 
-    def apply(parameters: list[list[Any]], x: jax.Array) -> jax.Array:
+    def apply(parameters: list[list[Any]], x: jax.Array, seq_lengths: jax.Array | None = None) -> jax.Array:
         cell = (nn.GRUCell if is_gru else nn.OptimizedLSTMCell)(case.shape.hidden)
         model = (jax_lstm.linen if drop_in else nn).RNN(cell, keep_order=True)
+        run = functools.partial(model.apply, seq_lengths=seq_lengths)
         with jax.default_matmul_precision(case.precision):
             for cells in parameters:
-                ys = [model.apply({"params": {"cell": each}}, x, reverse=bool(d)) for d, each in enumerate(cells)]
+                ys = [run({"params": {"cell": each}}, x, reverse=bool(d)) for d, each in enumerate(cells)]
                 x = jnp.concatenate(ys, axis=-1)
-        return x
+        if seq_lengths is None:
+            return x
+        # Flax leaves values in the padding, which a loss would mask.
+        return jnp.where((jnp.arange(case.shape.steps) < seq_lengths[:, None])[..., None], x, 0)
 
     def cell(layer: jax_lstm.LayerWeights, direction: int) -> dict[str, Any]:
         gates, parameters = "rzn" if is_gru else "ifgo", {}
@@ -133,6 +137,8 @@ JAX_PEERS: dict[str, Callable[[Case], JaxPeer]] = {
 
 def has_the_cell(case: Case) -> bool:
     """Flax's cells have no projection, `jax.experimental.rnn` has the plain LSTM alone, and steps go one way."""
+    if case.is_scan:
+        return bool(case.shape.user_cell)
     if case.peer == "jax-lstm-steps":
         return case.shape.directions == 1
     if case.shape.projection:

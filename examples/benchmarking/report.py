@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-OURS = "jax-lstm"
+OURS, OUR_SCAN, LAX_SCAN = "jax-lstm", "jax-lstm-scan", "lax-scan"
 # PyTorch in float32 and in float16, by where it runs.
 TORCH_PEERS = {"cuda": ("cudnn", "cudnn-fp16"), "cpu": ("torch-cpu", "torch-cpu-fp16")}
 
@@ -29,25 +29,30 @@ def peers_of(report: Report) -> list[str]:
 
 
 def baselines(peers: list[str]) -> dict[str, tuple[str, ...]]:
-    """What our speed-ups are over: PyTorch with its defaults, and the faster of that and its float16."""
-    found = {}
+    """What our speed-ups are over: PyTorch with its defaults, the faster of that and its float16, and `lax.scan`."""
+    found: dict[str, tuple[str, ...]] = {}
     for default, half in TORCH_PEERS.values():
         if default in peers:
             found[default] = (default,)
             if half in peers:
                 found[f"the faster {default}"] = default, half
-    return found
+    return found | ({LAX_SCAN: (LAX_SCAN,)} if LAX_SCAN in peers else {})
+
+
+def _ours(row: Row) -> dict[str, Any]:
+    """The result that the row is about."""
+    return row["results"].get(OUR_SCAN if row["shape"].get("user_cell") else OURS, {})
 
 
 def speed_up(row: Row, over: tuple[str, ...]) -> float | None:
     """How many times as fast we are as the fastest of the peers, if all have a time."""
-    own, *others = (row["results"].get(name, {}).get("ms") for name in (OURS, *over))
+    own, others = _ours(row).get("ms"), [row["results"].get(name, {}).get("ms") for name in over]
     return min(others) / own if own and all(others) else None
 
 
 def table_header(peers: list[str]) -> str:
     times, ratios = (f"{peer} ms" for peer in peers), (f"Over {name}" for name in baselines(peers))
-    columns = ["Shape", "Pass", *times, "H100 floor ms", *ratios, "Target", "Error"]
+    columns = ["Shape", "Pass", *times, "H100 floor ms", *ratios, "Target", "First call s", "Error"]
     return f"| {' | '.join(columns)} |\n{'|---' * len(columns)}|"
 
 
@@ -55,14 +60,19 @@ def table_row(row: Row, peers: list[str]) -> str:
     results = [row["results"].get(peer, {}) for peer in peers]
     times = [f"{each['ms']:.3f}" if "ms" in each else "failed" if each else "" for each in results]
     ratios = [f"{ratio:.2f}x" if (ratio := speed_up(row, over)) else "" for over in baselines(peers).values()]
-    error = row["results"].get(OURS, {}).get("error")
+    ours = _ours(row)
+    details = [format(ours[key], spec) if key in ours else "" for key, spec in [("first_s", ".1f"), ("error", ".1e")]]
     cells = [row["shape"]["name"], row["pass"], *times, f"{row['floor_ms']:.3f}", *ratios, _target(row)]
-    return f"| {' | '.join(cells)} | {'' if error is None else f'{error:.1e}'} |"
+    return f"| {' | '.join(cells + details)} |"
 
 
 def _target(row: Row) -> str:
-    if target := row.get("target_ms"):
-        return f"{target} ms{' (missed)' * (row['results'].get(OURS, {}).get('ms', 0) > target)}"
+    target = row.get("target_ms")
+    if "target_over_lstm" in row and (lstm := row["results"].get(OURS, {}).get("ms")):
+        multiple, added = row["target_over_lstm"]
+        target = round(multiple * lstm + added, 3)
+    if target:
+        return f"{target} ms{' (missed)' * (_ours(row).get('ms', 0) > target)}"
     if target := row.get("target"):
         return f"{target}x{' (missed)' * ((speed_up(row, ('cudnn',)) or target) < target)}"
     return ""
@@ -96,7 +106,7 @@ def plot(report: Report, path: Path) -> None:
         panel.set_yticks(range(len(shapes)), shapes)
         panel.margins(x=0.1)
         panel.grid(axis="x", alpha=0.3)
-    figure.suptitle(title(report))
+    figure.suptitle(f"How many times as fast {OURS} is\n{title(report)}")
     figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=4, frameon=False)
     figure.savefig(path, dpi=130)
 
@@ -105,5 +115,4 @@ def title(report: Report) -> str:
     """Where and how a run was made."""
     settings = report["settings"]
     source = [f"running the {settings['as_gpu']}'s plan and source"] if settings.get("as_gpu") else []
-    flags = [f"XLA_FLAGS={report['xla_flags']}"] if report.get("xla_flags") else []
-    return ", ".join([report["device"], *source, f"{settings['precision']} precision", *flags])
+    return ", ".join([report["device"], *source, f"{settings['precision']} precision"])

@@ -5,7 +5,10 @@ import re
 
 import numpy as np
 
+from benchmarking.user_cells import CELLS
+
 SYNTAX = "[gru:]LAYERS[bi],INPUT,HIDDEN[pPROJECTION],STEPS,BATCH"
+CELL_SYNTAX = "CELL[:INPUT,HIDDEN,STEPS,BATCH]"
 # The H100 SXM's data sheet: memory bandwidth, and dense float16 products, which have TF32's mantissa.
 BYTES_PER_SECOND = 3.35e12
 OPERATIONS_PER_SECOND = 989e12
@@ -43,7 +46,7 @@ NAMED = {
 
 @dataclasses.dataclass(frozen=True)
 class Shape:
-    """A stack and its input."""
+    """A stack and its input. With the name of a `user_cell`, the stack is the LSTM of that cell's sizes."""
 
     name: str
     layers: int
@@ -54,6 +57,7 @@ class Shape:
     batch: int
     cell: str = "lstm"
     projection: int | None = None
+    user_cell: str = ""
 
     @property
     def h(self) -> int:
@@ -85,6 +89,8 @@ class Shape:
 
 def parse(text: str) -> Shape:
     """A name, or sizes in `SYNTAX`. `gru:` or `lstm:` in front of a name gives its sizes that cell."""
+    if text.partition(":")[0] in CELLS:
+        return _parse_user_cell(text)
     cell, _, sizes = text.rpartition(":")
     own_cell, _, sizes = NAMED.get(sizes, sizes).rpartition(":")
     cell, size = cell or own_cell or "lstm", r"([1-9]\d*)"
@@ -92,13 +98,26 @@ def parse(text: str) -> Shape:
     if not match or cell not in ("lstm", "gru"):
         raise ValueError(
             "a shape is LAYERS[bi],INPUT,HIDDEN,STEPS,BATCH, such as 2bi,40,256,500,16, with gru: in front for a GRU "
-            f"or 256p128 for a projection, or one of {', '.join(NAMED)}; got {text!r}"
+            f"or 256p128 for a projection, or one of {', '.join([*NAMED, *CELLS])}; got {text!r}"
         )
     layers, width, hidden, steps, batch = map(int, match.group(1, 3, 4, 6, 7))
     projection = int(match[5]) if match[5] else None
     if projection and (cell == "gru" or projection >= hidden):
         raise ValueError(f"cuDNN projects only an LSTM, to fewer than its hidden units; got {text!r}")
     return Shape(text, layers, 2 if match[2] else 1, width, hidden, steps, batch, cell, projection)
+
+
+def _parse_user_cell(text: str) -> Shape:
+    """`CELL_SYNTAX`, where the name of a shape with one layer and direction may stand for the sizes."""
+    name, colon, sizes = text.partition(":")
+    if sizes in NAMED:
+        sizes = NAMED[sizes].removeprefix("gru:").removeprefix("1,")
+    if colon and not re.fullmatch(",".join([r"[1-9]\d*"] * 4), sizes):
+        raise ValueError(f"a cell is {CELL_SYNTAX}, or CELL:NAME with a shape of one layer and direction; got {text!r}")
+    width, hidden, steps, batch = map(int, sizes.split(",")) if colon else CELLS[name].shape
+    if hidden % CELLS[name].heads:
+        raise ValueError(f"the hidden size must be a multiple of the cell's {CELLS[name].heads} heads; got {text!r}")
+    return Shape(text, 1, 1, width, hidden, steps, batch, user_cell=name)
 
 
 def random_shapes(count: int, *, large: bool = False) -> list[Shape]:

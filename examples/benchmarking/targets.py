@@ -1,5 +1,9 @@
 """What we aim for on an H100 at the default precision, forward and in training."""
 
+from typing import Any
+
+from benchmarking.shapes import Shape
+
 _MILLISECONDS = {
     "pyannote-b32": (0.75, 2.0),
     "pyannote-b256": (1.4, 5.0),
@@ -13,6 +17,7 @@ _MILLISECONDS = {
     "legged-rl": (0.85, 2.7),
     "awd-h1150": (1.7, 5.2),
     "wide-h2048": (1.1, 2.7),
+    "slstm": (0.76, 2.07),
 }
 # Over cuDNN with TF32, by the GPU whose source the H100 runs.
 _SPEED_UPS = {
@@ -41,9 +46,16 @@ _SPEED_UPS = {
         "wide-h1024": (2.8, 2.4),
     },
 }
+# For a user's cell: a multiple of the time of our LSTM with its sizes, and the milliseconds to add to that.
+_OVER_LSTM = {"plain_lstm": (1.15, (0.02, 0.02))} | dict.fromkeys(
+    ["elman", "leaky_relu_rnn", "mgu_with_resets", "zoneout_lstm", "light_gru", "spiking"], (1.5, (0.03, 0.06))
+)
 
 
-def targets(name: str, train: bool, as_gpu: str | None) -> dict[str, float]:
-    """A shape's `target`, which is a speed-up, or its `target_ms`, if it has either."""
+def targets(shape: Shape, train: bool, as_gpu: str | None) -> dict[str, Any]:
+    """A shape's `target`, which is a speed-up, its `target_ms` or its `target_over_lstm`, if it has one."""
+    if shape.user_cell in _OVER_LSTM:
+        multiple, added = _OVER_LSTM[shape.user_cell]
+        return {"target_over_lstm": (multiple, added[train])}
     tables = {"target": _SPEED_UPS.get(as_gpu, {}), "target_ms": {} if as_gpu else _MILLISECONDS}
-    return {key: table[name][train] for key, table in tables.items() if name in table}
+    return {key: table[shape.name][train] for key, table in tables.items() if shape.name in table}

@@ -12,9 +12,12 @@ import jax.numpy as jnp
 import numpy as np
 import torch
 
+from benchmarking import cell_peers
 from benchmarking.cases import Case, Weights
+from benchmarking.compilation import Compiled
 from benchmarking.jax_peers import JAX_PEERS
 from benchmarking.torch_peer import TorchPeer, as_cuda_graph
+from benchmarking.user_cells import CELLS
 
 BATCHES = 5
 # The relative error past which a result counts as wrong: several times what its products' precision leaves.
@@ -50,7 +53,7 @@ def relative_error(actual: Any, expected: Any) -> float:
 class Row:
     """The cases of one shape and pass. Their data is made on the device, by PyTorch, and shared with JAX."""
 
-    def __init__(self, cases: list[Case], compiled: dict[Case, Future[jax.stages.Compiled]], device: str) -> None:
+    def __init__(self, cases: list[Case], compiled: dict[Case, Future[Compiled]], device: str) -> None:
         self.cases, self.compiled, self.device = cases, compiled, device
 
     def run(self) -> dict[str, Result]:
@@ -58,11 +61,18 @@ class Row:
         results = {}
         for case in self.cases:
             try:
-                results[case.name] = self._measure_jax(case) if case.peer in JAX_PEERS else self._measure_torch(case)
+                results[case.name] = self._measure(case)
             except Exception as error:  # Reported in its place, so that the other results are not lost.
                 results[case.name] = {"failure": f"{type(error).__name__}: {error}"[:1000]}
             torch.cuda.empty_cache()
+        for call in (call for case in self.cases for call in case.calls):
+            self.compiled.pop(call, None)
         return results
+
+    def _measure(self, case: Case) -> Result:
+        if case.is_scan:
+            return self._measure_scan(case)
+        return self._measure_jax(case) if case.peer in JAX_PEERS else self._measure_torch(case)
 
     def _weights(self, case: Case) -> Weights:
         torch.manual_seed(0)
@@ -91,22 +101,34 @@ class Row:
         return jax.tree.map(jnp.from_dlpack, tensors)
 
     def _measure_jax(self, case: Case) -> Result:
-        peer, compiled = JAX_PEERS[case.peer](case), self.compiled.pop(case).result()
+        peer, compiled = JAX_PEERS[case.peer](case), self.compiled[case].result()
         weights, (x, *dy) = self._to_jax((self._weights(case), [t.to(getattr(torch, case.dtype)) for t in self._data]))
-        call = functools.partial(compiled, peer.pack(weights), x, jax.device_put(case.masks(), x.device), *dy)
+        call = functools.partial(
+            compiled.executable, peer.pack(weights), x, jax.device_put(case.masks(), x.device), *dy
+        )
 
         if case.variant:
-            correct = self.compiled.pop(case.reference).result()(*call.args)
+            correct = self.compiled[case.reference].result().executable(*call.args)
         else:
             gradients = self._to_jax(self._expected[2:])
             correct = (*self._expected[:2], *map(peer.pack_gradients or peer.pack, gradients))
         torch.cuda.empty_cache()
-        result = _check(case, call(), correct, narrow=case.dtype != "float32")
-        if "failure" not in result:
-            memory = compiled.memory_analysis()
-            result["bytes"] = memory.argument_size_in_bytes + memory.output_size_in_bytes + memory.temp_size_in_bytes
-            result["ms"] = 1e3 * median_seconds(call, jax.block_until_ready, case.settings.seconds)
-        return result
+        return _time(case, compiled, call, lambda actual: _check(case, actual, correct, narrow=case.dtype != "float32"))
+
+    def _measure_scan(self, case: Case) -> Result:
+        def bound(case: Case) -> functools.partial[Any]:
+            return functools.partial(
+                self.compiled[case].result().executable, *jax.device_put(cell_peers.arguments(case))
+            )
+
+        def check(actual: Any) -> Result:
+            actual, correct = actual if case.checked == case else bound(case.checked)(), bound(case.reference)()
+            if CELLS[case.shape.user_cell].jumps != "slope":
+                return _check(case.checked, actual, correct)
+            # A relative error e flips about that share of the slopes, which costs the gradients the root of e.
+            return _check(case, actual[0], correct[0]) | _check(case, actual, correct, power=0.5)
+
+        return _time(case, self.compiled[case].result(), bound(case), check)
 
     def _measure_torch(self, case: Case) -> Result:
         dtype = torch.float16 if case.peer.endswith("fp16") else torch.float32
@@ -133,8 +155,24 @@ class Row:
         return *results[:2], *map(peer.as_weights, results[2:])
 
 
-def _check(case: Case, actual: Any, expected: Any, *, narrow: bool) -> Result:
-    error, tolerance = relative_error(actual, expected), TOLERANCE["16-bit" if narrow else case.settings.precision]
+def _time(case: Case, compiled: Compiled, call: functools.partial[Any], check: Callable[[Any], Result]) -> Result:
+    """Times a JAX call, if its first result passes the check."""
+    jax.block_until_ready(call.args)
+    start = time.perf_counter()
+    first = jax.block_until_ready(call())
+    seconds, result = time.perf_counter() - start, check(first)
+    del first
+    if "failure" not in result:
+        memory = compiled.executable.memory_analysis()
+        result["bytes"] = memory.argument_size_in_bytes + memory.output_size_in_bytes + memory.temp_size_in_bytes
+        result["first_s"] = compiled.seconds + seconds
+        result["ms"] = 1e3 * median_seconds(call, jax.block_until_ready, case.settings.seconds)
+    return result
+
+
+def _check(case: Case, actual: Any, expected: Any, *, narrow: bool = False, power: float = 1) -> Result:
+    error = relative_error(actual, expected)
+    tolerance = TOLERANCE["16-bit" if narrow else case.settings.precision] ** power
     if error <= tolerance:
         return {"error": error}
     return {"failure": f"wrong result: the relative error is {error:.1e}, and {tolerance:.0e} is allowed"}

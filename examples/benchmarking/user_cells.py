@@ -7,7 +7,7 @@ carry, ys = cell.run(jax_lstm.scan, params, init, xs)
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -36,6 +36,7 @@ class UserCell:
     Attributes:
         params: From the inputs, the hidden size and the batch, the shape of each parameter.
         rounds: How many products or sums over the units a step has that wait for each other.
+        jumps: What a rounding can change by much, if anything: a ReLU's slope, or a spike's value.
     """
 
     step: Step
@@ -44,6 +45,8 @@ class UserCell:
     states: int = 1
     extra: tuple[str, ...] = ()
     rounds: int = 1
+    heads: int = 1
+    jumps: Literal["slope", "value"] | None = None
 
     def problem(self, sizes: Sizes, seed: int = 0) -> tuple[dict[str, np.ndarray], tuple, tuple]:
         """Random parameters, first states and inputs."""
@@ -84,13 +87,23 @@ def _dense(inputs: int, hidden: int, gates: int) -> dict[str, tuple[int, ...]]:
     return {"w": (inputs, gates * hidden), "r": (hidden, gates * hidden), "b": (gates * hidden,)}
 
 
+@_cell((512, 128, 128, 64), lambda i, h, _: _dense(i, h, 4), states=2)
+def plain_lstm(p: Params, c: Units, h: Units, x: Input) -> Result:
+    i, f, g, o = jnp.split(x @ p["w"] + h @ p["r"] + p["b"], 4, -1)
+    c = sigmoid(f) * c + sigmoid(i) * jnp.tanh(g)
+    h = sigmoid(o) * jnp.tanh(c)
+    return (c, h), h
+
+
 @_cell((64, 256, 500, 32), lambda i, h, _: _dense(i, h, 1))
 def elman(p: Params, h: Units, x: Input) -> Result:
     h = jnp.tanh(x @ p["w"] + h @ p["r"] + p["b"])
     return (h,), h
 
 
-@_cell((85, 256, 500, 64), lambda i, h, _: _dense(i, h, 1) | {"tau": (h,), "out": (h, 33)}, extra=("noise",))
+@_cell(
+    (85, 256, 500, 64), lambda i, h, _: _dense(i, h, 1) | {"tau": (h,), "out": (h, 33)}, extra=("noise",), jumps="slope"
+)
 def leaky_relu_rnn(p: Params, h: Units, x: Input, noise: Units) -> Result:
     """Its h has no bound, and its readout belongs after the loop."""
     rate = sigmoid(p["tau"])
@@ -116,9 +129,8 @@ def zoneout_lstm(p: Params, c: Units, h: Units, x: Input, keep_c: Array, keep_h:
     return (jnp.where(keep_c, c, new_c), jnp.where(keep_h, h, y)), (y, new_c)
 
 
-@_cell((768, 768, 1024, 16), lambda i, h, _: _dense(i, h, 4) | {"r": (4, 12, h // 12, h // 12)}, states=4)
+@_cell((768, 768, 1024, 16), lambda i, h, _: _dense(i, h, 4) | {"r": (4, 12, h // 12, h // 12)}, states=4, heads=12)
 def slstm(p: Params, c: Units, n: Units, m: Units, h: Units, x: Input) -> Result:
-    """Twelve heads."""
     recurrent = jnp.einsum("bnd,gnde->gbne", h.reshape(len(h), 12, -1), p["r"]).reshape(4, *h.shape)
     i, f, z, o = (a + b for a, b in zip(jnp.split(x @ p["w"] + p["b"], 4, -1), recurrent, strict=True))
     f = m + log_sigmoid(f)
@@ -129,7 +141,7 @@ def slstm(p: Params, c: Units, n: Units, m: Units, h: Units, x: Input) -> Result
     return (c, n, m, h), h
 
 
-@_cell((512, 512, 400, 8), lambda i, h, batch: _dense(i, h, 2) | {"drop": (batch, h)})
+@_cell((512, 512, 400, 8), lambda i, h, batch: _dense(i, h, 2) | {"drop": (batch, h)}, jumps="slope")
 def light_gru(p: Params, h: Units, x: Input) -> Result:
     """`drop` is one mask for all steps."""
     u, z = jnp.split(x @ p["w"] + h @ p["r"] + p["b"], 2, -1)
@@ -145,7 +157,7 @@ def spike(v: Units) -> Units:
 spike.defvjp(lambda v: (spike(v), v), lambda v, g: (g / (1 + 10 * abs(v)) ** 2,))
 
 
-@_cell((700, 256, 100, 256), lambda i, h, _: {"w": (i, h), "r": (h, h), "beta": (h,)}, states=2)
+@_cell((700, 256, 100, 256), lambda i, h, _: {"w": (i, h), "r": (h, h), "beta": (h,)}, states=2, jumps="value")
 def spiking(p: Params, v: Units, s: Units, x: Input) -> Result:
     """A rounding may flip a spike: compare it at "highest", and over few steps."""
     v = sigmoid(p["beta"] + 2) * v + x @ p["w"] + s @ p["r"] - jax.lax.stop_gradient(s)

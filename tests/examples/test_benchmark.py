@@ -8,9 +8,11 @@ from jax.experimental import rnn
 
 import benchmark
 import benchmark_report
-from benchmarking import jax_peers
+from benchmarking import cell_peers, jax_peers
 from benchmarking import shapes as benchmark_shapes
 from benchmarking.cases import Case
+from benchmarking.report import table_row
+from benchmarking.targets import targets
 from reference import random_array, random_weights, reference_lstm, relative_error
 
 TORCH = "cudnn" if jax.default_backend() == "gpu" else "torch-cpu"
@@ -57,6 +59,37 @@ def test_calls_compiled_in_other_processes(tmp_path):
     status, results = run(tmp_path, "gru:1,3,8,5,2 --peers jax-lstm jax-lstm-drop-in jax-lstm-linen --processes 2")
     assert status == 0
     assert [result["ms"] > 0 for result in results.values()] == [True] * 3
+
+
+@pytest.mark.parametrize(
+    "cell", ["spiking", *(pytest.param(x, marks=pytest.mark.slow) for x in ("light_gru", "zoneout_lstm"))]
+)
+def test_a_cell_is_timed_beside_our_lstm(tmp_path, cell):
+    status, results = run(tmp_path, f"{cell}:3,8,7,2 --passes train")
+    assert status == 0
+    assert [peer for peer, each in results.items() if each["first_s"] > 0] == ["jax-lstm-scan", "lax-scan", "jax-lstm"]
+
+
+@pytest.mark.parametrize("cell", ["elman", "light_gru", "spiking"])
+def test_a_wrong_scan_is_not_timed(tmp_path, monkeypatch, cell):
+    monkeypatch.setitem(cell_peers.SCANS, "jax-lstm-scan", lambda *args: (None, 1.01 * jax.lax.scan(*args)[1]))
+    status, results = run(tmp_path, f"{cell}:3,8,7,2 --passes forward --peers jax-lstm-scan")
+    assert status == 1
+    assert "wrong result" in results["jax-lstm-scan"]["failure"]
+
+
+def test_the_drop_in_takes_lengths(tmp_path):
+    status, results = run(tmp_path, "1bi,3,8,5,4 --passes forward --peers jax-lstm-drop-in --lengths")
+    assert status == 0
+    assert results["jax-lstm-drop-in+lengths"]["ms"] > 0
+
+
+def test_a_cell_is_held_to_a_multiple_of_our_lstm():
+    shape = benchmark_shapes.parse("elman:hydrology")
+    assert (shape.input, shape.hidden, shape.steps, shape.batch) == (32, 256, 365, 256)
+    results = {"jax-lstm-scan": {"ms": 4, "first_s": 7}, "lax-scan": {"ms": 40}, "jax-lstm": {"ms": 2}}
+    row = {"shape": dataclasses.asdict(shape), "pass": "train", "floor_ms": 1, "results": results}
+    assert "| 10.00x | 3.06 ms (missed) | 7.0 |" in table_row(row | targets(shape, True, None), list(results))
 
 
 def test_a_wrong_or_broken_peer_is_not_timed_and_spares_the_rest(tmp_path, monkeypatch):
@@ -108,7 +141,7 @@ def test_the_report_merges_runs_and_gives_both_speed_ups(tmp_path, capsys):
 
 def test_a_cell_in_front_of_a_name_keeps_its_sizes():
     gru, lstm = benchmark_shapes.parse("gru-crnn"), benchmark_shapes.parse("lstm:gru-crnn")
-    assert dataclasses.astuple(gru) == ("gru-crnn", 2, 2, 128, 128, 250, 32, "gru", None)
+    assert dataclasses.astuple(gru) == ("gru-crnn", 2, 2, 128, 128, 250, 32, "gru", None, "")
     assert lstm == dataclasses.replace(gru, name="lstm:gru-crnn", cell="lstm")
 
 
@@ -141,6 +174,8 @@ def test_the_floor_is_the_largest_of_three_limits(shape, seconds):
         ("2,0,8,5", "LAYERS[bi],INPUT,HIDDEN,STEPS,BATCH, such as"),
         ("rnn:1,2,3,4,5", "with gru: in front"),
         ("gru:1,2,8p4,4,5", "projects only an LSTM"),
+        ("elman:encodec", "one layer and direction"),
+        ("slstm:8,8,8,8", "12 heads"),
         ("--as-gpu V100", "must be one of A100"),
         ("--random -1", "0 or more"),
         ("--resets 1.5", "from 0 to 1"),
