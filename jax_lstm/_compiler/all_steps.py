@@ -54,31 +54,27 @@ class AllSteps:
         """Finds the carries of a group that is not for the kernels, with no loop if there is a closed form."""
         carry = min(group)
         old, new, init = self.body.old[carry], self.body.new[carry], jnp.asarray(self.init[carry])
+        increment = _increment(old, new) if len(group) == 1 else None
         if not new.carries & group:
             news = self.stacked(new)
-        elif len(group) == 1 and (increment := self._increment(old, new)):
-            increments = self.stacked(increment)
-            increments = jnp.expand_dims(increments, range(increments.ndim, init.ndim + 1))
-            news = init[None] + lax.cumsum(increments, reverse=self.reverse)
+        elif increment and not is_float(old.dtype):
+            news = init[None] + lax.cumsum(self._stacked_like(increment, init), reverse=self.reverse)
+        elif increment and self._is_total(old, new):
+            self.final[carry] = init + self._stacked_like(increment, init).sum(0)
+            return
         else:
-            return self._loop(group)
+            self._loop(group)
+            return
         self.known[old] = jnp.concatenate([news[1:], init[None]] if self.reverse else [init[None], news[:-1]])
         self.known[new], self.final[carry] = news, self.last(news)
 
-    def _increment(self, old: Value, new: Value) -> Value | None:
-        """What a counter or a running total gains at a step.
+    def _is_total(self, old: Value, new: Value) -> bool:
+        """Floats round differently when they are summed in another order, so no step may read such a sum."""
+        readers = [each for each in (*self.body.new, *self.body.ys) if each.carries & old.carries]
+        return readers == [new] and old.dtype.itemsize >= 4
 
-        Floats round differently when they are summed in another order, so nothing else may read such a total.
-        """
-        node = new.node
-        if not node or node.name != "add" or old not in node.inputs:
-            return None
-        increment = node.inputs[1 - node.inputs.index(old)]
-        if is_float(old.dtype):
-            readers = [each for each in (*self.body.new, *self.body.ys) if each.carries & old.carries]
-            if readers != [new] or old.dtype.itemsize < 4:
-                return None
-        return None if increment.carries & old.carries else increment
+    def _stacked_like(self, value: Value, like: Array) -> Shaped[Array, "time ..."]:
+        return jax.vmap(lambda each: jnp.broadcast_to(each, like.shape))(self.stacked(value))
 
     def _loop(self, group: Group) -> None:
         body, carries, nodes = self.body, sorted(group), cycle(self.body, group)
@@ -113,6 +109,14 @@ class AllSteps:
 
     def _repeat(self, array: Any) -> Shaped[Array, "time ..."]:
         return lax.broadcast(array, (self.length,))
+
+
+def _increment(old: Value, new: Value) -> Value | None:
+    """What a counter or a running total gains at a step."""
+    if not new.node or new.node.name != "add" or old not in new.node.inputs:
+        return None
+    increment = new.node.inputs[1 - new.node.inputs.index(old)]
+    return None if increment.carries & old.carries else increment
 
 
 def _is_step_by_step(equation: JaxprEqn) -> bool:

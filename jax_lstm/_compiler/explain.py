@@ -10,7 +10,7 @@ from jax.extend.core import JaxprEqn
 from jax_lstm._compiler.functions import trace
 from jax_lstm._compiler.loop import Loop
 from jax_lstm._compiler.rewrite import recurrences
-from jax_lstm._compiler.source import Refusal, decision, location
+from jax_lstm._compiler.source import Refusal, decision, is_backward, location
 from jax_lstm._core.call import prepare
 from jax_lstm._core.functions import lstm
 from jax_lstm._core.weights import Weights
@@ -38,7 +38,7 @@ def explain(weights: Weights | Callable[..., Any], *args: Any, **kwargs: Any) ->
         subject, args, kwargs = jax.tree.unflatten(tree, (tracers.get(n, leaf) for n, leaf in enumerate(leaves)))
         if callable(subject):
             jaxpr, _ = trace(lambda: subject(*args, **kwargs))
-            lines.extend(_line(*path) for path in recurrences(jaxpr) if not any(map(_is_backward, path)))
+            lines.extend(_line(*path) for path in recurrences(jaxpr) if not any(map(is_backward, path)))
         else:
             lines.append(_stack(subject, *args, **kwargs))
 
@@ -63,7 +63,3 @@ def _plain_scan(equation: JaxprEqn) -> str:
     except Refusal as error:
         return f"xla: lax.scan, which jax_lstm.fuse would leave as it is, because {error}"
     return "xla: lax.scan, whose step would fit the kernels under jax_lstm.fuse"
-
-
-def _is_backward(equation: JaxprEqn) -> bool:
-    return "transpose(" in str(equation.source_info.name_stack)

@@ -73,7 +73,7 @@ def _slice(x: np.ndarray, *, start_indices: Any, limit_indices: Any, strides: An
     return x[tuple(map(slice, start_indices, limit_indices, strides or [1] * x.ndim))]
 
 
-_COPIES = "copy device_put name pvary reshard sharding_constraint"
+_COPIES = "copy device_put name optimization_barrier pvary reshard sharding_constraint"
 _REARRANGEMENTS: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(_COPIES.split(), lambda *arrays, **_: list(arrays)),
     "broadcast_in_dim": _broadcast,

@@ -15,7 +15,7 @@ from jax_lstm._compiler.graph import Body, ancestors, split_arguments
 from jax_lstm._compiler.groups import Group
 from jax_lstm._compiler.launch import run_layer
 from jax_lstm._compiler.layer import Layer
-from jax_lstm._compiler.source import Refusal, location, refusal
+from jax_lstm._compiler.source import Refusal, is_backward, location, refusal
 from jax_lstm._core import dispatch
 from jax_lstm._core.arguments import Implementation
 from jax_lstm._core.dispatch import Kernels, Scan
@@ -66,6 +66,8 @@ class Loop:
             raise Refusal(SYMBOLIC)
         if not self._recurrent:
             raise self._no_product()
+        if is_backward(scan):
+            raise refusal(scan, "is already differentiated", "take the loop itself, as in `grad(fuse(loss))`")
         if equation := _side_effect(scan):
             raise refusal(equation, "has a side effect at each step", "run steps that only compute")
         layers: list[Layer] = []

@@ -47,3 +47,8 @@ def decision(equation: JaxprEqn) -> str | None:
         return None
     scopes = (each.name for each in reversed(equation.source_info.name_stack.stack))
     return next((scope.removeprefix(SCOPE) for scope in scopes if scope.startswith(SCOPE)), None)
+
+
+def is_backward(equation: JaxprEqn) -> bool:
+    """Whether it is part of a gradient's backward pass."""
+    return "transpose(" in str(equation.source_info.name_stack)

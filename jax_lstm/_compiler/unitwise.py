@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn
 
@@ -16,10 +17,11 @@ from jax_lstm._compiler.source import Refusal, name_of, refusal
 from jax_lstm._compiler.step import Caller, Function, WithRule
 from jax_lstm._compiler.terms import FLOAT, Apply, Argument, Pick, Term, cast, constant, leaf, term
 from jax_lstm._core.dispatch import KERNEL_DTYPES
-from pallas_kernels.cell import OPERATIONS
+from pallas_kernels.cell import MOST_GATES, OPERATIONS
 
 ELEMENTWISE = OPERATIONS | {"stop_gradient"}
 UNITS_APART = "run one round of products a step, and then each unit by itself"
+_COMBINING = ("reduce_", "cum", "arg", "conv_", "sort", "top_k", "fft", "gather", "scatter")
 _DEEPEST_RULE = 4  # a rule may call a function that has another, and so on without end
 
 
@@ -64,6 +66,8 @@ class Reader:
             places = (Index(line_positions(node, n)[product_lines(node, n, index), 0]) for n in range(2))
             factors = (cast(self.read(*each), value.dtype) for each in zip(node.inputs, places, strict=True))
             return term(Apply(lax.mul_p, (("out_dtype", None),)), *factors, dtype=value.dtype)
+        if node.name == "reduce_sum" and 0 < node.inputs[0].aval.size <= MOST_GATES * value.aval.size:
+            return self._short_sum(node, index)
         if node.name not in ELEMENTWISE:
             raise self._refusal(node)
         arguments = [self.read(each, broadcast_index(index, value, each)) for each in node.inputs]
@@ -72,14 +76,22 @@ class Reader:
         params = node.params | dict.fromkeys(node.params.keys() & {"out_dtype"})
         return term(Apply(node.equation.primitive, tuple(params.items())), *arguments, dtype=value.dtype)
 
+    def _short_sum(self, node: Node, index: Index) -> Term:
+        """A sum over a few arrays that are stacked, such as gates."""
+        (operand,), (result,), axes = node.inputs, node.outputs, node.params["axes"]
+        layers = np.moveaxis(numbered(operand.shape), axes, range(len(axes))).reshape(-1, result.aval.size)
+        try:
+            summands = [self.read(operand, Index(layer[index.positions])) for layer in layers]
+        except Refusal:
+            raise self._refusal(node) from None
+        return functools.reduce(lambda total, each: term(Apply(lax.add_p), total, each, dtype=result.dtype), summands)
+
     def _refusal(self, node: Node) -> Refusal:
         if self.rearrangement(node):
             return refusal(node.source, "gives the units of one state values from different arrays", UNITS_APART)
         if node.name in ("cond", "while", "scan"):
             return refusal(node.source, "is control flow that depends on a state", "take `jnp.where` in its place")
-        if node.name.startswith(
-            ("reduce_", "cum", "arg", "conv_", "dot_", "sort", "top_k", "fft", "gather", "scatter")
-        ):
+        if node.name.startswith(_COMBINING) and node.name != "reduce_precision":
             return refusal(node.source, "combines several units of a state", UNITS_APART)
         known = "have arithmetic, comparisons, `where`, casts, `exp`, `log`, trigonometry and `jax.nn`'s activations"
         return refusal(node.source, "is applied to a state", known)

@@ -85,6 +85,12 @@ def test_products_that_do_not_fit(reason, step):
         jax.eval_shape(lambda a: on_kernels(lambda h, x: (step(a, h, x), None), a.h, a.x), arrays())
 
 
+def test_fuse_belongs_inside_grad():
+    gradient = jax.grad(lambda h: run(lax.scan, lambda a, h: h, arrays()._replace(h=h))[0].sum())
+    with pytest.raises(ValueError, match=re.escape("grad(fuse(loss))")):
+        jax.eval_shape(jax_lstm.fuse(gradient, "mosaic"), arrays().h)
+
+
 def test_a_fifth_state_is_refused():
     def function(a):
         return on_kernels(lambda hs, x: ((jnp.tanh(hs[0] @ a.r[0] + hs[-1]), *hs[:-1]), None), (a.h,) * 5, a.x)

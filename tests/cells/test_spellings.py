@@ -135,6 +135,11 @@ def resets_before_a_vector_that_is_not_zero_at_zero(a):
     return lax.scan(step, a.h, (a.x, a.done))
 
 
+@spelling((BOTH, BOTH))
+def a_sum_of_stacked_gates(a):
+    return loop(a, lambda h, x: jnp.tanh(h @ a.r[:2] + x @ a.w[:2]).mean(0))
+
+
 @spelling()
 def the_exact_gelu(a):
     return loop(a, lambda h, x: lax.erf(jax.nn.gelu(elman(a, h, x), approximate=False)))
