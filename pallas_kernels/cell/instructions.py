@@ -36,6 +36,10 @@ def _integer_power(x: Lanes, *, y: int) -> Lanes:
     return power if y >= 0 else _divide(one, power)
 
 
+def _polynomial(x: Lanes, *ascending: Lanes, **_: int) -> Lanes:
+    return functools.reduce(lambda total, coefficient: total * x + coefficient, reversed(ascending))
+
+
 def _select(which: Lanes, *cases: Lanes) -> Lanes:
     if which.dtype == jnp.bool:
         return lax.select_n(which, *cases)
@@ -76,7 +80,9 @@ _RULES: dict[str, Callable[..., Lanes]] = {
     "not": lax.bitwise_not,
     "one_minus_square": lambda x: 1.0 - x * x,
     "or": lax.bitwise_or,
+    "polynomial": _polynomial,
     "pow": lambda x, y: ptx.math_function("powf", x, y.astype(x.dtype)),
+    "reinterpret": lambda x: lax.bitcast_convert_type(x, jnp.int32 if x.dtype == jnp.float32 else jnp.float32),
     "round": _round,
     "rsqrt": functools.partial(ptx.approximate, "rsqrt"),
     "select_n": _select,

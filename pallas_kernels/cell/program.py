@@ -12,6 +12,7 @@ from jax.extend.core import Literal, jaxprs_in_params
 
 _CALLS = {"jit", "closed_call", "checkpoint", "custom_jvp_call", "custom_vjp_call"}
 _IDENTITIES = {"broadcast_in_dim", "copy", "name", "reshape", "squeeze", "stop_gradient"}
+_WORDS = {np.dtype("float32"), np.dtype("int32")}  # the only types whose registers hold just their own bits
 _LEAST_FACTOR = 0.01  # that leaves a gate at the end of float16's range saturated
 
 
@@ -121,6 +122,8 @@ class _Builder:
                 values.update(zip(equation.outvars, self.call(inner, operands), strict=True))
             else:
                 (result,) = equation.outvars
+                if name == "bitcast_convert_type" and {equation.invars[0].aval.dtype, result.aval.dtype} == _WORDS:
+                    name = "reinterpret"
                 parameters = tuple((key, value) for key, value in equation.params.items() if isinstance(value, int))
                 values[result] = self._add(Operation(name, operands, parameters, result.aval.dtype))
         return list(map(read, jaxpr.outvars))

@@ -52,7 +52,7 @@ def load(
 ) -> Callable[[Sequence[Track]], list[list[Constants]]]:
     """Returns a function that gives a step the values of some of these tracks, unit by unit.
 
-    Tracks of the same units share their registers. In a `table`, all that have a unit store the same.
+    Tracks of the same units share their registers. In a `table`, warps of the same units share their words.
     """
     coords = tracks[0].timeline.coords
     layer, gates = coords.layer, len(coords.layer.options.cell.gates)

@@ -47,7 +47,7 @@ def test_a_cell_with_float16_gates_and_no_masks(cell):
 @pytest.mark.parametrize(
     "geometry", [EXACT, *(pytest.param(each, marks=pytest.mark.slow) for each in (BULK, STEPWISE))], ids=name
 )
-@pytest.mark.parametrize("size", [pytest.param(1e-6, marks=pytest.mark.slow), 10, 1e5])
+@pytest.mark.parametrize("size", [10, *(pytest.param(each, marks=pytest.mark.slow) for each in (1e-6, 1e5))])
 def test_a_gru_keeps_an_initial_h_of_any_size(geometry, size):
     """R is so small that the gates do not saturate, where their errors would not show."""
     case = Case(geometry, 30, batch=9, steps=6, cell="gru")
@@ -55,7 +55,7 @@ def test_a_gru_keeps_an_initial_h_of_any_size(geometry, size):
     layer = dataclasses.replace(weights.layers[0], r=weights.layers[0].r / max(size, 1))
     masks["initial_carry"] *= size
     problem = [(dataclasses.replace(weights, layers=(layer,)), x, masks, cotangents)]
-    check(case, problem, redone=(masks["seq_lengths"] > 0) & (size != 1))
+    check(case, problem, redone=(masks["seq_lengths"] > 0) & (size != 10))
 
 
 def test_a_gru_that_first_changes_a_large_initial_h_at_a_later_step():

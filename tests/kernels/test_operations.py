@@ -55,6 +55,7 @@ FUNCTIONS = {
     "integers": lambda a, b: b * lax.div(jnp.sign(whole(a)) * whole(b) ** 2 - jnp.maximum(whole(a), 1), 3),
     "bits": lambda a, b: b * (~whole(a) & whole(b) | 1 ^ whole(a)),
     "flags as numbers": lambda a, b: a * (b > 0) + a.astype(bool) * b + (a > b).astype(jnp.int32),
+    "reinterpret": lambda a, b: b * (a.view(jnp.int32) & -(1 << 21)).view(jnp.float32),
     "16 bits": lambda a, b: a.astype(jnp.float16).astype(jnp.float32) + b.astype(jnp.bfloat16),
     "a value that is used twice": lambda a, b: a * jnp.sin(a * b),
     **{f"nn.{name}": of_a(getattr(jax.nn, name)) for name in ("elu", "gelu", "relu", "silu", "softplus")},
@@ -82,7 +83,7 @@ def on_the_kernels(pairs):
             gained, slopes = [*map(jnp.multiply, pair, cell.gains), None], derivative(cell)
             results = *cell.run(gained, True), *slopes.pull_back(slopes.residuals(gained, True), [one], True)[:2]
             for row, value in enumerate(results, 3 * number):
-                ptx.store(out, row, thread, [value])
+                ptx.store(out, row, thread, [value], None)
 
     out = jax.ShapeDtypeStruct((3 * len(CELLS), WARPGROUP), jnp.float32)
     return run_blocks(kernel, "operations", (1, 1), WARPGROUP, pairs, out).reshape(len(CELLS), 3, -1)
@@ -91,8 +92,8 @@ def on_the_kernels(pairs):
 def test_the_functions_use_every_operation_and_no_other():
     programs = (each for cell in CELLS.values() for each in (cell.program, derivative(cell).ahead))
     used = {operation.name for program in programs for operation in program.operations.values()}
-    newer = {name for name in ("log2", "one_minus_square") if not hasattr(jax._src.lax.lax, f"{name}_p")}
-    assert used == OPERATIONS - newer
+    newer = {"log2", "one_minus_square", "polynomial"} if jax.__version_info__ < (0, 12, 1) else set()
+    assert OPERATIONS - newer <= used <= OPERATIONS
 
 
 @pytest.mark.usefixtures("cpu")
