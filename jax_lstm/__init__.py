@@ -29,12 +29,13 @@ from jax_lstm._onnx.recurrent import onnx_gru as onnx_gru
 from jax_lstm._onnx.recurrent import onnx_lstm as onnx_lstm
 
 if _typing.TYPE_CHECKING:
+    from jax_lstm import keras as keras
     from jax_lstm import linen as linen
     from jax_lstm import nnx as nnx
 else:
 
     def __getattr__(name: str) -> _types.ModuleType:
-        """Imports the Flax modules on first use, so that plain JAX programs do not load Flax."""
-        if name in ("linen", "nnx"):
+        """Imports these modules on first use, so that plain JAX programs load neither Flax nor Keras."""
+        if name in ("keras", "linen", "nnx"):
             return _importlib.import_module(f"{__name__}.{name}")
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,5 +1,6 @@
 """Every private name of JAX and Flax that this package uses. Flax is imported only when one of its names is needed."""
 
+from collections.abc import Callable
 from typing import Any
 
 from jax._src.config import _check_vma as check_vma
@@ -9,22 +10,27 @@ from jax._src.core import NamedAxisEffect, remove_explicit_mesh_axis_names
 __all__ = [
     "NamedAxisEffect",
     "check_vma",
-    "in_filter",
-    "linen_has_interceptors",
+    "lift_to_linen",
     "persistent_cache_min_compile_time_secs",
     "remove_explicit_mesh_axis_names",
 ]
 
 
-def in_filter(collections: Any, name: str) -> bool:
-    """Whether one of linen's filters of variable collections selects this one."""
-    from flax.core.scope import in_filter
+def lift_to_linen(
+    run: Callable[[Callable[[], Any]], Any], function: Callable[[Any], Any], module: Any, read: Callable[[Any], Any]
+) -> Any:
+    """`function(module)` on the variables as `read` gives them, as a pure call that `run` gets and may trace."""
+    from flax.core.lift import pack
+    from flax.linen.transforms import lift_transform
 
-    return in_filter(collections, name)
+    def transform(on_scopes: Callable[[Any], Any]) -> Any:
+        def inner(make_scopes: Any, variables_of: Any, variables: Any, rngs: Any) -> Any:
+            def call() -> tuple[Any, Any]:
+                scopes = make_scopes(read(variables), rngs)
+                return on_scopes(scopes), variables_of(scopes)
 
+            return run(call)
 
-def linen_has_interceptors() -> bool:
-    """Whether a call is inside `flax.linen.intercept_methods`."""
-    from flax.linen.module import _global_interceptor_stack
+        return pack(inner, (True,), (True,), (True,))
 
-    return bool(_global_interceptor_stack)
+    return lift_transform(transform, function)(module)

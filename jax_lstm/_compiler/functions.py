@@ -41,11 +41,20 @@ def scan[Carry, X, Y](
         The last carry and the stacked outputs, as `lax.scan` gives them.
     """
     check_path(None, implementation)
-    call = functools.partial(lax.scan, f, init, xs, length, reverse, unroll, _split_transpose)
+    return run_loop(functools.partial(lax.scan, f, init, xs, length, reverse, unroll, _split_transpose), implementation)
+
+
+def run_loop[R](call: Callable[[], R], implementation: Implementation) -> R:
+    """Runs a pure function that makes one `lax.scan`, as if that were `scan`."""
     if reason := dispatch.scan_preferred(dispatch.gpus_of(None), None, implementation):
         with jax.named_scope(dispatch.Scan(True, False, reason).scope):
             return call()
     return _rewritten(call, Rewriter(implementation, nested=False))
+
+
+def fuse_loops[R](call: Callable[[], R], implementation: Implementation) -> R:
+    """Runs a pure function as under `fuse`, though it need not have a recurrent loop."""
+    return _rewritten(call, Rewriter(implementation, nested=True))
 
 
 def fuse[**P, R](function: Callable[P, R], implementation: Implementation = None) -> Callable[P, R]:

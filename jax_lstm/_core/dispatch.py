@@ -158,8 +158,8 @@ def run_layer(
     return carry, y, None
 
 
-def refuse(reason: str, x: Array, implementation: Implementation) -> None:
-    """For a call that runs in Flax's own loop: the error or the warning that `implementation` asks for."""
+def refuse(reason: str, x: object, implementation: Implementation) -> None:
+    """For a recurrence that never becomes a `lax.scan`: the error or the warning that `implementation` asks for."""
     if implementation == "mosaic":
         raise cannot_run(reason)
     if implementation is None and gpus_of(x):

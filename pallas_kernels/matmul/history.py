@@ -67,7 +67,7 @@ class StepOperands(NamedTuple):
 
 
 def _sizes(matrices: Sequence[Float[Array, "rows _"]], widths: Sequence[int | None]) -> list[Float[Array, "rows 1"]]:
-    """A size for each row that is zero only if the row is, up to its width. Most rows show that in their first bytes."""
+    """A size for each row that is zero only if the row is, up to its width. Most show that in their first bytes."""
 
     def measure(number: int, refs: Any, out: Any, row: Lanes, lane: Lanes) -> None:
         matrix, width, span = refs[number], widths[number] or refs[number].shape[1], _LANES * PIECE

@@ -138,7 +138,7 @@ def run_blocks[Operands, Results](
     operands: Operands,
     results: Results,
 ) -> Results:
-    """One launch of so many clusters of so many blocks. Results that are arrays, and not shapes, are updated in place."""
+    """One launch of so many clusters of so many blocks. Results that are arrays, not shapes, are updated in place."""
     leaves, clustered = jax.tree.leaves(results), grid[1] > 1
     in_place = [n for n, leaf in enumerate(leaves) if not isinstance(leaf, jax.ShapeDtypeStruct)]
     arrays = jax.tree.leaves(operands)

@@ -36,10 +36,14 @@ def arrays(batch=B):
     return Arrays(*(rng.standard_normal(shape, "f") / 2 for shape in shapes), rng.random((T, batch)) < 0.4)
 
 
-def launches_of(function, *arguments):
+def launches_during(function, *arguments):
     with mock.patch.object(launch, "fused_layer", wraps=launch.fused_layer) as spy:
-        jax.eval_shape(jax_lstm.fuse(function, "mosaic"), *arguments)
+        function(*arguments)
     return [(call.kwargs["launch"], *call.args) for call in spy.call_args_list]
+
+
+def launches_of(function, *arguments):
+    return launches_during(jax.eval_shape, jax_lstm.fuse(function, "mosaic"), *arguments)
 
 
 def cells_of(function, *arguments):

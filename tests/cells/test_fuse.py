@@ -166,8 +166,8 @@ def test_explain_has_a_line_for_each_layer_and_loop(machine):
         return [line.partition(":")[0] for line in lines], lines
 
     plain, lines = paths(model)
-    assert plain == ["mosaic"] * 2 + ["xla"] * 4 and "reduce_max" in lines[4] and "would fit" in lines[5]
-    with pytest.warns(UserWarning, match="reduce_max"):
+    assert plain == ["mosaic"] * 2 + ["xla"] * 4 and "combines several units" in lines[4] and "would fit" in lines[5]
+    with pytest.warns(UserWarning, match="combines several units"):
         assert paths(jax_lstm.fuse(model))[0] == [*plain[:5], "mosaic"]
     assert paths(jax.grad(jax_lstm.fuse(lambda a: rnn(a)[1].sum()), allow_int=True))[0] == ["mosaic"]
     assert "no recurrent layer" in jax_lstm.explain(jnp.sin, 1.0)

@@ -30,7 +30,7 @@ BINARY = [
     *(jnp.add, jnp.subtract, jnp.multiply, jnp.logaddexp),
     lambda u, v: jnp.maximum(u, v - 0.321),
     lambda u, v: u / (2 + jnp.sin(v)),
-    lambda u, v: jnp.where((u > 0.234) & ~(v < -0.345), u, v),
+    lambda u, v: jnp.where((u > 0.234) & jnp.logical_not(v < -0.345), u, v),
 ]
 MISFITS = [
     lambda a, u: u - u.mean(-1, keepdims=True),

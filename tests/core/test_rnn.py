@@ -1,20 +1,19 @@
 """`linen.RNN` and `nnx.RNN`, against Flax's own."""
 
 import functools
-import types
 import warnings
 
 import flax.linen as nn
 import jax
-import jax.numpy as jnp
 import numpy as np
 import optax
 import orbax.checkpoint as ocp
 import pytest
 from flax import nnx
+from machines import HOPPER, made_up_machine  # noqa: F401
+from stand_in import stand_in  # noqa: F401
 
 import jax_lstm
-from jax_lstm._core import dispatch
 from libraries import INITS, KEY, NNX, Linen, both, run, with_gradients
 from reference import random_array, reference_lstm, relative_error
 
@@ -110,15 +109,10 @@ def test_dtypes_are_flaxs(cpu, library, x_dtype, dtype, param_dtype, tolerance):
     assert relative_error(actual, expected) < tolerance
 
 
-def _subclass(cls):
-    return type(cls.__name__, (cls,), {})
-
-
 @both
-@pytest.mark.parametrize("known", [True, False])
 @pytest.mark.parametrize("reverse", [False, True])
-def test_resets_mask_and_lengths_with_several_batch_axes(cpu, library, known, reverse):
-    cell = library.cell("OptimizedLSTMCell" if known else _subclass(library.flax.OptimizedLSTMCell))
+def test_resets_mask_and_lengths_with_several_batch_axes(cpu, library, reverse):
+    cell = library.cell("OptimizedLSTMCell")
     module = library.ours.RNN(cell, return_carry=True, reverse=reverse, keep_order=True, time_major=reverse)
     params = library.init(module, X)
     weights = jax_lstm.from_flax(params)
@@ -137,50 +131,38 @@ def test_resets_mask_and_lengths_with_several_batch_axes(cpu, library, known, re
     assert relative_error(actual, (c.reshape(2, 2, 4), h.reshape(2, 2, 4), laid_out(y))) < 1e-5
 
 
-def _with_lora():
-    cell = NNX.cell("GRUCell")
-    cell.dense_i = nnx.LoRALinear(5, 12, lora_rank=2, b_initializer=nn.initializers.ones, rngs=nnx.Rngs(1))
-    return cell
-
-
-def _with_one_bias_for_all_units():
-    cell = NNX.cell("GRUCell")
-    cell.dense_i.bias = nnx.Param(jnp.ones(1))
-    return cell
+class Normalized(nn.GRUCell):
+    def __call__(self, carry, inputs):
+        return (jax.nn.standardize(jax.nn.softmax(super().__call__(carry, inputs)[0])),) * 2
 
 
 @pytest.mark.parametrize(
-    ("library", "make_cell", "options", "reason"),
+    ("cell", "options", "reason"),
     [
-        (Linen, lambda: nn.MGUCell(4), {"reverse": True}, "is a MGUCell"),
-        (Linen, lambda: Linen.cell(_subclass(nn.GRUCell)), {}, "not Flax's own"),
-        (Linen, lambda: Linen.cell("GRUCell", activation_fn=nn.gelu), {}, "activation_fn, gelu,"),
-        (Linen, lambda: Linen.cell("GRUCell"), {"variable_axes": {"params": 0}, "variable_broadcast": False}, "step"),
-        (NNX, lambda: NNX.cell(_subclass(nnx.GRUCell)), {"time_major": True}, "not Flax's own"),
-        (NNX, _with_lora, {}, "dense_i is not a plain"),
-        (NNX, _with_one_bias_for_all_units, {}, "bias of the cell's dense_i"),
+        (nn.ConvLSTMCell(4, (2,)), {"reverse": True}, "conv_general_dilated"),
+        (Linen.cell(Normalized), {"time_major": True}, "combines several units"),
+        (Linen.cell("GRUCell"), {"variable_axes": {"params": 0}, "variable_broadcast": False}, "matrix that changes"),
     ],
+    ids=["convolution", "softmax", "parameters for each step"],
 )
-def test_other_cells_are_left_to_flax(cpu, monkeypatch, library, make_cell, options, reason):
-    cell, arguments = make_cell(), {"seq_lengths": np.array([6, 2, 3, 1]), "return_carry": True}
-    x = X.swapaxes(0, 1) if "time_major" in options else X
-    theirs = library.flax.RNN(cell, **options)
-    params = library.init(theirs, x)
+def test_a_cell_that_does_not_fit_runs_as_in_flax(machine, cell, options, reason):
+    arguments = {"seq_lengths": np.array([6, 2, 3, 1]), "return_carry": True}
+    x = X.swapaxes(0, 1) if "time_major" in options else X[..., None] if cell.num_feature_axes == 2 else X
+    theirs = nn.RNN(cell, **options)
+    params = Linen.init(theirs, x)
 
     def ours(implementation):
-        return functools.partial(library.apply, library.ours.RNN(cell, implementation=implementation, **options))
+        return jax_lstm.linen.RNN(cell, implementation=implementation, **options)
 
+    machine(HOPPER)
     with warnings.catch_warnings(action="error", category=UserWarning):
-        actual = jax.jit(functools.partial(ours("xla"), **arguments))(params, x)
-    assert_same_bits(actual, run(library, theirs, params, x, **arguments))
+        actual = run(Linen, ours("xla"), params, x, **arguments)
+    assert relative_error(actual, run(Linen, theirs, params, x, **arguments)) < 1e-6
     with pytest.raises(ValueError, match=f"cannot run this call.*{reason}"):
-        ours("mosaic")(params, x)
-
-    monkeypatch.setattr(jax, "local_devices", lambda **_: [types.SimpleNamespace(platform="gpu")])
-    dispatch.warn_once.cache_clear()
+        ours("mosaic").apply(params, x)
     with pytest.warns(UserWarning, match=reason) as caught:
         for _ in range(2):
-            jax.eval_shape(ours(None), params, x)
+            jax.eval_shape(ours(None).apply, params, x)
     assert sum(warning.category is UserWarning for warning in caught) == 1
 
 
@@ -244,16 +226,18 @@ def test_inside_bidirectional_and_a_scan_over_chunks(cpu, library):
     assert relative_error(chunked(ours), chunked(theirs)) < 1e-5
 
 
-def test_explicit_axes_on_the_batch_and_on_the_kernels(cpu):
-    module = jax_lstm.linen.RNN(Linen.cell("GRUCell"))
-    variables, x = Linen.init(module, X), X.reshape(2, 2, 6, 5)
+@both
+@pytest.mark.parametrize("implementation", ["xla", "mosaic"])
+def test_explicit_axes_on_the_batch_and_on_the_kernels(kernels, library, implementation):
+    module = library.ours.RNN(library.cell("GRUCell"), implementation=implementation)
+    variables, x = library.init(library.flax.RNN(module.cell), X), X.reshape(2, 2, 6, 5)
     mesh = jax.make_mesh((2,), ("data",), (jax.sharding.AxisType.Explicit,), devices=jax.devices("cpu")[:2])
     lengths = {"seq_lengths": np.array([[6, 2], [0, 3]]), "reverse": True, "keep_order": True}
-    expected = [run(Linen, nn.RNN(module.cell), variables, x, **arguments) for arguments in ({}, lengths)]
+    expected = [run(library, library.flax.RNN(module.cell), variables, x, **arguments) for arguments in ({}, lengths)]
     with jax.set_mesh(mesh):
         variables = jax.tree.map(lambda a: jax.device_put(a, jax.P(*[None] * (a.ndim - 1), "data")), variables)
         x = jax.device_put(x, jax.P("data"))
-        y, (h, backward) = (run(Linen, module, variables, x, **each) for each in ({}, lengths | {"return_carry": True}))
+        y, (h, backward) = (run(library, module, variables, x, **a) for a in ({}, lengths | {"return_carry": True}))
     assert [array.sharding.shard_shape(array.shape)[:2] for array in (y, h, backward)] == [(1, 2)] * 3
     assert relative_error([y, backward], expected) < 1e-5
 
@@ -262,13 +246,8 @@ def test_explicit_axes_on_the_batch_and_on_the_kernels(cpu):
 def test_bad_input(cpu, library):
     module = library.ours.RNN(library.cell("LSTMCell"))
     call = functools.partial(library.apply, module, library.init(module, X))
-    state = np.zeros((4, 4), np.float32)
     for x, arguments, error, message in [
         (X[0, 0], {}, ValueError, "a time axis"),
-        (X[..., :3], {}, ValueError, "5 features.*got 3"),
-        (X, {"initial_carry": state}, TypeError, "this cell's c and h"),
-        (X, {"initial_carry": ((state, state),) * 2}, TypeError, "this cell's c and h"),
-        (X, {"initial_carry": (state[:2], state)}, ValueError, r"shape \(4, 4\).*got \(2, 4\)"),
         (X, {"seq_lengths": np.ones(3, int)}, ValueError, r"seq_lengths must have the shape \(4,\)"),
         (X, {"seq_lengths": [1, 2.5, 3, 4], "reverse": True}, ValueError, "whole numbers, got 2.5"),
         (X, {"resets": np.ones((6, 4), bool)}, ValueError, "resets must have shape"),

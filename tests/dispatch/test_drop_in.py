@@ -149,29 +149,30 @@ def test_a_cells_own_initialize_carry_with_a_learned_state(kernels):
 
 @both
 @pytest.mark.parametrize("part", ["cell", "projection"])
-def test_a_replaced_call_is_left_to_flax(cpu, monkeypatch, library, part):
+def test_a_replaced_call_counts(kernels, monkeypatch, library, part):
     cls = library.flax.GRUCell if part == "cell" else nn.Dense if library is Linen else nnx.Linear
     original = cls.__call__
     doubled = functools.wraps(original)(lambda self, *arguments: original(self, *arguments[:-1], 2 * arguments[-1]))
     monkeypatch.setattr(cls, "__call__", doubled)
-    ours, theirs = modules(library, library.cell("GRUCell"))
-    params = library.init(theirs, X)
-    with pytest.raises(ValueError, match="__call__ has been replaced"):
-        library.apply(ours, params, X)
-    np.testing.assert_array_equal(*(run(library, rnn, params, X) for rnn in (library.ours.RNN(ours.cell), theirs)))
+    assert_is_flaxs(library, library.cell("GRUCell"))
 
 
-def test_a_parameter_that_a_later_flax_may_give_its_cell_is_not_left_out(cpu, monkeypatch):
-    def step(cell, h, x):
-        return (h + cell.dense_i(x)[..., :4] * cell.hn_bias[...],) * 2
-
-    step.__code__ = step.__code__.replace(
-        co_filename=nnx.GRUCell.__call__.__code__.co_filename, co_qualname="GRUCell.__call__"
-    )
-    monkeypatch.setattr(nnx.GRUCell, "__call__", step)
+def with_lora():
     cell = NNX.cell("GRUCell")
-    cell.hn_bias = nnx.Param(jnp.full(4, 0.5))
-    ours, theirs = modules(NNX, cell)
-    with pytest.raises(ValueError, match="reads hn_bias"):
-        ours(X)
-    np.testing.assert_array_equal(NNX.ours.RNN(cell)(X), theirs(X))
+    cell.dense_i = nnx.LoRALinear(5, 12, lora_rank=2, b_initializer=nn.initializers.ones, rngs=nnx.Rngs(1))
+    return cell
+
+
+@pytest.mark.parametrize(
+    ("library", "make_cell"),
+    [
+        (Linen, lambda: nn.MGUCell(4)),
+        slow(Linen, lambda: nn.SimpleCell(4, residual=True)),
+        slow(Linen, lambda: Linen.cell("GRUCell", activation_fn=nn.gelu)),
+        (NNX, with_lora),
+    ],
+    ids=["mgu", "simple", "gelu", "lora"],
+)
+def test_any_cell_that_fits(kernels, library, make_cell):
+    assert_is_flaxs(library, make_cell(), seq_lengths=LENGTHS, reverse=True, return_carry=True)
+    assert kernels.traced

@@ -60,7 +60,12 @@ def test_the_input_and_h_have_scales_of_their_own(x_size, h_size, r_size, redone
     (layer,), (c, h) = weights.layers, masks["initial_carry"]
     weights = dataclasses.replace(weights, layers=(dataclasses.replace(layer, w=layer.w / x_size, r=layer.r * r_size),))
     masks["initial_carry"] = c, h * np.float32(h_size)
-    check(SMALL, [(weights, x * np.float32(x_size), masks, cotangents)], backward=False, redone=redone & (masks["seq_lengths"] > 0))
+    check(
+        SMALL,
+        [(weights, x * np.float32(x_size), masks, cotangents)],
+        backward=False,
+        redone=redone & (masks["seq_lengths"] > 0),
+    )
 
 
 @needs_assembler

@@ -1,1 +1,1 @@
-"""Flax's `RNN` with its own cells and variables, run on our layers."""
+"""Flax's `RNN` with its own cells and variables, run on the kernels."""

@@ -75,7 +75,7 @@ def as_sequences(
     ours = padded = None
     if seq_lengths is not None:
         if resets is not None or mask is not None or steps == 0:
-            ours = broadcast("seq_lengths", arguments.clamped_lengths(_as_integers(seq_lengths), steps), batch_shape)
+            ours = _broadcast("seq_lengths", arguments.clamped_lengths(_as_integers(seq_lengths), steps), batch_shape)
         else:
             padded = _padded_lengths(seq_lengths, batch_shape, reverse, return_carry)
     return Sequences(inputs, ours, padded, resets, mask, batch_shape, time_major, reverse, keep_order, return_carry)
@@ -89,7 +89,7 @@ def _padded_lengths(
     lengths = _as_integers(seq_lengths).astype(jnp.int32) if are_read else jnp.asarray(seq_lengths)
     if not reverse and lengths.shape == batch_shape[:1]:
         lengths = jnp.expand_dims(lengths, range(1, len(batch_shape)))
-    lengths = broadcast("seq_lengths", lengths, batch_shape)
+    lengths = _broadcast("seq_lengths", lengths, batch_shape)
     return lengths if are_read else None
 
 
@@ -105,7 +105,7 @@ def _as_integers(seq_lengths: Any) -> Int[Array, " *batch"]:
     return jnp.round(lengths.astype(float)).astype(jnp.int32)
 
 
-def broadcast(name: str, array: Array, shape: tuple[int, ...]) -> Array:
+def _broadcast(name: str, array: Array, shape: tuple[int, ...]) -> Array:
     sizes = zip(array.shape[::-1], shape[::-1], strict=False)
     if array.ndim > len(shape) or any(size not in (1, wanted) for size, wanted in sizes):
         raise ValueError(f"{name} must have the shape {shape}, or broadcast to it, got {array.shape}.")

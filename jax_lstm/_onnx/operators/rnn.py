@@ -1,4 +1,4 @@
-"""The plain RNN, which has no kernels."""
+"""The plain RNN."""
 
 import functools
 from typing import Any, Literal
@@ -43,15 +43,13 @@ def _rnn(
     hidden_size: int | None = None,
     layout: Literal[0] = 0,
 ) -> tuple[Tensor, Tensor]:
-    time, batch, _ = x.shape
     functions = _functions(direction, activations, activation_alpha=activation_alpha, activation_beta=activation_beta)
-    real = (jnp.arange(time)[:, None] < (time if lengths is None else lengths))[..., None]
 
     def run(d: int) -> tuple[Tensor, Tensor]:
-        z = jnp.matmul(x, w[d].T) + (0 if b is None else b[d].reshape(2, -1).sum(axis=0))
-        h = jnp.zeros((batch, r.shape[2]), x.dtype) if initial_h is None else initial_h[d]
+        bias = 0 if b is None else b[d].reshape(2, -1).sum(axis=0)
+        h = jnp.zeros((x.shape[1], r.shape[2]), x.dtype) if initial_h is None else initial_h[d]
         function = functions[d][0] if functions else Activation("tanh")
-        return _scan(z, r[d], h, real, function, clip, d == 1 or direction == "reverse")
+        return _scan(x, (w[d], r[d], bias), h, lengths, function, clip, d == 1 or direction == "reverse")
 
     y, h = zip(*map(run, range(1 + (direction == "bidirectional"))), strict=True)
     return jnp.stack(y, axis=1), jnp.stack(h)
@@ -59,12 +57,16 @@ def _rnn(
 
 @functools.partial(jax.jit, static_argnums=(4, 5, 6))
 def _scan(
-    z: Tensor, r: Tensor, h: Tensor, real: Tensor, function: Activation, clip: float | None, reverse: bool
+    x: Tensor, weights: Any, h: Tensor, lengths: Indices, function: Activation, clip: float | None, reverse: bool
 ) -> tuple[Tensor, Tensor]:
-    def step(h: Tensor, given: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
-        z = given[0] + h @ r.T
-        new = function(z if clip is None else jnp.clip(z, -clip, clip))
-        return jnp.where(given[1], new, h), jnp.where(given[1], new, 0)
+    w, r, b = weights
+    real = None if lengths is None else (jnp.arange(len(x))[:, None] < lengths)[..., None]
 
-    h, y = lax.scan(step, h, (z, real), reverse=reverse)
-    return y, jnp.where(real.any(axis=0), h, 0)
+    def step(h: Tensor, given: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
+        x, real = given
+        z = x @ w.T + h @ r.T + b
+        new = function(z if clip is None else jnp.clip(z, -clip, clip))
+        return (new, new) if real is None else (jnp.where(real, new, h), jnp.where(real, new, 0))
+
+    h, y = lax.scan(step, h, (x, real), reverse=reverse)
+    return y, h if real is None else jnp.where(real.any(axis=0), h, 0)

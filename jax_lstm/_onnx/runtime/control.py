@@ -6,6 +6,8 @@ from collections.abc import Iterable
 import jax.numpy as jnp
 from jax import lax
 
+from jax_lstm._compiler.functions import fuse_loops
+from jax_lstm._core.arguments import Implementation
 from jax_lstm._onnx.graph.nodes import Node, Value
 from jax_lstm._onnx.operators.registry import Tensor, computing_in
 from jax_lstm._onnx.runtime.compiled import CompiledOnce
@@ -43,8 +45,8 @@ class IfEvaluator:
 
 
 class ScanEvaluator:
-    def __init__(self, node: Node) -> None:
-        self.node, self.needs = node, outer_needs(node)
+    def __init__(self, node: Node, implementation: Implementation) -> None:
+        self.node, self.needs, self._implementation = node, outer_needs(node), implementation
         self._compiled = CompiledOnce(node, self._scan)
 
     def run(self, frame: Frame) -> Iterable[tuple[Value, Tensor]]:
@@ -71,7 +73,8 @@ class ScanEvaluator:
             for x, axis, back in layouts("input", [frame[v] for v in inputs[count:]])
         ]
         indices = jnp.arange(len(xs[0]), dtype=jnp.int32)
-        final, ys = lax.scan(step, on_device([states[index] for index in changing]), (indices, xs))
+        init = on_device([states[index] for index in changing])
+        final, ys = fuse_loops(lambda: lax.scan(step, init, (indices, xs)), self._implementation)
         for index, state in zip(changing, final, strict=True):
             states[index] = state
         ys = [_moved(y, 0, axis, axis if back else None) for y, axis, back in layouts("output", ys)]

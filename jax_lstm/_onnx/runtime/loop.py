@@ -15,9 +15,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jax_lstm._compiler.functions import fuse_loops
+from jax_lstm._core import dispatch
+from jax_lstm._core.arguments import Implementation
 from jax_lstm._onnx.graph.limits import MAX_FORESEEN_STEPS, LimitError
 from jax_lstm._onnx.graph.nodes import Node, Value, upstream
-from jax_lstm._onnx.operators.registry import Tensor, cast, computing_in
+from jax_lstm._onnx.operators.registry import Tensor, cast, computing_in, is_float
 from jax_lstm._onnx.runtime.compiled import CompiledOnce
 from jax_lstm._onnx.runtime.frame import (
     Frame,
@@ -36,28 +39,30 @@ _ENDLESS = 2**31 - 1
 # A loop that the data ends takes every step, idly if done, if its trip count is at most this. Its gradient then
 # recomputes nothing.
 _MOST_IDLE_STEPS = 10_000
+_PRODUCTS = ("MatMul", "Gemm", "Einsum")
 
 type State = list[Tensor]
 
 
 class LoopEvaluator:
-    def __init__(self, node: Node) -> None:
+    def __init__(self, node: Node, implementation: Implementation) -> None:
         self.node, self.needs = node, outer_needs(node)
-        self._rolled = CompiledOnce(node, lambda frame: _Loop(node, frame).rolled())
+        self._loop = functools.partial(_Loop, node, implementation)
+        self._rolled = CompiledOnce(node, lambda frame: self._loop(frame).rolled())
 
     def run(self, frame: Frame) -> Iterable[tuple[Value, Tensor]]:
         try:
             return self._rolled(frame)
         except NotStatic:
             pass  # Step by step, it runs or says which value is at fault.
-        return _Loop(self.node, frame).unrolled()
+        return self._loop(frame).unrolled()
 
 
 class _Loop:
     """A loop with its inputs. Its state is the carried values that change, apart from sequences that only grow."""
 
-    def __init__(self, node: Node, frame: Frame) -> None:
-        self.node, self.frame, self.body = node, frame, node.bodies["body"]
+    def __init__(self, node: Node, implementation: Implementation, frame: Frame) -> None:
+        self.node, self.implementation, self.frame, self.body = node, implementation, frame, node.bodies["body"]
         given = node.own_inputs()
         self.limit, self.go = (frame[value] for value in [*given, None, None][:2])
         self.counter, self.going, *inputs = self.body.inputs
@@ -77,6 +82,7 @@ class _Loop:
         if (count := self._count()) is None:
             if self.collected:
                 raise NotStatic
+            self._leave_kernels("the data decides its number of steps")
             return self._results(self._until_false(on_device(state)), [])
 
         def step(state: State, index: jax.Array) -> tuple[State, State]:
@@ -84,9 +90,11 @@ class _Loop:
             _, state, collected = self._step(index, state, iteration=iteration)
             return on_device((state, collected))
 
-        return self._results(*lax.scan(step, on_device(state), jnp.arange(count, dtype=np.int32)))
+        scan = functools.partial(lax.scan, step, on_device(state), jnp.arange(count, dtype=np.int32))
+        return self._results(*fuse_loops(scan, self.implementation))
 
     def unrolled(self) -> Iterable[tuple[Value, Tensor]]:
+        self._leave_kernels("its shapes change from step to step, or the data decides their number")
         limit, go = (
             default if value is None else self.frame.static(self.node, value, "it decides the number of steps").item()
             for value, default in zip([*self.node.own_inputs(), None, None], (math.inf, True), strict=False)
@@ -104,6 +112,16 @@ class _Loop:
             return self._results(state, [np.empty(0, np.float32)] * len(self.collected))
         with computing_in(*(x.dtype for x in steps[0])):
             return self._results(state, [jnp.stack(column) for column in zip(*steps, strict=True)])
+
+    def _leave_kernels(self, because: str) -> None:
+        """Warns or raises if a carried value reaches a later step through a product."""
+        cycle = upstream(list(map(self.updates.get, self.carried)), Node.element_inputs)
+        products = [node for node in cycle if node.op in _PRODUCTS and node.order >= self.body.start]
+        factors = upstream([node.outputs[0] for node in products], Node.element_inputs)
+        read = {value for node in factors for value in node.element_inputs()}
+        if any(is_float(x.dtype) for x in jax.tree.leaves([self.initial[v] for v in self.carried if v in read])):
+            reason = f"{self.node} is recurrent, but {because}. The kernels need fixed shapes and a known length"
+            dispatch.refuse(reason, None, self.implementation)
 
     def _insertion(self, sequence: Value) -> Node:
         update = self.updates[sequence]

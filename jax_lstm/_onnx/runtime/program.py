@@ -22,12 +22,16 @@ from jax_lstm._onnx.runtime.exact import before_jumps, exactly
 from jax_lstm._onnx.runtime.frame import Evaluator
 from jax_lstm._onnx.runtime.loop import LoopEvaluator
 from jax_lstm._onnx.runtime.plain import CountEvaluator, OperatorEvaluator, UserEvaluator, counts_nonzeros
-from jax_lstm._onnx.runtime.recurrent import recurrent_evaluators
+from jax_lstm._onnx.runtime.recurrent import on_kernels, recurrent_evaluators
 from jax_lstm._onnx.weights.layers import attributes_of, cell_of
 
 type Operators = Mapping[str, Callable[..., Any]]
 
-CONTROL: dict[str, Callable[[Node], Evaluator]] = {"If": IfEvaluator, "Loop": LoopEvaluator, "Scan": ScanEvaluator}
+CONTROL: dict[str, Callable[[Node, Implementation], Evaluator]] = {
+    "If": lambda node, _: IfEvaluator(node),
+    "Loop": LoopEvaluator,
+    "Scan": ScanEvaluator,
+}
 
 
 class Program:
@@ -40,7 +44,7 @@ class Program:
         implementation: Implementation = None,
         operators: Operators | None = None,
     ) -> None:
-        self._operators = operators or {}
+        self._operators, self._implementation = operators or {}, implementation
         self.outputs = _choose_outputs(constants, names)
         self.nodes = constants.graph.upstream(self.outputs.values(), lambda node: node.inputs)
         self.read = dict.fromkeys(filter(None, [*self.outputs.values(), *(v for n in self.nodes for v in n.inputs)]))
@@ -100,7 +104,7 @@ class Program:
             return UserEvaluator(node, self._operators[node.op], read_attributes(node, constants.file), outputs)
         evaluator: Evaluator | None = None
         if node.op in CONTROL:
-            evaluator = CONTROL[node.op](node)
+            evaluator = CONTROL[node.op](node, self._implementation)
         elif node.op in CELLS:
             try:
                 attributes_config(cell_of(node), attributes_of(node))
@@ -116,6 +120,8 @@ class Program:
             support.check_operation(operation, self.known, outputs)
             if counts_nonzeros(node) and "NonZero" not in self._operators:
                 evaluator = CountEvaluator(node)
+            elif node.op == "RNN":
+                evaluator = OperatorEvaluator(on_kernels(operation, self._implementation))
             else:
                 evaluator = OperatorEvaluator(exactly(operation) if is_exact else operation)
         support.check_version(node)

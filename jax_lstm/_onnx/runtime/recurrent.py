@@ -1,14 +1,17 @@
-"""The evaluators of LSTM and GRU nodes. The first node of a stack runs all of it."""
+"""The evaluators of recurrent nodes. The first LSTM or GRU node of a stack runs all of it."""
 
 import dataclasses
+import functools
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
+from jax_lstm._compiler.functions import fuse_loops
 from jax_lstm._core.arguments import Implementation
 from jax_lstm._onnx.graph.constants import Constants
 from jax_lstm._onnx.graph.nodes import CELLS, QUANTIZED_LSTM, Node, Value
+from jax_lstm._onnx.operators.operation import Operation
 from jax_lstm._onnx.operators.registry import Tensor
 from jax_lstm._onnx.operators.rounding import with_float64
 from jax_lstm._onnx.recurrent import WEIGHTS, as_output, is_batch_major, operator_config, run_stack
@@ -46,6 +49,16 @@ def recurrent_evaluators(
         evaluators[group[0]] = _StackEvaluator(group, zeros, implementation)
         evaluators |= dict.fromkeys(group[1:], _UpperLayerEvaluator(group[0].outputs[:1]))
     return evaluators
+
+
+def on_kernels(rnn: Operation, implementation: Implementation) -> Operation:
+    """A plain RNN, with its `lax.scan` fused."""
+
+    @functools.wraps(rnn.operator.function)
+    def function(*inputs: Any, **attributes: Any) -> Any:
+        return fuse_loops(lambda: rnn.operator.function(*inputs, **attributes), implementation)
+
+    return dataclasses.replace(rnn, operator=dataclasses.replace(rnn.operator, function=function))
 
 
 def state_inputs(node: Node) -> list[Value]:
