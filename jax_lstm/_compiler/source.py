@@ -18,8 +18,8 @@ def location(*equations: JaxprEqn) -> str:
 
     An equation's traceback ends where its jaxpr was traced, so those around it, and then the caller's, continue it.
     """
-    sources = [*(each.source_info for each in equations), source_info_util.current()]
-    frames = (frame for each in sources if each.traceback for frame in each.traceback.frames)
+    tracebacks = [*(each.source_info.traceback for each in equations), source_info_util.current().traceback]
+    frames = (frame for traceback in filter(None, tracebacks) for frame in traceback.frames)
     lines = (f"{each.file_name}:{each.line_num}" for each in frames if not each.file_name.startswith(LIBRARIES))
     return next(lines, "an unknown line")
 

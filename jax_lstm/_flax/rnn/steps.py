@@ -117,7 +117,7 @@ def _run_and_pick(
         return jnp.take_along_axis(history, index, 0, mode="promise_in_bounds")[0]
 
     (_, copies), (ys, stored) = scan(step, (carry, states), (x, _times(call) == last[None]), False)
-    return structure.unflatten(pick(stored[n]) if n in stored else copy for n, copy in enumerate(copies)), ys
+    return jax.tree.unflatten(structure, [pick(stored[n]) if n in stored else c for n, c in enumerate(copies)]), ys
 
 
 def _times(call: Sequences) -> Int[Array, " time *batch"]:
