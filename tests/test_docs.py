@@ -1,4 +1,4 @@
-"""Runs the Python blocks of the README and of every page under docs/, and follows their links.
+"""Runs the Python blocks of every page at the root and under docs/, and follows their links.
 
 A page's blocks run in order, in one namespace that starts empty, in a temporary folder. The folder holds the files of
 JAX_LSTM_TEST_DATA or, without them, a `segmentation-3.0.onnx` with random weights. A block inside an HTML comment runs
@@ -21,7 +21,7 @@ from devices import has_kernels
 
 ROOT = Path(__file__).parents[1]
 BLOCK = re.compile(r"(?:<!-- needs: ([\w, ]+) -->\s*)?^ *```py(?:thon)?\n(.*?)^ *```", re.MULTILINE | re.DOTALL)
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
 DATA = os.environ.get("JAX_LSTM_TEST_DATA")
 
 

@@ -108,10 +108,11 @@ class Row:
         )
 
         if case.variant:
-            correct = self.compiled[case.reference].result().executable(*call.args)
+            expected = self.compiled[case.reference].result().executable(weights, *call.args[1:])
+            gradients = expected[2:]
         else:
-            gradients = self._to_jax(self._expected[2:])
-            correct = (*self._expected[:2], *map(peer.pack_gradients or peer.pack, gradients))
+            expected, gradients = self._expected, self._to_jax(self._expected[2:])
+        correct = (*expected[:2], *map(peer.pack_gradients or peer.pack, gradients))
         torch.cuda.empty_cache()
         return _time(case, compiled, call, lambda actual: _check(case, actual, correct, narrow=case.dtype != "float32"))
 

@@ -109,8 +109,12 @@ def _fetch_box(
 
 
 class MmaTiles(Tiles):
-    resident = 2
     stage_k = _STAGE_K
+
+    @property
+    def resident(self) -> int:
+        """Two blocks share a multiprocessor, if each then has room for two stages."""
+        return 2 if self.device.shared_bytes_each(2) >= 2 * 4 * self.stage_words else 1
 
     @property
     def _interleaved(self) -> bool:

@@ -57,7 +57,7 @@ def assemble(device, function, *arguments, named=""):
 
 @contextlib.contextmanager
 def _targeting(device):
-    limits = types.SimpleNamespace(shared_memory_per_block_optin=device.shared_bytes - _STATIC_BYTES)
+    limits = types.SimpleNamespace(platform="cpu", shared_memory_per_block_optin=device.shared_bytes - _STATIC_BYTES)
     with (
         mock.patch.object(utils, "_infer_arch", lambda: device.capability),
         mock.patch.object(jax, "local_devices", lambda: [limits]),

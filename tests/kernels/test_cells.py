@@ -55,7 +55,7 @@ def test_a_gru_keeps_an_initial_h_of_any_size(geometry, size):
     layer = dataclasses.replace(weights.layers[0], r=weights.layers[0].r / max(size, 1))
     masks["initial_carry"] *= size
     problem = [(dataclasses.replace(weights, layers=(layer,)), x, masks, cotangents)]
-    check(case, problem, redone=(masks["seq_lengths"] > 0) & (size != 10))
+    check(case, problem, redone=(masks["seq_lengths"] > 0) & (size > 16))
 
 
 def test_a_gru_that_first_changes_a_large_initial_h_at_a_later_step():

@@ -122,6 +122,6 @@ def test_a_handover_has_a_redone_sequence_with_its_own_scales_and_in_float32(tim
 def test_a_redo_reads_an_input_that_was_handed_over():
     case = Case(BLOCK, hidden=21, batch=3, steps=3, width=32, direction="forward", takes_handover=True)
     ((_, x, masks, _),) = problem = case.problem()
-    x[np.isnan(x)], masks["resets"][0, 0] = 0, False
+    x[np.isnan(x)], masks["resets"][0, 0], masks["seq_lengths"][1] = 0, False, 2
     masks["initial_carry"][1][0, 0, 0] = 100
     check(case, problem, backward=False, redone=case.among([0]))

@@ -95,7 +95,7 @@ def test_random_scales(name):
 
 @slow
 def test_a_single_step_of_extremes(monkeypatch):
-    monkeypatch.setattr(dispatch, "_gpus", lambda x: [None])
+    monkeypatch.setattr(dispatch, "gpus_of", lambda x: [None])
     monkeypatch.setattr(device, "read", lambda gpus: DEVICE)
     monkeypatch.setattr(single_step, "pays", lambda *_: True)
     monkeypatch.setattr(jax.lax, "platform_dependent", lambda cuda, default: cuda())

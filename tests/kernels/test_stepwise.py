@@ -18,7 +18,7 @@ def test_three_panels_in_two_cuts_and_one_block_at_a_time(card, terms, cell, mul
     """These devices have room for two blocks, but not three, for each tile of the pass's product."""
     device = dataclasses.replace(KNOWN[card], multiprocessors=multiprocessors)
     case = Case(StepwiseGeometry(3, terms), 261, batch=5, steps=2, direction="reverse", device=device, cell=cell)
-    check(case, resident=1, backward=backward)
+    check(case, resident=lambda name: 8 if "redo" in name else 1, backward=backward)
 
 
 @pytest.mark.slow
