@@ -95,10 +95,8 @@ def _recur(inputs: Inputs, r: Array, layer: Layer) -> tuple[Outputs, spin.Report
     shapes = *[layer.per_sequence()] * 2, *[layer.per_step(layer.hidden, jnp.float32)] * 2
     doperands = ([shape] * len(kind) for shape, kind in zip(shapes, derivative(cell).moving_operands, strict=True))
     outputs = Outputs(Cotangents(terms, inv_scales), [layer.per_sequence()] * cell.states, Operands(*doperands))
-    body, needs = (
-        functools.partial(backward_loop, runner.backward),
-        runner.backward.needs(layer, r, step_words(inputs.per_step)),
-    )
+    body = functools.partial(backward_loop, runner.backward)
+    needs = runner.backward.needs(layer, r, step_words(inputs.per_step))
     return runner.launch(Work(body, layer, needs, inputs, constants.table_words(layer, True)), "lstm_backward", outputs)
 
 

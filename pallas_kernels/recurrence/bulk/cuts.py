@@ -52,8 +52,10 @@ class CutBackward(BulkBackward):
         geometry, self._cut = self._geometry, divide(coords.block, CUTS)[1]
         self._senders = geometry.senders // CUTS
         self._first_item = self._cut * self._senders
-        fragments = 8 if coords.layer.options.cell_registers else 14  # as registers are left
-        self._ahead = min(_AHEAD, fragments if geometry.wgmma else fragments // geometry.groups) // geometry.own_groups
+        most, fragments = _AHEAD if lengths is None else _AHEAD - 2, 14  # as registers are left
+        if coords.layer.options.cell_registers:
+            fragments = 8 if lengths is None or geometry.wgmma else 5
+        self._ahead = min(most, fragments if geometry.wgmma else fragments // geometry.groups) // geometry.own_groups
 
     def _collect[Result](self, step: Step, then: Callable[[], Result]) -> tuple[list[Sequence[Lanes]], Result]:
         def add(first: Any, sender: int, sent: Sent, sums: Sums) -> Sums:

@@ -42,16 +42,19 @@ class Projector:
 
     def __init__(self, warp: Warp, shared: _Shared, lengths: Lengths | None, inputs: Unprojected) -> None:
         self._warp, self._shared, self._k = warp, shared, 2 * inputs.step_words
-        self._ring = InputRing(warp, shared.ring, lengths, inputs)
-        coords, unit = warp.coords, warp.first_unit + warp.coords.row
+        self._ring, self._w = InputRing(warp, shared.ring, lengths, inputs), inputs.w
+
+    def _load_weights(self) -> None:
+        """After R, whose conversion needs the registers."""
+        coords, unit = self._warp.coords, self._warp.first_unit + self._warp.coords.row
         row, real = MOST_GATES * (coords.weight_set * coords.layer.stored_hidden + unit), unit < coords.layer.hidden
 
         def operands(first: int) -> list[Lanes]:
             """The left ones of two products, each with two of the unit's gates."""
             rows = [(gate + n) * self._k + half for gate in (0, 2) for half in (0, _DEPTH // 2) for n in (0, 1)]
-            return ptx.load(inputs.w.terms[0], row, 2 * coords.pair, [first + each for each in rows], 2, real)
+            return ptx.load(self._w.terms[0], row, 2 * coords.pair, [first + each for each in rows], 2, real)
 
-        inv_scales = ptx.load(inputs.w.inv_scale, row, 0, width=MOST_GATES, when=real)
+        inv_scales = ptx.load(self._w.inv_scale, row, 0, width=MOST_GATES, when=real)
         self._keep(map(operands, range(0, self._k, _DEPTH)), inv_scales)
 
     def read(self, step: Step) -> Iterator[Gates]:
@@ -65,6 +68,7 @@ class Projector:
         self._ring.close()
 
     def carry_through(self, loop: Loop) -> Loop:
+        self._load_weights()
         return loop
 
     def _keep(self, weights: Iterator[Sequence[Lanes]], inv_scales: Sequence[Lanes]) -> None:
@@ -110,6 +114,7 @@ class SharedProjector(Projector):
         self.next = self._project(0, step + 1)
 
     def carry_through(self, loop: Loop) -> Loop:
+        self._load_weights()
         self._ring.advance(jnp.int32(0))
         return carry_ahead(loop, self, self._project(0, jnp.int32(0)))
 
