@@ -27,7 +27,7 @@ def location(*equations: JaxprEqn) -> str:
 def name_of(equation: JaxprEqn) -> str:
     """That of the function that it calls, or else of its primitive."""
     if "call_jaxpr" in equation.params:
-        return equation.params["call_jaxpr"].debug_info.func_name
+        return equation.params["call_jaxpr"].debug_info.func_name.lstrip("_")
     return equation.params["name"].lstrip("_") if equation.primitive.name == "jit" else equation.primitive.name
 
 

@@ -63,7 +63,8 @@ def _convert(x: Lanes, dtype: Any) -> Lanes:
     return ptx.unpack(ptx.pack([x, x], dtype), dtype)[0] if dtype in (jnp.float16, jnp.bfloat16) else x
 
 
-_LIBRARY = "acos acosh asin asinh atan atan2 atanh ceil cos cosh erf erfc expm1 floor log log1p log2 sin sinh tan tanh"
+_TRIGONOMETRY = "acos acosh asin asinh atan atan2 atanh cos cosh sin sinh tan tanh"
+_LIBRARY = f"{_TRIGONOMETRY} cbrt ceil erf erfc expm1 floor log log1p log2"
 _PLAIN = "abs add eq ge gt le lt max min mul ne neg sub"
 _RULES: dict[str, Callable[..., Lanes]] = {
     **{name: functools.partial(ptx.math_function, name) for name in _LIBRARY.split()},

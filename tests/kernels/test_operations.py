@@ -17,7 +17,7 @@ from pallas_kernels.ptx import WARPGROUP
 from pallas_kernels.recurrence.launch import run_blocks
 
 pytestmark = pytest.mark.smoke
-PLAIN = "abs asinh atan ceil cos cosh erf erfc exp exp2 expm1 floor logistic neg sign sin sinh square tan tanh"
+PLAIN = "abs asinh atan cbrt ceil cos cosh erf erfc exp exp2 expm1 floor logistic neg sign sin sinh square tan tanh"
 
 
 def of_a(function, inner=lambda a: a):
@@ -96,14 +96,17 @@ def test_the_functions_use_every_operation_and_no_other():
     assert OPERATIONS - newer <= used <= OPERATIONS
 
 
-@pytest.mark.usefixtures("cpu")
-def test_values_and_slopes():
+@pytest.mark.parametrize("where", ["interpreter", pytest.param("gpu", marks=pytest.mark.gpu)])
+def test_values_and_slopes(where):
     def with_slopes(function, a, b):
         value, slopes = jax.value_and_grad(function, (0, 1))(a, b)
         return jnp.stack([value, *slopes])
 
     in_jax = jax.vmap(lambda *pair: [with_slopes(each, *pair) for each in FUNCTIONS.values()], out_axes=1)
-    results = zip(FUNCTIONS, interpret(on_the_kernels, arguments()), jax.jit(in_jax)(*arguments()), strict=True)
+    on_gpu = np.asarray(jax.jit(on_the_kernels)(arguments())) if where == "gpu" else None
+    with jax.default_device(jax.devices("cpu")[0]):
+        actual = interpret(on_the_kernels, arguments()) if on_gpu is None else on_gpu
+        results = zip(FUNCTIONS, actual, jax.device_get(jax.jit(in_jax)(*arguments())), strict=True)
     close = functools.partial(np.allclose, rtol=1e-5, atol=1e-6)
     assert not [name for name, actual, expected in results if not close(actual, expected)]
 
