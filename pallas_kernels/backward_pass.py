@@ -15,7 +15,7 @@ from pallas_kernels.geometry import GROUP, Geometry
 from pallas_kernels.layer import Arguments, Carry, Layer, Options, in_32_bits
 from pallas_kernels.matmul.history import Cotangents
 from pallas_kernels.matmul.input_gradient import input_gradient
-from pallas_kernels.matmul.weights_gradient import weights_gradient
+from pallas_kernels.matmul.weights_gradient import ExactBiases, weights_gradient
 from pallas_kernels.plan import plan
 from pallas_kernels.recurrence import constants, spin
 from pallas_kernels.recurrence.backward import Inputs, Outputs, StepInputs, backward_loop
@@ -54,7 +54,8 @@ def backward(
     out, report = _recur(inputs, weights.r, layer)
     dx = input_gradient(_by_rows(layer, out.dz), weights.w, jnp.dtype(x.dtype), layer).reshape(-1, x.shape[3])
     out, dx = _redo(layer, weights, inputs, saved.redone.reshape(layer.ensemble, -1), out, dx, report)
-    dweights = weights_gradient(_by_rows(layer, out.dz), saved.operands, arguments, parts, layer)
+    exact = ExactBiases(saved.redone != 0, out.dbiases) if out.dbiases else None
+    dweights = weights_gradient(_by_rows(layer, out.dz), saved.operands, exact, arguments, parts, layer)
 
     dstates = [state.reshape(layer.carry_shape) for state in out.dcarry]
     if dh is not None and lengths is not None:

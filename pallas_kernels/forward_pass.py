@@ -1,6 +1,7 @@
 """A layer's forward pass: the projection, the recurrence, and the redo of any sequence that needs one."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -14,7 +15,9 @@ from pallas_kernels.handover import ALONE, Handover, Neighbours
 from pallas_kernels.layer import Arguments, Carry, Layer, Options, in_32_bits
 from pallas_kernels.matmul import operands
 from pallas_kernels.matmul.history import StepOperands
+from pallas_kernels.matmul.operands import Operand
 from pallas_kernels.matmul.projection import project
+from pallas_kernels.matmul.small_rows import Rows, rescale
 from pallas_kernels.plan import plan
 from pallas_kernels.ptx import WARP
 from pallas_kernels.recurrence import constants, spin
@@ -79,7 +82,8 @@ def forward(
     y_dtype = jnp.dtype(jnp.float16 if hands_over else out_dtype)
     without_input = arguments._replace(x=None, weights=arguments.weights._replace(w=None))  # type: ignore[arg-type]
     out, report = _recur(per_step, without_input, layer, y_dtype, hands_over, save)
-    evidence = Evidence(x.inv_scale, w.inv_scale, [*measured, *[w.inv_scale] * (neighbours.handed is not None)])
+    biases = [each.reshape(-1, 1) for each in arguments.weights.b if save and options.stores_float16]
+    evidence = Evidence(x.inv_scale, w.inv_scale, measured, biases)
     out, redone = _redo(layer, arguments, neighbours, evidence, out, report)
 
     def by_step(matrix: Array) -> Array:
@@ -91,13 +95,26 @@ def forward(
         handover = Handover(ys[0], by_step(redone.y_inv_scale), by_step(redone.y), sequences[..., None])
         ys = (handover.values.astype(out_dtype),)
     if out.tape:
-        gates, states, h = jax.tree.map(by_step, out.tape)
+        gates, states, _ = jax.tree.map(by_step, out.tape)
         h_inv_scale = jnp.where(sequences[..., None] != 0, by_step(redone.h_inv_scale), 1 / options.h_scale)
-        read = StepOperands(tuple(map(by_step, x.terms)), by_step(x.inv_scale)[..., 0], tuple(h), h_inv_scale)
+        read = _step_operands(layer, x, neighbours.handed is not None, out.tape.h, h_inv_scale)
         saved = Saved(gates, tuple(states), read, sequences)
     return Forward(
         ys, tuple(state.reshape(layer.carry_shape) for state in out.carry), saved, handover, redone.sequences
     )
+
+
+@functools.partial(jax.jit, static_argnames=("layer", "is_handed"))
+def _step_operands(
+    layer: Layer, x: Operand, is_handed: bool, h: Sequence[Array], h_inv_scale: Float[Array, "ensemble _ _ directions"]
+) -> StepOperands:
+    """An x that was handed over is an h too."""
+    rows = [Rows([term.reshape(-1, layer.stored_hidden) for term in h], layer.hidden)]
+    own, *handed = rescale(rows + [Rows(x.terms, x.terms[0].shape[1])] * is_handed)
+    if handed:
+        x = Operand(handed[0].terms, x.inv_scale * handed[0].inv_scale)
+    x, own = jax.tree.map(lambda matrix: matrix.reshape(*layer.sequence_shape, -1), (x, own))
+    return StepOperands(tuple(x.terms), x.inv_scale[..., 0], tuple(own.terms), h_inv_scale * own.inv_scale)
 
 
 _redo = jax.jit(redo_forward, static_argnames="layer")

@@ -1,6 +1,8 @@
 """Says how the recurrent layers and loops of a call would run."""
 
+import contextlib
 import inspect
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -42,7 +44,9 @@ def explain(weights: Weights | Callable[..., Any], *args: Any, **kwargs: Any) ->
         else:
             lines.append(_stack(subject, *args, **kwargs))
 
-    jax.eval_shape(describe, abstract)
+    # A Keras layer would keep the traced state of its dropout's seed.
+    with getattr(sys.modules.get("keras"), "StatelessScope", contextlib.nullcontext)():
+        jax.eval_shape(describe, abstract)
     return "\n".join(lines) or "nothing to run: the function has no recurrent layer or loop"
 
 

@@ -40,7 +40,10 @@ class Place(NamedTuple):
 
 
 class StepScales(NamedTuple):
-    """The inverse scales of dz and of what it meets, and for x, h and the bias each group's largest term's exponent."""
+    """The inverse scales of dz and of what it meets, and for x, h and the bias each group's largest term's exponent.
+
+    A step whose `read` scales are negative is left out of the biases.
+    """
 
     dz: Float[Array, "sets groups steps"]
     read: Float[Array, "sets operands steps"]
@@ -50,8 +53,9 @@ class StepScales(NamedTuple):
     def of(cls, dz: Float[Array, "sets groups steps"], read: Float[Array, "sets operands steps"]) -> "StepScales":
         """The operands are x, and each direction's h."""
         own = _or_nothing(exponent(dz.astype(jnp.float32))).reshape(len(dz), read.shape[1] - 1, -1, dz.shape[2])
-        others = _or_nothing(exponent(read))[:, :, None]
-        terms, least = (own + others[:, :1], own + others[:, 1:], own), (np.int32(_NOTHING // 2),) * 3
+        others = _or_nothing(exponent(jnp.abs(read)))[:, :, None]
+        for_bias = jnp.where(jnp.signbit(read)[:, :1, None], _NOTHING, own)
+        terms, least = (own + others[:, :1], own + others[:, 1:], for_bias), (np.int32(_NOTHING // 2),) * 3
         largest = lax.reduce(terms, least, lambda *both: tuple(map(jnp.maximum, *both)), [3])
         return cls(for_boxes(dz), for_boxes(read), [each.reshape(dz.shape[:2]) for each in largest])
 
@@ -96,14 +100,18 @@ class ToLargestStep:
     def stage(self, stage: Stage, biases: _Biases, use: Callable[[int, Block], None]) -> _Biases:
         words = self._stage_k // 2
         own = [exponents(stage.read(0, group * words + (self._lane & (words - 1)))) for group in self._groups]
-        others = list(map(_or_nothing, exponents(stage.read(1, self._lane & (words - 1)))))
+        read = stage.read(1, self._lane & (words - 1))
+        others = list(map(_or_nothing, exponents(read & 0x7FFF7FFF)))
         factors = [
             _factors([a + b for a, b in zip(each, others, strict=True)], largest)
             for each, largest in zip(own, self._largest, strict=True)
         ]
 
         def add_biases() -> _Biases:
-            by_block = batched(map(_factors, own, self._largest_for_bias), self._each)
+            counted = ~((read >> 15 & 0x10001) * 0xFFFF)  # a mask of the halves that are not negative
+            by_block = batched(
+                (_factors(*each) & counted for each in zip(own, self._largest_for_bias, strict=True)), self._each
+            )
             return list(map(self._add_up, stage.blocks, by_block, biases))
 
         turn = divide(divide(stage.k, self._stage_k)[0], self._columns)[1] == self._column

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.experimental import pallas as pl
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
 from pallas_kernels import ptx
 from pallas_kernels.cell.description import Blocks
@@ -63,8 +63,25 @@ class _Sums(NamedTuple):
     biases: Ref
 
 
+class ExactBiases(NamedTuple):
+    """Some `sequences` bring their own float32 sums for each gate's bias. The sums of the others are garbage.
+
+    A GRU's `b_hn` needs that: it is an array of its own, and a huge h would hide its gate behind the update gate.
+    """
+
+    sequences: Bool[Array, "ensemble _ _"]
+    sums: Sequence[Float[Array, "carries hidden"]]
+
+    def totals(self, layer: Layer, parts: int) -> Float[Array, "ensemble parts directions rows"]:
+        sums = jnp.concatenate([each.reshape(layer.carry_shape) for each in self.sums], axis=3)
+        sums = jnp.where(self.sequences.reshape(layer.ensemble, 1, -1, 1), sums, 0.0)
+        return sums.reshape(*sums.shape[:2], parts, -1, sums.shape[3]).sum(3).swapaxes(1, 2)
+
+
 @functools.partial(jax.jit, static_argnames=("parts", "layer"))
-def weights_gradient(dz: Cotangents, operands: StepOperands, arguments: Arguments, parts: int, layer: Layer) -> Weights:
+def weights_gradient(
+    dz: Cotangents, operands: StepOperands, exact: ExactBiases | None, arguments: Arguments, parts: int, layer: Layer
+) -> Weights:
     """With a sum for each of the equal `parts` of the batch."""
     cell, device, terms, hidden = layer.options.cell, layer.options.device, layer.options.terms, layer.hidden
     width, slots = arguments.x.shape[3], cell.slots
@@ -84,8 +101,10 @@ def weights_gradient(dz: Cotangents, operands: StepOperands, arguments: Argument
         return array.reshape(layer.ensemble, outer, parts, rows // outer, -1).swapaxes(1, 2).reshape(sets, rows, -1)
 
     left, x, h = jax.tree.map(by_sets, (dz.terms, operands.x, operands.h))
-    inv_scales = dz.inv_scales.swapaxes(1, 2), operands.inv_scales(layer, arguments)
-    scales = StepScales.of(*(by_sets(each).swapaxes(1, 2) for each in inv_scales))
+    read = operands.inv_scales(layer, arguments)
+    if exact:
+        read = jnp.where(exact.sequences[..., None], -read, read)
+    scales = StepScales.of(*(by_sets(each).swapaxes(1, 2) for each in (dz.inv_scales.swapaxes(1, 2), read)))
     counts = [each.shape[2] for each in arguments.weights[:2]]
     shapes = (counts[0], width), (counts[1], hidden), (sizes.column_tiles * slots, hidden)
     out = [jax.ShapeDtypeStruct((sets * cuts * layer.directions * m, n), jnp.float32) for m, n in shapes]
@@ -95,6 +114,8 @@ def weights_gradient(dz: Cotangents, operands: StepOperands, arguments: Argument
         for each in launch(_Inputs(left, x, h, scales))[0]
     )
     biases = lax.collapse(biases.reshape(*biases.shape[:4], -1, slots, hidden).sum(axis=(2, 4)), 3)
+    if exact:
+        biases = biases[..., : len(exact.sums) * hidden] + exact.totals(layer, parts)
     *pieces, _ = jnp.split(biases, np.cumsum([piece.shape[2] for piece in arguments.weights.b]), axis=3)
     return Weights(w.sum(axis=2), r.sum(axis=2), tuple(pieces))
 

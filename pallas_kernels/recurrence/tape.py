@@ -37,17 +37,22 @@ class Tape(NamedTuple):
         options, hidden = track.layer.options, track.layer.stored_hidden
         cell, row, when = options.cell, track.timeline.output_row(step), track.locate(step)[1] & track.stores
 
-        def storable(slot: int, unit: Sequence[Lanes]) -> Lanes:
-            """Past float16's range a gate saturates. A GRU adds up two, which then must not cancel."""
-            value, limit = unit[min(slot, len(unit) - 1)], FLOAT16_MAX / 2
-            if options.stores_float16 and slot < len(unit) and not cell.gates[slot].input:
-                return jnp.minimum(jnp.maximum(value, -limit), limit)
-            return value
-
-        values = [storable(slot, unit) for unit in gates for slot in range(cell.slots)]
-        ptx.store_floats(self.gates, row, track.column(hidden, cell.slots), values, when, finite=True)
+        values = [unit[min(slot, len(unit) - 1)] for unit in gates for slot in range(cell.slots)]
+        place = self.gates, row, track.column(hidden, cell.slots)
+        if not options.stores_float16:
+            ptx.store_floats(*place, values, when)
+        else:
+            limited = [slot < len(cell.gates) and not cell.gates[slot].input for slot in range(cell.slots)] * len(gates)
+            words = self.pack(*((values, limited) if len(values) > 1 else (2 * values, 2 * limited)))
+            ptx.store(*place, words, when) if len(values) > 1 else ptx.store_low_half(*place, words[0], when)
         for matrix, state in zip(self.states, derivative(cell).saved_states, strict=True):
             ptx.store_floats(matrix, row, track.column(hidden), [unit[state] for unit in states], when)
+
+    def pack(self, gates: Sequence[Lanes], limited: Sequence[bool]) -> list[Lanes]:
+        """Past float16's range a gate saturates. A GRU adds up two, which then must not cancel, so one is `limited`."""
+        most = FLOAT16_MAX / 2
+        pairs = zip(gates, limited, strict=True)
+        return ptx.pack([jnp.minimum(jnp.maximum(g, -most), most) if flag else g for g, flag in pairs], finite=True)
 
     def save_h(self, track: Track, step: Step, h: Sequence[Lanes]) -> None:
         """Stores the h that a step starts from, if the layer has that step, as an operand of the weights' gradient."""

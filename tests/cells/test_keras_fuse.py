@@ -140,6 +140,12 @@ def test_cudnn_is_bypassed_on_a_gpu_that_has_kernels(machine, monkeypatch, gpu, 
     assert jax_lstm.explain(model, X).count("mosaic:") == (2 if line else 0)
 
 
+def test_explain_leaves_a_model_with_dropout_usable(kernels):
+    plain, fused = (model_of(SimpleRNN(4, dropout=0.3, seed=1)) for _ in range(2))
+    assert jax_lstm.explain(jax_lstm.keras.fuse(fused, "mosaic"), X).startswith("mosaic:")
+    assert relative_error(*([model(X, training=True) for _ in range(2)] for model in (fused, plain))) < 1e-5
+
+
 def test_an_unrolled_layer(kernels):
     layer = SimpleRNN(4, unroll=True)
     layer.build(X.shape)

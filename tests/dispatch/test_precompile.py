@@ -19,7 +19,7 @@ from jax_lstm._transforms import precompile
 from reference import relative_error
 
 FORWARD = ["forward", "forward_redo", "operands", "projection"]
-GRADIENT = ["backward", "backward_redo", "dw", "dx", *FORWARD, "zero_rows"]
+GRADIENT = ["backward", "backward_redo", "dw", "dx", *FORWARD, "small_rows"]
 small = functools.partial(problem, hidden=32, direction="forward", extras=())
 
 

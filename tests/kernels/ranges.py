@@ -61,9 +61,14 @@ def references(problem):
 
 
 def scans_on_gpu(problem):
-    """`references` for problems that are too large for a CPU."""
-    float32 = _by_scan(*problem.arguments, precision="highest")
-    return float32, float32, _by_scan(*problem.arguments)
+    """`references` for problems that are too large for a CPU.
+
+    For a narrow input, XLA's default product may be float32, so x and W are rounded first.
+    """
+    weights, x, *rest = problem.arguments
+    float32, layers = _by_scan(*problem.arguments, precision="highest"), weights.layers
+    first = dataclasses.replace(layers[0], w=_to_tf32(layers[0].w))
+    return float32, float32, _by_scan(dataclasses.replace(weights, layers=(first, *layers[1:])), _to_tf32(x), *rest)
 
 
 @np.errstate(all="ignore")
@@ -84,6 +89,8 @@ def breaches(problem, results, references=references):
 
 
 _by_scan = jax.jit(functools.partial(solve, implementation="xla"), static_argnames="precision")
+
+_to_tf32 = functools.partial(jax.lax.reduce_precision, exponent_bits=8, mantissa_bits=10)
 
 
 def _reference(weights, x, dy, carry, lengths, resets):

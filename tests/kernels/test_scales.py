@@ -70,6 +70,61 @@ def test_each_kind_of_extreme(change):
     LSTM.check(changed(LSTM, change))
 
 
+def a_tiny_end_of_the_reverse_direction(p, rng):
+    ranges.a_tiny_start(p, rng)
+    p.resets[:, 3] = True
+
+
+def a_tiny_segment(p, rng):
+    p.without_biases()
+    p.x[:, 2:], p.dy[:, :2], p.resets[:, 2] = p.x[:, 2:] * np.float32(1e-13), 0, True
+
+
+def a_small_row_with_large_cotangents(p, rng):
+    p.without_biases()
+    p.x[0], p.dy[0] = p.x[0] * np.float32(3e-7), p.dy[0] * np.float32(1e8)
+
+
+def a_huge_input_weight_for_a_tiny_cotangent(p, rng):
+    ranges.a_tiny_start(p, rng)
+    p.weights.layers[0].w[0, 5, 7] = 1e12
+
+
+def a_huge_recurrent_weight_for_a_tiny_gate(p, rng):
+    p.without_biases()
+    p.x *= np.float32(1e-11)
+    p.weights.layers[0].r[0, 5, 7] = 1e12
+
+
+def a_gate_past_float16_that_outweighs_its_bias(p, rng):
+    p.x[..., 0], p.weights.layers[0].w[..., 0] = 300, 0
+    p.gate("w", 1)[..., 0], p.gate("b", 1)[...] = 900, -1e5
+
+
+def a_huge_initial_state(p, rng):
+    p.carry[:, 0] = random_carry(p.weights.config, 1)[:, 0] * np.float32(1e12)
+    for layer in p.weights.layers:
+        layer.r[...] /= 1e12
+    p.weights.layers[1].w[...] /= 1e12
+
+
+@pytest.mark.parametrize(
+    ("name", "change"),
+    [
+        ("lstm", a_tiny_segment),
+        ("lstm", a_small_row_with_large_cotangents),
+        ("lstm", a_huge_input_weight_for_a_tiny_cotangent),
+        ("lstm", a_gate_past_float16_that_outweighs_its_bias),
+        pytest.param("stack", a_tiny_end_of_the_reverse_direction, marks=slow),
+        pytest.param("stack", a_small_row_with_large_cotangents, marks=slow),
+        pytest.param("gru", a_huge_recurrent_weight_for_a_tiny_gate, marks=slow),
+        pytest.param("gru", a_huge_initial_state, marks=slow),
+    ],
+)
+def test_extremes_that_make_up_for_each_other(name, change):
+    SETTINGS[name].check(changed(SETTINGS[name], change))
+
+
 @slow
 def test_a_handover_of_extremes():
     changes = ranges.tiny_readings, ranges.units_far_apart, ranges.a_start_of_zeros_with_large_cotangents

@@ -1,6 +1,7 @@
 """The backward pass of a redo, with the gradient of the input."""
 
 import functools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -22,15 +23,17 @@ from pallas_kernels.recurrence.launch import Memory, Needs, Work
 from pallas_kernels.recurrence.masking import Lengths
 from pallas_kernels.recurrence.reads import fetch
 from pallas_kernels.recurrence.redo.launch import Redo, launch_redo
-from pallas_kernels.recurrence.redo.team import MESSAGE_ROWS, RedoTeam, product
+from pallas_kernels.recurrence.redo.tape import decode_words
+from pallas_kernels.recurrence.redo.team import MESSAGE_ROWS, RedoTeam, message_row, product
 from pallas_kernels.recurrence.schedule import BackwardInputs
 from pallas_kernels.scaling import Scaled
-from pallas_kernels.timeline import Step
+from pallas_kernels.timeline import Step, Timeline
 
 
 class _Inputs(NamedTuple):
     redone: Ref
     w: Ref
+    lengths: Ref | None
 
 
 def redo_backward(
@@ -44,47 +47,39 @@ def redo_backward(
 ) -> tuple[Outputs, Float[Array, "rows input"]]:
     """Mends the outputs of a pass, for the sequences that the forward pass redid."""
     layer, (w, r, _) = layer.for_redo, weights
-    inputs = inputs._replace(lengths=inputs.lengths and inputs.lengths._replace(longest=None))
-    work = Work(functools.partial(backward_loop, RedoBackward), layer, RedoBackward.needs(layer, r, 0), inputs)
-    return launch_redo(
-        work, _Backward, "lstm_backward_redo", report, _Inputs(redone, w.reshape(-1, w.shape[3])), (out, dx)
-    )
+    lengths = inputs.lengths and inputs.lengths._replace(longest=None)
+    needs = Needs(((r.reshape(-1, layer.hidden), redone), 0), (MESSAGE_ROWS, r.shape[2] + w.shape[2]), None)
+    work = Work(functools.partial(backward_loop, RedoBackward), layer, needs, inputs._replace(lengths=lengths))
+    if len(weights.b) > 1:
+        out = out._replace(dbiases=[layer.per_sequence()] * len(layer.options.cell.gates))
+    own = _Inputs(redone, w.reshape(-1, w.shape[3]), lengths and lengths.each)
+    return launch_redo(work, _Backward, "lstm_backward_redo", report, own, (out, dx))
 
 
 class RedoBackward(RedoTeam):
-    """A `BackwardSchedule`. A message has a cotangent for each row of R."""
-
-    @staticmethod
-    def needs(layer: Layer, r: Float[Array, "ensemble directions rows hidden"], step_words: int) -> Needs:
-        return Needs((r.reshape(-1, layer.hidden), 0), (MESSAGE_ROWS, r.shape[2]), None)
+    """A `BackwardSchedule`. A message has a cotangent for each row of R, and then for each row of W."""
 
     def __init__(self, coords: Coordinates, memory: Memory, lengths: Lengths | None, inputs: BackwardInputs) -> None:
         super().__init__(coords, memory, lengths)
-        self._inputs = inputs
+        self._inputs, (self._r, self._redone) = inputs, memory.weights
 
     def arrivals(self, step: Step) -> Iterator[tuple[Sequence[Any], Callable[[], Sequence[Sequence[Lanes]]]]]:
-        fetched = fetch([self._inputs.reads(self._track)], self._coords.layer.steps - 1 - step)
+        coords, timeline = self._coords, self._track.timeline
+        fetched = fetch(self._inputs.reads(self._track), coords.layer.steps - 1 - step)
+        if coords.layer.options.stores_float16:
+            (redone,) = ptx.load(self._redone, coords.member, timeline.sequence, when=timeline.exists)
+            fetched = fetched._replace(gates=decode_words(fetched.gates, redone != 0))
         sums = self._collect(step)
-        yield self._inputs.decode([self._track], fetched), lambda: sums
+        yield self._inputs.decode([self._track], [fetched]), lambda: sums
 
     def _collect(self, step: Step) -> list[Sequence[Lanes]]:
-        rows, hidden = self._messages.shape[1], self._coords.layer.hidden
-        at_once, sent = min(PIECE, rows & -rows), self._track.timeline.exists & (step > 0)
-
-        def column(start: Lanes) -> list[Lanes]:
-            row, left = self._coords.weight_set * rows + start, jnp.where(self._column < hidden, rows - start, 0)
-            parts = ((range(n * hidden, (n + at_once) * hidden, hidden), left > n) for n in range(0, PIECE, at_once))
-            return [
-                each for offsets, when in parts for each in ptx.load(self._weights, row, self._column, offsets, 1, when)
-            ]
-
-        dz = functools.partial(load_piece, self._messages, self._message_row(step), exists=sent, read_only=False)
-        return product(rows, dz, [column])
+        dz = _Message(self._messages, self._message_row(step), 0, self._track.timeline.exists & (step > 0))
+        return [_times_weights(self._coords.layer, dz, self._r, self._coords.weight_set, self._column)]
 
     def share(self, microbatch: int, step: Step, dz: Sequence[Sequence[Lanes]]) -> Sequence[Scaled]:
-        layer = self._coords.layer
+        layer, cell = self._coords.layer, self._coords.layer.options.cell
         for n, unit in enumerate(self._track.units()):
-            values = [dz[0][2 * gate + n] for gate in layer.options.cell.recurrent_gates]
+            values = [dz[0][2 * gate + n] for gate in (*cell.recurrent_gates, *cell.input_gates)]
             starts = range(0, self._messages.shape[1], layer.hidden)
             ptx.store(self._messages, self._message_row(step + 1), unit.unit, values, unit.real, starts)
         return [scaling.scale_row(dz[0], layer.geometry.terms)]
@@ -93,52 +88,71 @@ class RedoBackward(RedoTeam):
         return [self._collect(steps)]
 
 
+class _Message(NamedTuple):
+    """A sequence's cotangents, from a `first` column on."""
+
+    matrix: Ref
+    row: Lanes
+    first: int
+    exists: Lanes
+
+
+def _times_weights(layer: Layer, dz: _Message, weights: Ref, weight_set: Any, column: Lanes) -> Sequence[Lanes]:
+    """The sums for the thread's two columns. It reads the weights of another `column`."""
+    rows, width = weights.shape[0] // (layer.ensemble * layer.directions), weights.shape[1]
+    at_once = math.gcd(PIECE, rows)
+
+    def load(matrix: Ref, row: Lanes, column: Lanes, stride: int, left: Lanes, read_only: bool) -> list[Lanes]:
+        parts = ((range(n * stride, (n + at_once) * stride, stride), left > n) for n in range(0, PIECE, at_once))
+        return [each for offsets, when in parts for each in ptx.load(matrix, row, column, offsets, 1, when, read_only)]
+
+    def of_dz(start: Lanes) -> list[Lanes]:
+        if layer.hidden % PIECE:
+            return load(dz.matrix, dz.row, dz.first + start, 1, jnp.where(dz.exists, rows - start, 0), False)
+        return load_piece(dz.matrix, dz.row, dz.first + start, dz.exists & (start < rows), read_only=False)
+
+    def of_weights(start: Lanes) -> list[Lanes]:
+        return load(weights, weight_set * rows + start, column, width, jnp.where(column < width, rows - start, 0), True)
+
+    return product(rows, of_dz, [of_weights])[0]
+
+
 class _Backward(Redo):
+    """It makes dx from the messages, since W may bring out a cotangent that float16 would drop."""
+
     def choose(self, stalled: Lanes, shared: Ref) -> Lanes:
         member, sequence = self.place.member, self.place.sequence
         return stalled | (ptx.load(self.inputs.redone, member, sequence, when=sequence < self.layer.batch)[0] != 0)
 
     def between_turns(self, chosen: Lanes, number: Step, messages: Ref) -> None:
-        """The turns store all that they make."""
-
-    def finish(self, chosen: Lanes) -> None:
         chunks = pl.cdiv(self.out.shape[1], self.layer.geometry.units)
-        self.place.share_out(self.layer.steps * chunks, lambda n: self._input_gradient(chosen, *divide(n, chunks)))
+        self.place.share_out(chunks, functools.partial(self._add_step, chosen, number, messages))
 
-    def _input_gradient(self, chosen: Lanes, time: Step, chunk: Any) -> None:
-        """dz W for one step and one block's worth of features."""
-        place, layer, cell, dz, w = (
-            self.place,
-            self.layer,
-            self.layer.options.cell,
-            self.recurrence_out.dz,
-            self.inputs.w,
-        )
-        (in_tile, pair), k, width = divide(place.lane, 4), dz.terms[0].shape[1], w.shape[1]
+    def _add_step(self, chosen: Lanes, number: Step, messages: Ref, chunk: Any) -> None:
+        """dz W for one block's worth of features. An element of dx has the same thread at all steps."""
+        place, layer, dx, (_, w, lengths) = self.place, self.layer, self.out, self.inputs
+        in_tile, pair = divide(place.lane, 4)
         sequence, own = place.part * BATCH_TILE + in_tile, (chosen >> in_tile) & 1 != 0
-        row, first = layer.row(place.member, sequence, time), chunk * layer.geometry.units + place.warp * GROUP
+        first = chunk * layer.geometry.units + place.warp * GROUP
+        columns = [first + 2 * pair + n for n in range(2)]
+        length = layer.steps if lengths is None else ptx.load(lengths, place.member, sequence, when=own)[0]
 
-        def cotangents(start: Lanes) -> list[Lanes]:
-            group = divide(place.member * k + start, cell.slots * GROUP)[0]
-            (word,) = ptx.load(dz.inv_scales, group * layer.steps + time, sequence, [0], 1, own & (start < k), False)
-            terms = zip(*(load_piece(term, row, start, own, read_only=False) for term in dz.terms), strict=True)
-            return [sum(each[1:], each[0]) * lax.bitcast_convert_type(word << 16, jnp.float32) for each in terms]
+        def clear(time: Step, _: None) -> None:
+            row, zero = layer.row(place.member, sequence, time), splat(0, jnp.float32)
+            for column in columns:
+                ptx.store_floats(dx, row, column, [zero], own & (column < dx.shape[1]))
 
-        def weights(start: Lanes) -> list[Lanes]:
-            direction, unit = divide(divide(start, cell.slots)[0], layer.stored_hidden)
-            rows = w.shape[0] // (layer.ensemble * layer.directions)
-            top = (place.member * layer.directions + direction) * rows + unit
-            left = jnp.where((start < k) & (first + in_tile < width), layer.hidden - unit, 0)
+        def add(direction: Any, _: None) -> None:
+            timeline, step = Timeline(layer, place.member, direction, sequence, length, own), layer.steps - 1 - number
+            row, live = timeline.row(step), timeline.live(step)
+            start = len(layer.options.cell.recurrent_gates) * layer.hidden
+            dz = _Message(messages, message_row(place.team(direction), number + 1, in_tile), start, live)
+            sums = _times_weights(layer, dz, w, place.member * layer.directions + direction, first + in_tile)
+            for column, total in zip(columns, sums, strict=True):
+                when = live & (column < dx.shape[1])
+                words = ptx.load(dx, row, column, when=when, read_only=False)
+                before = words if dx.dtype == jnp.float32 else ptx.unpack(words, dx.dtype)
+                ptx.store_floats(dx, row, column, [before[0] + total], when)
 
-            def load(element: int) -> Lanes:
-                pairs, slot = divmod(element // 2, cell.slots)
-                n, block = 2 * pairs + element % 2, cell.input_blocks[slot]
-                if block is None:
-                    return splat(0, jnp.float32)
-                return ptx.load(w, top, first + in_tile, [(block * layer.hidden + n) * width], when=left > n)[0]
-
-            return list(map(load, range(PIECE)))
-
-        for n, total in enumerate(product(k, cotangents, [weights])[0]):
-            column = first + 2 * pair + n
-            ptx.store_floats(self.out, row, column, [total], own & (column < width))
+        lax.fori_loop(jnp.int32(0), jnp.where(number == 0, jnp.int32(layer.steps), 0), clear, None)
+        lax.fori_loop(jnp.int32(0), jnp.int32(layer.directions), add, None)

@@ -23,8 +23,10 @@ from pallas_kernels.recurrence.launch import Memory, Needs, Work
 from pallas_kernels.recurrence.masking import Lengths
 from pallas_kernels.recurrence.reads import StepValues, fetch
 from pallas_kernels.recurrence.redo.launch import Redo, launch_redo
+from pallas_kernels.recurrence.redo.tape import RedoTape
 from pallas_kernels.recurrence.redo.team import MESSAGE_ROWS, RedoTeam, message_row, product
 from pallas_kernels.recurrence.schedule import Arrival
+from pallas_kernels.recurrence.tape import Tape
 from pallas_kernels.timeline import Step, Timeline
 
 
@@ -86,10 +88,10 @@ def redo_forward(
     redone = Redone(sequences, out.tape and h_inv_scale, y_inv_scale)
     own = _Outputs(redone, out.h_sizes, out.tape.h if out.tape else [], out.ys[0] if hands_over else None)
     ys = [layer.per_step(layer.hidden, jnp.float32)] if hands_over else out.ys
-    turns = Outputs(ys, out.carry, out.tape and out.tape._replace(h=[]), None)
+    turns = Outputs(ys, out.carry, out.tape and RedoTape(*out.tape[:2], h=[]), None)
     own_inputs = _Inputs(evidence, arguments.lengths, values.resets and values.resets.matrix)
     turns, own = launch_redo(work, _Forward, "lstm_forward_redo", report, own_inputs, (turns, own))
-    tape = turns.tape and turns.tape._replace(h=own.h)
+    tape = turns.tape and Tape(*turns.tape[:2], own.h)
     return Outputs([own.y] if hands_over else turns.ys, turns.carry, tape, None), own.redone._replace(
         y=turns.ys[0] if hands_over else None
     )
@@ -171,7 +173,7 @@ class _Forward(Redo):
             ptx.store(out.redone.y_inv_scale, row, 0, [inv_scale], when)
 
         if out.y is not None:
-            inv_scale = jnp.where(sizes.h == 0, 0.0, splat(1 / layer.options.h_scale, jnp.float32))
+            inv_scale = jnp.where(ptx.largest(sizes.h) == 0, 0.0, splat(1 / layer.options.h_scale, jnp.float32))
             lax.fori_loop(jnp.int32(0), jnp.int32(pl.cdiv(layer.steps, WARP)), fill, None)
         return redo
 

@@ -63,14 +63,13 @@ class Redo(abc.ABC):
 
     @abc.abstractmethod
     def choose(self, stalled: Lanes, shared: Ref) -> Lanes:
-        """Whether to redo the warp's sequence. `shared` has two words for each warp."""
+        """Whether to redo the warp's sequence. `shared` has four words for each warp."""
 
     @abc.abstractmethod
     def between_turns(self, chosen: Lanes, number: Step, messages: Ref) -> None:
         """After all blocks have had so many turns, and one more. `chosen` has a bit for each sequence."""
 
-    @abc.abstractmethod
-    def finish(self, chosen: Lanes) -> None:
+    def finish(self, chosen: Lanes) -> None:  # noqa: B027
         """After the last turn."""
 
 
@@ -117,9 +116,13 @@ def launch_redo[Outputs](
         redo.finish(chosen)
 
     def with_shared(operands: Any, results: Any) -> None:
-        shared = (plgpu.SMEM((each * BATCH_TILE,), jnp.int32) for each in (2, 1))
+        shared = (plgpu.SMEM((each * BATCH_TILE,), jnp.int32) for each in (4, 1))
         pl.run_scoped(functools.partial(kernel, operands, results), *shared, collective_axes="warpgroup")
 
-    results = outputs, jax.ShapeDtypeStruct((layer.teams * rows, words), jnp.float32), kept_states(layer)
+    results = (
+        outputs,
+        jax.ShapeDtypeStruct((layer.teams * rows, words), jnp.float32),
+        kept_states(layer, len(layer.options.cell.gates)),
+    )
     operands = weights, work.inputs, inputs, report
     return run_blocks(with_shared, name, (clusters, ranks), layer.geometry.threads, operands, results)[0]

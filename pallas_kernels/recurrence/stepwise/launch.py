@@ -52,11 +52,11 @@ def launch_steps[Outputs](work: Work, name: str, outputs: Outputs) -> tuple[Outp
     return outputs, None
 
 
-def kept_states(layer: Layer) -> jax.ShapeDtypeStruct:
-    """Room for what each thread carries from step to step: for a unit, the states, two more and the operands' sums."""
+def kept_states(layer: Layer, further: int = 0) -> jax.ShapeDtypeStruct:
+    """Room for what each thread carries from step to step: for a unit, the states, two more and some sums."""
     geometry, cell = layer.geometry, layer.options.cell
     moving = derivative(cell).moving_operands
-    words = geometry.units * geometry.sequences * (cell.states + 2 + len(moving.unit) + len(moving.row))
+    words = geometry.units * geometry.sequences * (cell.states + 2 + len(moving.unit) + len(moving.row) + further)
     return jax.ShapeDtypeStruct((layer.teams * geometry.blocks, words), jnp.float32)
 
 
