@@ -86,7 +86,7 @@ def test_the_rule_holds_for_every_kind_of_extreme_and_for_random_scales(shape, s
     for seed in range(hidden, hidden + (100 if hidden * batch < 2000 else 10)):
         problem, changes = ranges.draw(seed, *sizes, **config)
         found[seed, *changes] = ranges.breaches(problem, run(*problem.arguments), ranges.scans_on_gpu)
-    assert not {name: list(each.items())[:3] for name, each in found.items() if each}
+    assert not any(found.values()), "\n".join(f"{name}: {[*each.items()][:2]}" for name, each in found.items() if each)
 
 
 def test_a_nan_stays_in_its_row(problem):

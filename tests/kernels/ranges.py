@@ -75,7 +75,7 @@ def scans_on_gpu(problem):
 def breaches(problem, results, references=references):
     """The arrays, and the rows of the output and of dx, that are within neither 3e-3 nor five times TF32's error.
 
-    What lies outside float32's range is not owed.
+    What lies outside float32's range, or passes it on the way, is not owed.
     """
     paths, found = [path for path, _ in jax.tree.leaves_with_path(results)], {}
     arrays = (map(np.float64, jax.device_get(jax.tree.leaves(each))) for each in (results, *references(problem)))
@@ -83,7 +83,8 @@ def breaches(problem, results, references=references):
         for part in (..., *range(len(want) * (path[0].idx in (0, 2)))):
             size, theirs = np.linalg.norm(want[part]), np.linalg.norm(rounded[part] - want[part])
             ours = np.fmin(*(np.linalg.norm(got[part] - each[part]) for each in (want, other)))
-            if np.abs(want[part]).max() < 1e37 and not ours <= max(3e-3 * size, 5 * theirs, 1e-33):
+            in_range = np.abs([want[part], other[part]]).max() < 1e37
+            if in_range and not ours <= max(3e-3 * size, 5 * theirs, 1e-33):
                 found[jax.tree_util.keystr(path), part] = f"{ours / size:.1e}, TF32 {theirs / size:.1e}"
     return found
 

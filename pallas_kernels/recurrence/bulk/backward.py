@@ -56,7 +56,7 @@ class BulkBackward(BulkTeam):
         self._ahead = 16 // groups if sliced else AHEAD // groups - 1
         if lengths is not None:
             self._ahead = min(self._ahead, 14 // groups if sliced else 9)
-        if self._geometry.slices > groups:  # in a sum too short for a loop, the assembler would start all loads at once
+        if sliced:  # in a sum too short for a loop, the assembler would start all loads at once
             self._ahead = min(self._ahead, max(1, self._geometry.senders // self._geometry.slices // 3))
         self._signal()  # the buffers start as zeros, which are what step 0 receives
 
