@@ -1,5 +1,7 @@
 """Where an equation comes from: a line of the user's, which a refusal points to, or a choice of this package."""
 
+from typing import Any
+
 from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn
 
@@ -18,8 +20,8 @@ def location(*equations: JaxprEqn) -> str:
 
     An equation's traceback ends where its jaxpr was traced, so those around it, and then the caller's, continue it.
     """
-    tracebacks = [*(each.source_info.traceback for each in equations), source_info_util.current().traceback]
-    frames = (frame for traceback in filter(None, tracebacks) for frame in traceback.frames)
+    tracebacks: list[Any] = [*(each.source_info.traceback for each in equations), source_info_util.current().traceback]
+    frames = (frame for traceback in tracebacks if traceback for frame in traceback.frames)
     lines = (f"{each.file_name}:{each.line_num}" for each in frames if not each.file_name.startswith(LIBRARIES))
     return next(lines, "an unknown line")
 

@@ -133,7 +133,7 @@ class Cell:
     @functools.cached_property
     def saturates(self) -> bool:
         """Whether each gate passes through a sigmoid or a tanh, so that past float16's range only its sign counts."""
-        return self.program.saturates(range(len(self.gates)))
+        return self.program.saturates(range(len(self.gates)), apart=self.input_gates)
 
     def _blocks(self, present: Sequence[bool]) -> Blocks:
         numbers = itertools.count()

@@ -68,12 +68,14 @@ class Program:
                 values.add(number)
         return values
 
-    def saturates(self, arguments: Iterable[int]) -> bool:
+    def saturates(self, arguments: Sequence[int], apart: Sequence[int]) -> bool:
         """Whether the arguments are only added up, clipped and gated until a function that levels off takes them.
 
         That is a sigmoid, a tanh or a hard sigmoid. A kink at zero does not count: float16 loses a tiny value's sign.
+        No two of those that must stay `apart` may meet on the way, where they might cancel.
         """
         raw, level, shifted, floored = set[Value](arguments), set[Value](), set[Value](), set[Value]()
+        sources: dict[Value, set[int]] = {each: {each} for each in apart}
         for number, (name, operands, *_) in self.operations.items():
             others = [each for each in operands if each not in raw]
             constant = any(isinstance(each, Constant) for each in others)
@@ -84,6 +86,9 @@ class Program:
                 if not gated and name not in ("add", "sub", "neg", "min", "max", "select_n"):
                     return False
                 raw.add(number)
+                sources[number] = set().union(*(sources.get(each, ()) for each in operands))
+                if len(sources[number]) > 1:
+                    return False
                 if name == "add" and any(map(_is_large, others)):
                     shifted.add(number)
                 elif name == "max" and constant and shifted.intersection(operands):

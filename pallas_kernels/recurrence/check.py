@@ -19,7 +19,7 @@ _LEAST_H = 2.0**-14  # once scaled. Below that, float16 starts to drop bits
 _MOST_SPREAD = 2.0**24  # of the largest x times the largest W, over h. Past it, what a row's scale drops could show
 _MOST_X = 2.0**60  # past it, a sum may overflow on the way back from its scales
 _MOST_WEIGHT = 2.0**10  # past it, a weight may make up for an h or a cotangent that is far below its neighbours
-_MOST_BIAS = 2.0**13  # past it, a bias may outweigh a gate that was cut off to be saved as float16
+_MOST_ADDEND = 2.0**13  # past it, what is added to a saved gate may outweigh one that float16 has cut off
 _MOST_PRODUCT = 2.0**4  # of a weight and what it multiplies. Below it, no gate is cut off
 _AT_ONCE = 8  # loads of each kind that a thread has on their way
 
@@ -57,14 +57,23 @@ def note_start(options: Options, noted: Lanes, size: Lanes, counts: Lanes | bool
     return jnp.where(_overflows(options, size) | (smaller & counts), size, noted)
 
 
-def must_redo(options: Options, sizes: Sizes) -> Lanes:
+def must_redo(layer: Layer, sizes: Sizes, saves: bool) -> Lanes:
     """An h of nothing but zeros is ordinary behind a ReLU or a spike. Behind a tanh, it may be a lost one."""
-    least = _LEAST_H / options.h_scale
+    options, least = layer.options, _LEAST_H / layer.options.h_scale
     h = functools.reduce(jnp.minimum, (jnp.where(h == 0, least if options.cell.saturates else 1.0, h) for h in sizes.h))
     spread = sizes.x * sizes.w > _MOST_SPREAD * jnp.minimum(h, 1.0)
-    outweighed = (sizes.bias > _MOST_BIAS) & (jnp.maximum(sizes.x * sizes.w, sizes.r) > _MOST_PRODUCT)
     large = (sizes.x > _MOST_X) | (jnp.maximum(sizes.w, sizes.r) > _MOST_WEIGHT)
-    return (h < least) | _overflows(options, ptx.largest(sizes.h)) | spread | outweighed | large
+    redo = (h < least) | _overflows(options, ptx.largest(sizes.h)) | spread | large
+    return redo | _is_outweighed(layer, sizes) if saves and options.stores_float16 else redo
+
+
+def _is_outweighed(layer: Layer, sizes: Sizes) -> Lanes:
+    """Whether the backward pass might add to a gate that was cut off: a bias, or in a GRU the gate that is R h."""
+    addend = sizes.bias
+    if not all(gate.input for gate in layer.options.cell.gates):
+        most = sizes.r * jnp.maximum(ptx.largest(sizes.h), 1.0) * layer.hidden
+        addend = jnp.maximum(addend, jnp.where(sizes.x * sizes.w > _MOST_PRODUCT, 0.5 * most, 0.0))
+    return (addend > _MOST_ADDEND) & (jnp.maximum(sizes.x * sizes.w, sizes.r) > _MOST_PRODUCT)
 
 
 def measure(layer: Layer, evidence: Evidence, h_sizes: Ref, member: Lanes, sequence: Lanes, shared: Ref) -> Sizes:

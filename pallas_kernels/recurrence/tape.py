@@ -10,7 +10,7 @@ from pallas_kernels.cell import derivative
 from pallas_kernels.layer import Layer
 from pallas_kernels.ptx import Lanes, Ref, splat
 from pallas_kernels.recurrence.masking import Track, unless_reset
-from pallas_kernels.scaling import FLOAT16_MAX, to_terms
+from pallas_kernels.scaling import to_terms
 from pallas_kernels.timeline import Step
 
 
@@ -42,17 +42,14 @@ class Tape(NamedTuple):
         if not options.stores_float16:
             ptx.store_floats(*place, values, when)
         else:
-            limited = [slot < len(cell.gates) and not cell.gates[slot].input for slot in range(cell.slots)] * len(gates)
-            words = self.pack(*((values, limited) if len(values) > 1 else (2 * values, 2 * limited)))
+            words = self.pack(values if len(values) > 1 else 2 * values)
             ptx.store(*place, words, when) if len(values) > 1 else ptx.store_low_half(*place, words[0], when)
         for matrix, state in zip(self.states, derivative(cell).saved_states, strict=True):
             ptx.store_floats(matrix, row, track.column(hidden), [unit[state] for unit in states], when)
 
-    def pack(self, gates: Sequence[Lanes], limited: Sequence[bool]) -> list[Lanes]:
-        """Past float16's range a gate saturates. A GRU adds up two, which then must not cancel, so one is `limited`."""
-        most = FLOAT16_MAX / 2
-        pairs = zip(gates, limited, strict=True)
-        return ptx.pack([jnp.minimum(jnp.maximum(g, -most), most) if flag else g for g, flag in pairs], finite=True)
+    def pack(self, gates: Sequence[Lanes]) -> list[Lanes]:
+        """Past float16's range a gate is cut off. `check.py` sees to it that only its sign counts there."""
+        return ptx.pack(gates, finite=True)
 
     def save_h(self, track: Track, step: Step, h: Sequence[Lanes]) -> None:
         """Stores the h that a step starts from, if the layer has that step, as an operand of the weights' gradient."""

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 
+import jax
 import jax.numpy as jnp
 import pytest
 from general import General
@@ -11,7 +12,7 @@ from schedules import DEVICE, options
 from steps import STEPS
 
 from benchmarking.other_gpus import KNOWN
-from pallas_kernels import refusal
+from pallas_kernels import Cell, Gate, refusal
 from pallas_kernels.geometry import BulkGeometry, CutGeometry, RegisterGeometry, StepwiseGeometry
 
 slow = functools.partial(pytest.param, marks=pytest.mark.slow)
@@ -99,3 +100,11 @@ def test_an_h_with_no_bound_is_redone_where_it_outgrows_float16():
     noise[1, 2] *= 30
     noise[3, 2] *= 1e6
     check(case, problem, redone=case.among([3]))
+
+
+def test_gates_that_may_cancel_are_kept_in_float32():
+    def cell(*gates):
+        return Cell(lambda z, *_: [jnp.tanh(z[0] + jax.nn.sigmoid(z[2]) * z[1])], (*gates, Gate()), states=1)
+
+    assert cell(Gate(recurrent=False), Gate(input=False)).saturates
+    assert not cell(Gate(), Gate()).saturates

@@ -101,6 +101,13 @@ def a_gate_past_float16_that_outweighs_its_bias(p, rng):
     p.gate("w", 1)[..., 0], p.gate("b", 1)[...] = 900, -1e5
 
 
+def both_parts_of_a_candidate_past_float16(p, rng):
+    """Either may be the larger."""
+    p.x[..., 0], p.weights.layers[0].w[..., 0], p.carry[...] = 200, 0, 15
+    p.gate("w", 2)[..., 0], p.gate("b", 0)[...], p.gate("b", 1)[...] = 1000, 30, 2
+    p.gate("r", 2)[:, ::2], p.gate("r", 2)[:, 1::2] = -1000, -250
+
+
 def a_huge_initial_state(p, rng):
     p.carry[:, 0] = random_carry(p.weights.config, 1)[:, 0] * np.float32(1e12)
     for layer in p.weights.layers:
@@ -115,6 +122,7 @@ def a_huge_initial_state(p, rng):
         ("lstm", a_small_row_with_large_cotangents),
         ("lstm", a_huge_input_weight_for_a_tiny_cotangent),
         ("lstm", a_gate_past_float16_that_outweighs_its_bias),
+        ("gru", both_parts_of_a_candidate_past_float16),
         pytest.param("stack", a_tiny_end_of_the_reverse_direction, marks=slow),
         pytest.param("stack", a_small_row_with_large_cotangents, marks=slow),
         pytest.param("gru", a_huge_recurrent_weight_for_a_tiny_gate, marks=slow),

@@ -74,7 +74,8 @@ class RNN(nnx.RNN):
             cell = nnx.merge(graph, state, copy=True)
 
             def scan(step: steps.Step, carry: Any, xs: Any, reverse: bool) -> tuple[Any, Any]:
-                axes = nnx.StateAxes({nnx.All(nnx.RngState, self.broadcast_rngs): None, **self.state_axes})
+                broadcast: dict[Any, Any] = {nnx.All(nnx.RngState, self.broadcast_rngs): None}
+                axes = nnx.StateAxes(broadcast | dict(self.state_axes))
                 loop = nnx.compat.scan(step, in_axes=(axes, nnx.Carry, 0), reverse=reverse, unroll=self.unroll)
                 return nnx.compat.split_rngs(splits=1, only=self.broadcast_rngs, squeeze=True)(loop)(cell, carry, xs)
 

@@ -48,7 +48,7 @@ def redo_backward(
     """Mends the outputs of a pass, for the sequences that the forward pass redid."""
     layer, (w, r, _) = layer.for_redo, weights
     lengths = inputs.lengths and inputs.lengths._replace(longest=None)
-    needs = Needs(((r.reshape(-1, layer.hidden), redone), 0), (MESSAGE_ROWS, r.shape[2] + w.shape[2]), None)
+    needs = RedoBackward.needs(layer, r, 0)._replace(weights=((r.reshape(-1, layer.hidden), redone), 0))
     work = Work(functools.partial(backward_loop, RedoBackward), layer, needs, inputs._replace(lengths=lengths))
     if len(weights.b) > 1:
         out = out._replace(dbiases=[layer.per_sequence()] * len(layer.options.cell.gates))
@@ -58,6 +58,11 @@ def redo_backward(
 
 class RedoBackward(RedoTeam):
     """A `BackwardSchedule`. A message has a cotangent for each row of R, and then for each row of W."""
+
+    @staticmethod
+    def needs(layer: Layer, r: Float[Array, "ensemble directions rows hidden"], step_words: int) -> Needs:
+        """But for the `weights`, which come with the forward pass's flags."""
+        return Needs(None, (MESSAGE_ROWS, r.shape[2] + len(layer.options.cell.input_gates) * layer.hidden), None)
 
     def __init__(self, coords: Coordinates, memory: Memory, lengths: Lengths | None, inputs: BackwardInputs) -> None:
         super().__init__(coords, memory, lengths)

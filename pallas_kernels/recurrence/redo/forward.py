@@ -162,7 +162,7 @@ class _Forward(Redo):
         place, layer, out = self.place, self.layer, self.out
         h_sizes = self.recurrence_out.carry[-1] if out.h_sizes is None else out.h_sizes
         sizes = check.measure(layer, self.inputs.evidence, h_sizes, place.member, place.sequence, shared)
-        redo = check.must_redo(layer.options, sizes) | stalled
+        redo = check.must_redo(layer, sizes, saves=bool(out.h)) | stalled
         writes = (place.sequence < layer.batch) & (place.rank == 0)
         flag = jnp.where(redo, splat(1, jnp.int32), 0)
         ptx.store(out.redone.sequences, place.member, place.sequence, [flag], writes & (place.lane == 0))

@@ -55,5 +55,5 @@ def decode_words(words: Sequence[Lanes], redone: Lanes) -> list[Lanes]:
 
 
 class RedoTape(Tape):
-    def pack(self, gates: Sequence[Lanes], limited: Sequence[bool]) -> list[Lanes]:
+    def pack(self, gates: Sequence[Lanes]) -> list[Lanes]:
         return [encode(low) | encode(high) << 16 for low, high in itertools.batched(gates, 2)]
