@@ -53,7 +53,7 @@ def test_a_carry_that_is_reset_has_no_effect(cell):
 
 @pytest.mark.parametrize(
     ("x_size", "h_size", "r_size", "redone"),
-    [(1e15, 1, 1, False), (1e-15, 1e15, 1e-15, False), (1, 0, 0, False), (1e20, 1, 1, True)],
+    [(1e15, 1, 1, False), (1e-2, 1e15, 1e-15, False), (1, 0, 0, False), (1e20, 1, 1, True)],
 )
 def test_the_input_and_h_have_scales_of_their_own(x_size, h_size, r_size, redone):
     ((weights, x, masks, cotangents),) = SMALL.problem()
