@@ -22,7 +22,8 @@ from pallas_kernels.ptx import WARPGROUP, Lanes
 from pallas_kernels.recurrence.launch import run_blocks
 
 _LANES = 4  # that share a row
-_LARGE_ENOUGH = 2.0**7  # as float16. Most rows show such an element in their first bytes, and are left alone
+# As float16. A row that shows such an element in its first bytes is left alone, as those of freshly drawn layers are.
+_LARGE_ENOUGH = 2.0**5
 
 
 class Rows(NamedTuple):

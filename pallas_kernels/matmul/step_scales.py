@@ -12,7 +12,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from pallas_kernels import ptx
 from pallas_kernels.indexing import divide
@@ -50,11 +50,17 @@ class StepScales(NamedTuple):
     largest: Sequence[Int[Array, "sets groups"]]
 
     @classmethod
-    def of(cls, dz: Float[Array, "sets groups steps"], read: Float[Array, "sets operands steps"]) -> "StepScales":
+    def of(
+        cls,
+        dz: Float[Array, "sets groups steps"],
+        read: Float[Array, "sets operands steps"],
+        left_out: Bool[Array, "sets 1 steps"] | None,
+    ) -> "StepScales":
         """The operands are x, and each direction's h."""
         own = _or_nothing(exponent(dz.astype(jnp.float32))).reshape(len(dz), read.shape[1] - 1, -1, dz.shape[2])
-        others = _or_nothing(exponent(jnp.abs(read)))[:, :, None]
-        for_bias = jnp.where(jnp.signbit(read)[:, :1, None], _NOTHING, own)
+        others, for_bias = _or_nothing(exponent(read))[:, :, None], own
+        if left_out is not None:
+            read, for_bias = jnp.where(left_out, -read, read), jnp.where(left_out[:, None], _NOTHING, own)
         terms, least = (own + others[:, :1], own + others[:, 1:], for_bias), (np.int32(_NOTHING // 2),) * 3
         largest = lax.reduce(terms, least, lambda *both: tuple(map(jnp.maximum, *both)), [3])
         return cls(for_boxes(dz), for_boxes(read), [each.reshape(dz.shape[:2]) for each in largest])

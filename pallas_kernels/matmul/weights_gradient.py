@@ -101,10 +101,9 @@ def weights_gradient(
         return array.reshape(layer.ensemble, outer, parts, rows // outer, -1).swapaxes(1, 2).reshape(sets, rows, -1)
 
     left, x, h = jax.tree.map(by_sets, (dz.terms, operands.x, operands.h))
-    read = operands.inv_scales(layer, arguments)
-    if exact:
-        read = jnp.where(exact.sequences[..., None], -read, read)
-    scales = StepScales.of(*(by_sets(each).swapaxes(1, 2) for each in (dz.inv_scales.swapaxes(1, 2), read)))
+    left_out = exact and jnp.broadcast_to(exact.sequences, layer.sequence_shape)
+    by_step = dz.inv_scales.swapaxes(1, 2), operands.inv_scales(layer, arguments), left_out
+    scales = StepScales.of(*jax.tree.map(lambda each: by_sets(each).swapaxes(1, 2), by_step))
     counts = [each.shape[2] for each in arguments.weights[:2]]
     shapes = (counts[0], width), (counts[1], hidden), (sizes.column_tiles * slots, hidden)
     out = [jax.ShapeDtypeStruct((sets * cuts * layer.directions * m, n), jnp.float32) for m, n in shapes]
