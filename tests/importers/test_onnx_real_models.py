@@ -7,6 +7,7 @@ import wave
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 from onnx_builder import run
 
@@ -174,6 +175,23 @@ def test_kokoro(kokoro):
     observed = observe(model, nodes, feeds)
     for node, tensors in zip(nodes, observed, strict=True):
         assert error_of(model, node.name, [tensors]) < 1e-4
+
+
+@pytest.mark.slow
+def test_kokoros_waveform_is_as_near_onnxruntimes_as_that_is_after_one_rounding(kokoro):
+    def spectrogram(waveform):
+        frames = np.lib.stride_tricks.sliding_window_view(np.ravel(waveform), 1024)[::256]
+        return np.log(abs(np.fft.rfft(frames * np.hanning(1024))) + 1e-5)
+
+    rng, session = np.random.default_rng(0), onnxruntime.InferenceSession(kokoro, providers=["CPUExecutionProvider"])
+    style = rng.normal(0, 0.15, (1, 256)).astype(np.float32)
+    feeds = {"input_ids": np.array([[0, 50, 83, 54, 156, 57, 135, 0]]), "style": style, "speed": np.float32([1])}
+    styles = style, *np.nextafter(style, rng.choice(np.float32([-9, 9]), (3, 1, 256)))
+    expected, *moved = (spectrogram(session.run(None, feeds | {"style": each})[0]) for each in styles)
+    apply, params = jax_lstm.load_onnx_model(kokoro, precision="highest")
+    (waveform,) = apply(params, feeds).values()
+    ours, *own = (abs(each - expected).mean() for each in (spectrogram(waveform), *moved))
+    assert ours < 1.25 * max(own)  # onnxruntime's own changes differ from each other by a quarter
 
 
 @pytest.mark.slow
