@@ -84,10 +84,9 @@ class Options:
         """For each recurrent gate, what takes R h from h's scale to the gate's gain."""
         return [self.cell.gains[gate] / self.h_scale for gate in self.cell.recurrent_gates]
 
-    @property
-    def cell_registers(self) -> int:
+    def cell_registers(self, backward: bool) -> int:
         """What the cell costs a thread beyond an LSTM."""
-        return derivative(self.cell).extra_registers
+        return derivative(self.cell).extra_registers(backward)
 
     @property
     def step_words(self) -> int:

@@ -84,7 +84,7 @@ def _holding(hidden: int, options: Options, task: Task) -> tuple[Geometry, ...]:
 
 def _halves(geometry: RegisterGeometry, options: Options, task: Task) -> bool:
     """Half a batch tile shortens the cell, which is a small part of a step that crosses device memory and slices."""
-    spills = task == "backward" and geometry.short_of_registers and options.cell_registers > 0
+    spills = task == "backward" and geometry.short_of_registers and options.cell_registers(backward=True) > 0
     return geometry.sequences == BATCH_TILE and (geometry.kind != "wide" or geometry.slices == 1) and not spills
 
 
@@ -176,20 +176,20 @@ def _weight_room(geometry: BulkGeometry, options: Options, task: Task) -> int:
 
 def _fits(geometry: Geometry, options: Options, task: Task) -> bool:
     """Whether a team's blocks can all run at once, and each has room for its weights."""
-    device = options.device
+    device, extra = options.device, options.cell_registers(task == "backward")
     if geometry.blocks > (device.max_cluster if geometry.clustered else device.multiprocessors):
         return False
     if isinstance(geometry, BulkGeometry):
         return (
             _unit_bytes(geometry, options, task) * (geometry.hidden - geometry.streamed)
             <= _weight_room(geometry, options, task)
-            and geometry.own_groups * options.cell_registers <= _BULK_SPARE_REGISTERS
+            and geometry.own_groups * extra <= _BULK_SPARE_REGISTERS
         )
     assert isinstance(geometry, RegisterGeometry)
     # The weights may take half of a thread's registers, of which it has 256 at most.
     registers = min(256, device.registers // geometry.threads)
-    room = min(registers // 2, registers - _STEP_REGISTERS - options.cell_registers)
+    room = min(registers // 2, registers - _STEP_REGISTERS - extra)
     if 2 * 4 * geometry.threads * options.step_words > device.shared_bytes // 2:  # the least that a prefetch holds
         return False
     # A second microbatch takes what registers are left.
-    return geometry.weight_registers <= room and not (geometry.microbatches > 1 and options.cell_registers)
+    return geometry.weight_registers <= room and not (geometry.microbatches > 1 and extra)

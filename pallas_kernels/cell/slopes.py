@@ -49,12 +49,12 @@ class Derivative:
         """Those whose cotangents can be other than zero."""
         return Operands(*([n for n, zero in enumerate(kind) if not zero] for kind in self._is_zero[2]))
 
-    @property
-    def extra_registers(self) -> int:
-        """An estimate of what a thread's two units need beyond an LSTM's."""
+    def extra_registers(self, backward: bool) -> int:
+        """An estimate of what a thread's two units need beyond an LSTM's. Only cotangents of outputs are held."""
         cell, moving = self.cell, self.moving_operands
         kept = len(self.carried_states) + len(moving.unit) + len(moving.row) + cell.operands.row
-        read = cell.operands.step + cell.operands.element + len(cell.outputs) + (0 if cell.saturates else cell.slots)
+        outputs = len(cell.outputs) if backward else 1
+        read = cell.operands.step + cell.operands.element + outputs + (0 if cell.saturates else cell.slots)
         return 2 * max(0, len(self.ahead.results) + kept + read - _LSTM_VALUES)
 
     @property

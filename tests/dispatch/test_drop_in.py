@@ -1,5 +1,6 @@
 """`linen.RNN` and `nnx.RNN` give Flax's result in its corners too, on the kernels' path."""
 
+import dataclasses
 import functools
 import re
 
@@ -9,9 +10,16 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
+from interpreter import interpret
+from schedules import DEVICE
 from stand_in import stand_in  # noqa: F401
+from tracing import no_kernels
 
+from jax_lstm._transforms import passes
 from libraries import NNX, Linen, both, run, with_gradients
+from pallas_kernels import device, forward_pass
+from pallas_kernels.geometry import RegisterGeometry
+from pallas_kernels.plan import candidates
 from reference import random_array, relative_error
 
 X = random_array(5, 6, 5)
@@ -176,3 +184,25 @@ def with_lora():
 def test_any_cell_that_fits(kernels, library, make_cell):
     assert_is_flaxs(library, make_cell(), seq_lengths=LENGTHS, reverse=True, return_carry=True)
     assert kernels.traced
+
+
+@pytest.mark.slow
+def test_the_carry_at_the_lengths_keeps_the_fused_projection_and_two_microbatches(cpu, monkeypatch):
+    """In the interpreter, on a card so small that this batch fills it."""
+    geometry = RegisterGeometry("cluster", 2, 1, microbatches=2)
+    monkeypatch.setattr(device, "read", lambda gpus: dataclasses.replace(DEVICE, multiprocessors=2))
+    monkeypatch.setattr(passes, "on_gpu", lambda array: array)
+    monkeypatch.setattr(jax, "device_count", lambda: 1)
+
+    def plan(hidden, batch, sets, options, task):
+        assert geometry in candidates(hidden, options, task)
+        return geometry
+
+    monkeypatch.setattr(forward_pass, "plan", plan)
+    ours, theirs = modules(Linen, Linen.cell("OptimizedLSTMCell", hidden=64), return_carry=True)
+    x, lengths = random_array(16, 32, 5), np.arange(16) * 2
+    variables = jax.tree.map(lambda array: array / 3, Linen.init(theirs, x))
+    call = functools.partial(ours.apply, seq_lengths=lengths)
+    with no_kernels():
+        assert "lstm_projection" not in str(jax.make_jaxpr(call)(variables, x))
+    assert relative_error(interpret(call, variables, x), run(Linen, theirs, variables, x, seq_lengths=lengths)) < 2e-3

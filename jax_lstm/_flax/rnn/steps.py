@@ -19,8 +19,6 @@ type Step = Callable[[Any, Any, Any], tuple[Any, Any]]
 # Flax's scan of the cell: from a step, a carry, time-major inputs and `reverse` to the final carry and the outputs.
 type Scan = Callable[[Step, Any, Any, bool], tuple[Any, Any]]
 
-_MOST_COPIED_STATES = 2  # with their copies, they are the four that the kernels take
-
 
 def run(scan: Scan, call: Sequences, carry: Any, precision: Precision, can_reverse: bool) -> tuple[Any, Any]:
     """The carry to return and the outputs.
@@ -96,28 +94,19 @@ def _run_through_padding(scan: Scan, call: Sequences, carry: Any, lengths: Int[A
 def _run_and_pick(
     scan: Scan, call: Sequences, carry: Any, x: Shaped[Array, "time ..."], last: Int[Array, " *batch"]
 ) -> tuple[Any, Any]:
-    """The carry after each row's `last` step, and the outputs of all steps.
-
-    A state that is the output is stored for every step anyway. Another, such as an LSTM's c, is copied into a further
-    state at that step, so that it need not be.
-    """
+    """The carry after each row's `last` step, and the outputs of all steps."""
     _check_rows(call, carry, "seq_lengths")
-    states, structure = jax.tree.flatten(carry)
 
-    def step(cell: Any, carried: tuple[Any, list[Array]], inputs: tuple[Array, Array]) -> tuple[Any, Any]:
-        (carry, copies), (x, is_last) = carried, inputs
+    def step(cell: Any, carry: Any, x: Array) -> tuple[Any, Any]:
         carry, y = cell(carry, x)
-        new = jax.tree.leaves(carry)
-        stored = {n: state for n, state in enumerate(new) if state is y or len(new) > _MOST_COPIED_STATES}
-        copies = [copy if n in stored else _where(is_last, new[n], copy) for n, copy in enumerate(copies)]
-        return (carry, copies), (y, stored)
+        return carry, (carry, y)
 
     def pick(history: Shaped[Array, "time ..."]) -> Shaped[Array, "..."]:
         index = jnp.expand_dims(last, (0, *range(last.ndim + 1, history.ndim)))
         return jnp.take_along_axis(history, index, 0, mode="promise_in_bounds")[0]
 
-    (_, copies), (ys, stored) = scan(step, (carry, states), (x, _times(call) == last[None]), False)
-    return jax.tree.unflatten(structure, [pick(stored[n]) if n in stored else c for n, c in enumerate(copies)]), ys
+    _, (carries, ys) = scan(step, carry, x, False)
+    return jax.tree.map(pick, carries), ys
 
 
 def _times(call: Sequences) -> Int[Array, " time *batch"]:

@@ -53,7 +53,7 @@ class CutBackward(BulkBackward):
         self._senders = geometry.senders // CUTS
         self._first_item = self._cut * self._senders
         most, fragments = _AHEAD if lengths is None else _AHEAD - 2, 14  # as registers are left
-        if coords.layer.options.cell_registers:
+        if coords.layer.options.cell_registers(backward=True):
             fragments = 8 if lengths is None or geometry.wgmma else 5
         self._ahead = min(most, fragments if geometry.wgmma else fragments // geometry.groups) // geometry.own_groups
 

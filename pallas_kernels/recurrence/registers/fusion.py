@@ -29,7 +29,7 @@ def pays(layer: Layer, width: int) -> bool:
     if keeps_w_in_shared_memory(geometry):
         w_bytes = 2 * cell.slots * geometry.units * k
         return units >= 2 * _FEWEST_UNITS and w_bytes <= device.shared_bytes // 2
-    registers = geometry.weight_registers + k // 2 + _OTHER_REGISTERS + layer.options.cell_registers
+    registers = geometry.weight_registers + k // 2 + _OTHER_REGISTERS + layer.options.cell_registers(backward=False)
     return units >= _FEWEST_UNITS and registers <= min(256, device.registers // geometry.threads)
 
 
