@@ -64,15 +64,13 @@ def store(
     assemble(write, matrix, row, column, list(words), when)
 
 
-def store_floats(
-    matrix: Ref, row: Index, column: Column, values: Sequence[Lanes], when: Lanes, finite: bool = False
-) -> None:
+def store_floats(matrix: Ref, row: Index, column: Column, values: Sequence[Lanes], when: Lanes) -> None:
     """Stores adjacent float32 values in the matrix's own type, as `pack` rounds them."""
     if matrix.dtype == F32:
         return store(matrix, row, column, values, when, range(0, len(values), VECTOR))
     if len(values) > 1:
-        return store(matrix, row, column, pack(values, matrix.dtype, finite=finite), when)
-    store_low_half(matrix, row, column, pack([*values, *values], matrix.dtype, finite=finite)[0], when)
+        return store(matrix, row, column, pack(values, matrix.dtype), when)
+    store_low_half(matrix, row, column, pack([*values, *values], matrix.dtype)[0], when)
 
 
 def store_low_half(matrix: Ref, row: Index, column: Column, word: Lanes, when: Lanes) -> None:

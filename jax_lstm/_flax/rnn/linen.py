@@ -65,7 +65,7 @@ class RNN(nn.RNN):
         can_reverse = not self.variable_axes and not any(self.split_rngs.values())
 
         def run(cell: nn.Module) -> tuple[Any, Any]:
-            def scan(step: steps.Step, carry: Any, xs: Any, reverse: bool) -> tuple[Any, Any]:
+            def scan(step: steps.CallCell, carry: Any, xs: Any, reverse: bool) -> tuple[Any, Any]:
                 return nn.scan(step, reverse=reverse, **settings)(cell, carry, xs)
 
             return steps.run(scan, call, carry, self.precision, can_reverse)

@@ -73,7 +73,7 @@ class RNN(nnx.RNN):
         def run() -> tuple[Any, Any]:
             cell = nnx.merge(graph, state, copy=True)
 
-            def scan(step: steps.Step, carry: Any, xs: Any, reverse: bool) -> tuple[Any, Any]:
+            def scan(step: steps.CallCell, carry: Any, xs: Any, reverse: bool) -> tuple[Any, Any]:
                 broadcast: dict[Any, Any] = {nnx.All(nnx.RngState, self.broadcast_rngs): None}
                 axes = nnx.StateAxes(broadcast | dict(self.state_axes))
                 loop = nnx.compat.scan(step, in_axes=(axes, nnx.Carry, 0), reverse=reverse, unroll=self.unroll)

@@ -15,9 +15,9 @@ from jax_lstm._flax.rnn.sequences import Sequences
 from jax_lstm._transforms.mesh_types import vary_like
 
 # From a cell, a carry and a slice of the inputs to the next carry and the outputs.
-type Step = Callable[[Any, Any, Any], tuple[Any, Any]]
+type CallCell = Callable[[Any, Any, Any], tuple[Any, Any]]
 # Flax's scan of the cell: from a step, a carry, time-major inputs and `reverse` to the final carry and the outputs.
-type Scan = Callable[[Step, Any, Any, bool], tuple[Any, Any]]
+type Scan = Callable[[CallCell, Any, Any, bool], tuple[Any, Any]]
 
 
 def run(scan: Scan, call: Sequences, carry: Any, precision: Precision, can_reverse: bool) -> tuple[Any, Any]:

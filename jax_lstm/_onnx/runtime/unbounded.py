@@ -21,7 +21,7 @@ _SLOTS = 32
 
 type Leaves = list[jax.Array]
 type Floats = dict[int, jax.Array]
-type Step = Callable[[Leaves, Leaves], Leaves]
+type Advance = Callable[[Leaves, Leaves], Leaves]
 
 
 def while_loop[State](step: Callable[[State], tuple[jax.Array, State]], go: jax.Array, state: State) -> State:
@@ -56,7 +56,9 @@ def _floats(leaves: Leaves) -> Floats:
     return {index: x for index, x in enumerate(leaves) if is_float(x.dtype)}
 
 
-def _pull_back(advance: Step, captured: Leaves, first: Leaves, count: jax.Array, last: Floats) -> tuple[Floats, Floats]:
+def _pull_back(
+    advance: Advance, captured: Leaves, first: Leaves, count: jax.Array, last: Floats
+) -> tuple[Floats, Floats]:
     """The cotangents of what the steps read and of the first state, from that of the last."""
 
     def replay(index: jax.Array, carry: tuple[Leaves, Leaves]) -> tuple[Leaves, Leaves]:
