@@ -1,6 +1,7 @@
 """Our layers as Flax linen modules."""
 
 import dataclasses
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, Self
 
@@ -14,6 +15,7 @@ from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 from jax_lstm._core.arguments import Flags, Implementation, Lengths, Precision
 from jax_lstm._core.call import Call, prepare
 from jax_lstm._core.config import Config, GRUConfig, LSTMConfig
+from jax_lstm._core.regularizers import NO_REGULARIZERS, Regularizers
 from jax_lstm._core.weights import GRUWeights, LayerWeights, LSTMWeights, Weights, check_weights, make_weights
 from jax_lstm._flax import modules
 from jax_lstm._flax.rnn.linen import RNN
@@ -62,12 +64,22 @@ class _Stack(nn.Module):
     bias_init: Initializer = modules.BIAS_INIT
     dtype: DTypeLike | None = None
     param_dtype: DTypeLike | None = None
+    recurrent_dropout_rate: float = dataclasses.field(default=0.0, kw_only=True)
+    zoneout_rate: float = dataclasses.field(default=0.0, kw_only=True)
     _source: _Source | None = dataclasses.field(default=None, repr=False)
 
     def __post_init__(self) -> None:
         modules.check_options(
-            self.precision, self.implementation, self.dropout_rate, self.num_layers, self.dtype, self.param_dtype
+            self.precision,
+            self.implementation,
+            self.dropout_rate,
+            self.num_layers,
+            self.dtype,
+            self.param_dtype,
+            recurrent_dropout_rate=self.recurrent_dropout_rate,
+            zoneout_rate=self.zoneout_rate,
         )
+        modules.check_forget_bias(self._forget_bias(), has_weights=bool(self._source and self._source.layers))
         given, fixed = self._sizes(self._plain_config(input_size=1)), self._sizes(self._config(input_size=1))
         if given != fixed:
             raise ValueError(f"The config fixes {fixed}, got {given}.")
@@ -103,10 +115,13 @@ class _Stack(nn.Module):
         mask: Flags | None = None,
     ) -> Any:
         """Returns `y`, or `(carry, y)` with `return_carry`. The arrays are those of `jax_lstm.lstm` or `gru`."""
-
         drops = self.dropout_rate and self.num_layers > 1
-        drops = drops and not nn.merge_param("deterministic", self.deterministic, deterministic)
-        carry, y = self._prepare(x, initial_carry, seq_lengths, resets, mask).run(self._dropout if drops else None)
+        is_random = drops or self.recurrent_dropout_rate or self.zoneout_rate
+        trains = is_random and not nn.merge_param("deterministic", self.deterministic, deterministic)
+        next_key = functools.partial(self.make_rng, "dropout") if trains else None
+        regularizers = Regularizers(self.recurrent_dropout_rate, self.zoneout_rate, next_key)
+        call = self._prepare(x, initial_carry, seq_lengths, resets, mask, regularizers)
+        carry, y = call.run(self._dropout if drops and trains else None)
         return (carry, y) if (self.return_carry if return_carry is None else return_carry) else y
 
     @nn.nowrap
@@ -126,6 +141,15 @@ class _Stack(nn.Module):
     @nn.nowrap
     def to_weights(self, variables: Mapping[str, Any]) -> Any:
         """The weights in this module's variables, or in its own subtree of a larger model's parameters."""
+        modules.check_no_zoneout(self.zoneout_rate)
+        return self._weights(variables)
+
+    @nn.nowrap
+    def _forget_bias(self) -> float:
+        return 0.0
+
+    @nn.nowrap
+    def _weights(self, variables: Mapping[str, Any]) -> Any:
         params = nn.meta.unbox(variables.get("params", variables))
         names = [modules.layer_name(index) for index in range(self.num_layers)]
         if missing := [name for name in names if name not in params]:
@@ -167,7 +191,7 @@ class _Stack(nn.Module):
         mask: Flags | None = None,
     ) -> None:
         # Parameters can be made without the inputs that the config requires of a call.
-        self._prepare(x, initial_carry, seq_lengths, resets, mask, required_inputs=())
+        self._prepare(x, initial_carry, seq_lengths, resets, mask, NO_REGULARIZERS, required_inputs=())
 
     @nn.nowrap
     def _dropout(self, y: Float[Array, "batch time output"]) -> Float[Array, "batch time output"]:
@@ -184,6 +208,7 @@ class _Stack(nn.Module):
         seq_lengths: Lengths | None,
         resets: ArrayLike | None,
         mask: ArrayLike | None,
+        regularizers: Regularizers,
         **config_changes: Any,
     ) -> Call:
         x = modules.module_input(x, self.dtype, self._config(input_size=1).time_major)
@@ -197,17 +222,30 @@ class _Stack(nn.Module):
                 params[name] = self.get_variable("params", name)
             else:
                 params[name] = self.param(name, self._init_layer, index, x.shape[-1])
-        weights = self.to_weights(params)
+        weights = self._weights(params)
         if config_changes:
             weights = make_weights(weights.layers, dataclasses.replace(weights.config, **config_changes))
-        return prepare(weights, x, initial_carry, seq_lengths, resets, None, self.precision, self.implementation, mask)
+        return prepare(
+            weights,
+            x,
+            initial_carry,
+            seq_lengths,
+            resets,
+            None,
+            self.precision,
+            self.implementation,
+            mask,
+            regularizers,
+        )
 
     @nn.nowrap
     def _init_layer(self, key: PRNGKeyArray, index: int, input_size: int) -> modules.LayerParams:
         if self._source is not None and self._source.layers is not None:
             return modules.packed_params(self._source.layers[index], self.precision, self.param_dtype)
         initializers = self.kernel_init, self.recurrent_kernel_init, self.bias_init
-        return modules.fresh_params(key, self._config(input_size), index, initializers, self.param_dtype)
+        return modules.fresh_params(
+            key, self._config(input_size), index, initializers, self.param_dtype, self._forget_bias()
+        )
 
 
 class LSTM(_Stack):
@@ -230,13 +268,17 @@ class LSTM(_Stack):
             config, which for a fresh module is batch first.
         return_carry: Whether a call returns `(carry, y)` rather than `y`, unless it says otherwise.
         dropout_rate: Dropout between layers, from the `"dropout"` RNG stream.
-        deterministic: Whether dropout is off. With dropout, give it either here or in the call.
+        recurrent_dropout_rate: Dropout of the h that goes into the recurrent product, with one mask for each sequence.
+        zoneout_rate: The chance that a state's element keeps its old value at a step. With dropout off, each keeps that
+            share of it.
+        deterministic: Whether dropout is off. With any of those rates, give it either here or in the call.
         kernel_init: Draws one gate's `[input, hidden]` matrix, and the projection's `[hidden, proj_size]`.
         recurrent_kernel_init: Draws one gate's `[hidden, hidden]` matrix.
         bias_init: Draws one gate's `[hidden]` bias.
         dtype: What the input is cast to, and so the output's dtype. `None` leaves the input as it is.
         param_dtype: The parameters' dtype. `None` is float32, or float64 for imported float64 weights.
         proj_size: The width that h, and so the output, is projected to at every step. `None` or 0 for none.
+        forget_bias: Added to the forget gates' fresh biases. It is stored and trained with them.
     """
 
     _config_class = LSTMConfig
@@ -244,10 +286,17 @@ class LSTM(_Stack):
     _cell_options = ("proj_size",)
 
     proj_size: int | None = None
+    forget_bias: float = 0.0
+
+    @nn.nowrap
+    def _forget_bias(self) -> float:
+        return self.forget_bias
 
 
 class GRU(_Stack):
-    """A stack of GRU layers over whole sequences. It takes `LSTM`'s options but `proj_size`, and its carry is h alone.
+    """A stack of GRU layers over whole sequences.
+
+    It takes `LSTM`'s options but `proj_size` and `forget_bias`, and its carry is h alone.
 
     >>> import jax, jax.numpy as jnp, jax_lstm
     >>> model = jax_lstm.linen.GRU(features=16, num_layers=2, bidirectional=True)

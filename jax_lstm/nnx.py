@@ -6,11 +6,12 @@ from typing import Any, ClassVar, Self
 from flax import nnx
 from jax.nn.initializers import Initializer
 from jax.typing import DTypeLike
-from jaxtyping import Array, ArrayLike, Float
+from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
 from jax_lstm._core.arguments import Flags, Implementation, Lengths, Precision
 from jax_lstm._core.call import prepare
 from jax_lstm._core.config import Config, GRUConfig, LSTMConfig
+from jax_lstm._core.regularizers import Regularizers
 from jax_lstm._core.weights import GRUWeights, LayerWeights, LSTMWeights, Weights, check_weights, make_weights
 from jax_lstm._flax import modules
 from jax_lstm._flax.rnn.nnx import RNN
@@ -34,6 +35,8 @@ class _Stack(nnx.Module):
 
     _config_class: ClassVar[type[Config]]
     _weights_class: ClassVar[type[Weights]]
+    # For a module that was pickled before it had them.
+    recurrent_dropout_rate = zoneout_rate = 0.0
 
     def __init__(
         self,
@@ -47,6 +50,8 @@ class _Stack(nnx.Module):
         time_major: bool | None = None,
         return_carry: bool = False,
         dropout_rate: float = 0.0,
+        recurrent_dropout_rate: float = 0.0,
+        zoneout_rate: float = 0.0,
         deterministic: bool = False,
         kernel_init: Initializer = modules.KERNEL_INIT,
         recurrent_kernel_init: Initializer = modules.RECURRENT_KERNEL_INIT,
@@ -55,10 +60,15 @@ class _Stack(nnx.Module):
         param_dtype: DTypeLike | None = None,
         rngs: nnx.Rngs | None = None,
         proj_size: int | None = None,
+        forget_bias: float = 0.0,
         _config: Config | None = None,
         _layers: Sequence[LayerWeights] | None = None,
     ) -> None:
-        modules.check_options(precision, implementation, dropout_rate, num_layers, dtype, param_dtype)
+        rates = {"recurrent_dropout_rate": recurrent_dropout_rate, "zoneout_rate": zoneout_rate}
+        modules.check_options(precision, implementation, dropout_rate, num_layers, dtype, param_dtype, **rates)
+        modules.check_forget_bias(forget_bias, has_weights=_layers is not None)
+        if forget_bias and self._config_class is not LSTMConfig:
+            raise TypeError("forget_bias is an option of LSTM. A GRU has no forget gate.")
         if proj_size and (_config or not hasattr(self._config_class, "proj_size")):
             raise TypeError("proj_size is an option of LSTM(in_features, hidden_features), or a field of LSTMConfig.")
         sizes = in_features, hidden_features, num_layers, bidirectional
@@ -71,15 +81,18 @@ class _Stack(nnx.Module):
         self.return_carry = return_carry
         self.dtype = dtype
         self.param_dtype = param_dtype
+        self.recurrent_dropout_rate = recurrent_dropout_rate
+        self.zoneout_rate = zoneout_rate
         # Without dropout there is no RNG state, and a checkpoint holds the layers alone.
-        self.dropout = nnx.Dropout(dropout_rate, deterministic=deterministic, rngs=rngs if dropout_rate else None)
+        is_random = dropout_rate or any(rates.values())
+        self.dropout = nnx.Dropout(dropout_rate, deterministic=deterministic, rngs=rngs if is_random else None)
 
         initializers = kernel_init, recurrent_kernel_init, bias_init
         for index in range(num_layers):
             if _layers is not None:
                 params = modules.packed_params(_layers[index], precision, param_dtype)
             elif rngs is not None:
-                params = modules.fresh_params(rngs.params(), self.config, index, initializers, param_dtype)
+                params = modules.fresh_params(rngs.params(), self.config, index, initializers, param_dtype, forget_bias)
             else:
                 raise TypeError("Fresh weights need random numbers: pass rngs=nnx.Rngs(seed).")
             setattr(self, modules.layer_name(index), _Layer(params))
@@ -121,11 +134,18 @@ class _Stack(nnx.Module):
         def dropout(y: Array) -> Array:
             return self.dropout(y, deterministic=deterministic, rngs=rngs)
 
+        def next_key() -> PRNGKeyArray:
+            source: Any = self.dropout.rngs if rngs is None else rngs
+            if source is None:
+                raise ValueError("Dropout and zoneout need random numbers: pass rngs, or deterministic=True.")
+            return source.dropout() if isinstance(source, nnx.Rngs) else source()
+
         x = modules.module_input(x, self.dtype, self.time_major)
-        options = self.time_major, self.precision, self.implementation, mask
-        drops = self.dropout.rate and not (self.dropout.deterministic if deterministic is None else deterministic)
+        trains = not (self.dropout.deterministic if deterministic is None else deterministic)
+        regularizers = Regularizers(self.recurrent_dropout_rate, self.zoneout_rate, next_key if trains else None)
+        options = self.time_major, self.precision, self.implementation, mask, regularizers
         call = prepare(self._weights(), x, initial_carry, seq_lengths, resets, *options)
-        carry, y = call.run(dropout if drops else None)
+        carry, y = call.run(dropout if self.dropout.rate and trains else None)
         return (carry, y) if (self.return_carry if return_carry is None else return_carry) else y
 
     def initialize_carry(self, input_shape: Sequence[int], rngs: nnx.Rngs | None = None) -> Any:
@@ -135,6 +155,7 @@ class _Stack(nnx.Module):
 
     def to_weights(self) -> Any:
         """The current parameters, with the config."""
+        modules.check_no_zoneout(self.zoneout_rate)
         return self._weights()
 
     # A call uses this private twin: `nnx.tabulate` prints what public methods return, and fails on a dataclass.
@@ -165,6 +186,9 @@ class LSTM(_Stack):
             config, which for a fresh module is batch first.
         return_carry: Whether a call returns `(carry, y)` rather than `y`, unless it says otherwise.
         dropout_rate: Dropout between layers. `train()` and `eval()` turn it on and off.
+        recurrent_dropout_rate: Dropout of the h that goes into the recurrent product, with one mask for each sequence.
+        zoneout_rate: The chance that a state's element keeps its old value at a step. With dropout off, each keeps that
+            share of it.
         deterministic: Whether dropout starts off.
         kernel_init: Draws one gate's `[input, hidden]` matrix, and the projection's `[hidden, proj_size]`.
         recurrent_kernel_init: Draws one gate's `[hidden, hidden]` matrix.
@@ -173,6 +197,7 @@ class LSTM(_Stack):
         param_dtype: The parameters' dtype. `None` is float32, or float64 for imported float64 weights.
         rngs: The `params` stream draws fresh weights, and the `dropout` stream the masks.
         proj_size: The width that h, and so the output, is projected to at every step. `None` or 0 for none.
+        forget_bias: Added to the forget gates' fresh biases. It is stored and trained with them.
     """
 
     _config_class = LSTMConfig
@@ -180,7 +205,9 @@ class LSTM(_Stack):
 
 
 class GRU(_Stack):
-    """A stack of GRU layers over whole sequences. It takes `LSTM`'s options but `proj_size`, and its carry is h alone.
+    """A stack of GRU layers over whole sequences.
+
+    It takes `LSTM`'s options but `proj_size` and `forget_bias`, and its carry is h alone.
 
     >>> import jax.numpy as jnp, jax_lstm
     >>> from flax import nnx

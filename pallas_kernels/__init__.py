@@ -1,14 +1,13 @@
 """Mosaic GPU kernels for recurrent layers: arrays in, arrays out. Not public. docs/kernels.md is the guide."""
 
 from pallas_kernels import device, single_step
-from pallas_kernels.backward_pass import backward
-from pallas_kernels.cell import Cell, Gate, Operands
+from pallas_kernels.cell import Cell, Gate, Operands, Rounds, Total
 from pallas_kernels.device import Device
-from pallas_kernels.forward_pass import Forward, Saved, forward
+from pallas_kernels.families import Saved, backward, forward, plan, refusal
+from pallas_kernels.forward_pass import Forward
 from pallas_kernels.geometry import Geometry
 from pallas_kernels.handover import Handover, Neighbours
 from pallas_kernels.layer import Arguments, Options, Weights
-from pallas_kernels.plan import plan, refusal
 
 __all__ = [
     "Arguments",
@@ -21,7 +20,9 @@ __all__ = [
     "Neighbours",
     "Operands",
     "Options",
+    "Rounds",
     "Saved",
+    "Total",
     "Weights",
     "backward",
     "device",

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
+from pallas_kernels import operand_gradients
 from pallas_kernels.cell import Operands, derivative
 from pallas_kernels.forward_pass import Saved
 from pallas_kernels.geometry import GROUP, Geometry
@@ -60,7 +61,8 @@ def backward(
     dstates = [state.reshape(layer.carry_shape) for state in out.dcarry]
     if dh is not None and lengths is not None:
         dstates[-1] = jnp.where(lengths[:, None, :, None] == 0, dh, dstates[-1])
-    doperands = _operand_gradients(layer, arguments.operands, out.doperands, parts)
+    moving = derivative(options.cell).moving_operands
+    doperands = operand_gradients.add_up(layer, arguments.operands, moving, out.doperands, parts)
     return Arguments(dx.reshape(x.shape), dweights, tuple(dstates), doperands)
 
 
@@ -105,21 +107,3 @@ def _by_rows(layer: Layer, dz: Cotangents) -> Cotangents:
     """With the scales in the order of the rows."""
     by_time = dz.inv_scales.reshape(layer.ensemble, -1, layer.steps, layer.batch)
     return Cotangents(dz.terms, lax.collapse(by_time if layer.options.time_major else by_time.swapaxes(2, 3), 2))
-
-
-def _operand_gradients(layer: Layer, operands: Operands, by_unit: Operands, parts: int) -> Operands:
-    """Adds up what the kernel gave for each unit, over all that an operand does not vary with."""
-    adders = Operands(
-        lambda each: each.reshape(layer.ensemble, layer.directions, parts, -1, layer.hidden).sum(3).swapaxes(1, 2),
-        lambda each: each.reshape(layer.carry_shape),
-        lambda each: each.sum(axis=1).reshape(layer.sequence_shape),
-        lambda each: each.reshape(*layer.sequence_shape, -1),
-    )
-    gradients = [list(map(jnp.zeros_like, kind)) for kind in operands]
-    gradients[0] = [jnp.repeat(zeros[:, None], parts, 1) for zeros in gradients[0]]
-    for kind, add, numbers, sums in zip(
-        gradients, adders, derivative(layer.options.cell).moving_operands, by_unit, strict=True
-    ):
-        for number, each in zip(numbers, sums, strict=True):
-            kind[number] = add(each)
-    return Operands(*map(tuple, gradients))

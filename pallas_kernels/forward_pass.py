@@ -44,12 +44,12 @@ class Saved(NamedTuple):
     redone: Int[Array, "ensemble _ _"]
 
 
-class Forward(NamedTuple):
+class Forward[Kept](NamedTuple):
     """A layer's results. `redone` is not zero for the sequences that were."""
 
     ys: tuple[Float[Array, "ensemble _ _ output"], ...]
     carry: Carry
-    saved: Saved | None
+    saved: Kept | None
     handover: Handover | None
     redone: Int[Array, "ensemble batch"]
 
@@ -64,7 +64,7 @@ def forward(
     out_dtype: DTypeLike,
     save: bool,
     geometry: Geometry | None = None,
-) -> Forward:
+) -> Forward[Saved]:
     """Runs one layer for each member of an ensemble. `save` keeps what `backward` needs."""
     task: Any = "saving" if save else "forward"
     layer = Layer.of(arguments, options, lambda *sizes: geometry or plan(*sizes, options, task))

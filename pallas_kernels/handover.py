@@ -20,7 +20,7 @@ class Handover(NamedTuple):
     @staticmethod
     def is_possible(hidden: int, options: Options) -> bool:
         """It needs rows of whole fragments. Two terms would take as much room as the output itself."""
-        return options.terms == 1 and len(options.reverse) * hidden % FRAGMENT == 0
+        return not options.cell.rounds and options.terms == 1 and len(options.reverse) * hidden % FRAGMENT == 0
 
     @property
     def values(self) -> Float[Array, "ensemble _ _ output"]:

@@ -8,7 +8,8 @@ from collections.abc import Iterator
 from typing import Literal
 
 from pallas_kernels import cost
-from pallas_kernels.cell import MOST_GATES, MOST_STATES, OPERATIONS, derivative
+from pallas_kernels.cell import MOST_GATES, MOST_STATES, derivative
+from pallas_kernels.cell.instructions import lacking
 from pallas_kernels.cost import Task
 from pallas_kernels.geometry import (
     BATCH_TILE,
@@ -32,16 +33,13 @@ _STEP_REGISTERS = 64  # the fewest that a step of the standard cell needs beside
 _WIDE_GRANULE = 128  # hidden units, which a wide block's threads read at once
 
 
-def refusal(options: Options) -> str | None:
+def refusal(hidden: int, options: Options) -> str | None:
     """Why no geometry serves a layer, if none does. Its size is never the reason."""
     cell = options.cell
-    if cell.second_vector:
-        return "the kernels do one recurrent product a step, and a GRU with reset_after=False needs two in a row"
     if len(cell.gates) > MOST_GATES or cell.states > MOST_STATES:
         return f"the kernels take {MOST_GATES} gates and {MOST_STATES - 1} states, and this cell has more"
-    for program in (cell.program, derivative(cell).ahead, derivative(cell).behind):
-        if lacking := {each.name for each in program.operations.values()} - OPERATIONS:
-            return f"the kernels have no {min(lacking)}, which the step or its derivative uses"
+    if reason := lacking(cell.program, derivative(cell).ahead, derivative(cell).behind):
+        return reason
     if options.device.shared_bytes < _LEAST_SHARED_BYTES:
         return f"the kernels need {_LEAST_SHARED_BYTES >> 10} KB of shared memory for a block, and this GPU has less"
     return None

@@ -8,7 +8,6 @@ from collections.abc import Iterator
 from jax import lax
 
 from jax_lstm._compiler.recurrence import Recurrence
-from jax_lstm._compiler.source import refusal
 from jax_lstm._compiler.terms import (
     FLOAT,
     Apply,
@@ -36,6 +35,11 @@ class Sum:
     recurrent: Signed[Recurrent]
     projections: Signed[Projection]
     biases: Signed[Constant | Operand]
+
+    @property
+    def vectors(self) -> list[Term]:
+        """The gate has a block of the recurrent weights for each."""
+        return list(dict.fromkeys(each.vector for _, each in self.recurrent))
 
 
 def merge_gates(recurrence: Recurrence) -> Recurrence:
@@ -79,8 +83,4 @@ def merge_gates(recurrence: Recurrence) -> Recurrence:
             return term(value.head.whole)
         return term(value.head, *map(merge, value.arguments), dtype=value.dtype)
 
-    merged = list(map(merge, results))
-    if len(gates := heads(merged, Sum)) > MOST_GATES:
-        source = gates[-1].recurrent[0][1].matrix.node.source
-        raise refusal(source, f"brings the step's gates to {len(gates)}", f"take up to {MOST_GATES}")
-    return recurrence.with_results(merged)
+    return recurrence.with_results(list(map(merge, results)))

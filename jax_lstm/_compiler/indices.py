@@ -46,6 +46,11 @@ def is_constant(positions: np.ndarray, *axes: int) -> bool:
     return bool((positions == positions[first]).all())
 
 
+def distinct(index: Index) -> Int[np.ndarray, " elements"]:
+    """The positions, without those that only repeat the unit before."""
+    return index.positions[np.diff(index.positions, axis=UNITS, prepend=-1) != 0]
+
+
 def numbered(shape: Sequence[int]) -> Int[np.ndarray, "..."]:
     return np.arange(math.prod(shape)).reshape(shape)
 

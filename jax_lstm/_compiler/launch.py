@@ -17,7 +17,7 @@ from jax_lstm._compiler.graph import Value, is_float
 from jax_lstm._compiler.indices import Index, product_axes, take
 from jax_lstm._compiler.layer import Layer
 from jax_lstm._compiler.step import Function
-from jax_lstm._compiler.terms import Constant, Matrix, Operand, State, heads
+from jax_lstm._compiler.terms import Constant, Matrix, Operand, State, Term, heads
 from jax_lstm._compiler.vector import Resets
 from jax_lstm._core.dispatch import Kernels
 from jax_lstm._transforms import Launch, fused_layer
@@ -95,8 +95,14 @@ class _Gatherer:
     def _weights(self) -> Weights:
         layer, inputs = self._layer, self._layer.inputs
 
-        def recurrent(gate: Sum) -> Float[Array, "heads hidden hidden"]:
-            return _total((sign, self._matrix(each.matrix)) for sign, each in gate.recurrent)
+        def recurrent(gate: Sum, vector: Term) -> Float[Array, "heads hidden hidden"]:
+            return _total(
+                (sign, square(self._matrix(each.matrix))) for sign, each in gate.recurrent if each.vector is vector
+            )
+
+        def square(matrix: Array) -> Array:
+            missing = self._hidden - matrix.shape[2]
+            return jnp.pad(matrix, ((0, 0), (0, 0), (0, missing))) if missing else matrix
 
         def projection(gate: Sum, x: Operand) -> Float[Array, "heads hidden features"]:
             parts = [(sign, self._matrix(each.matrix)) for sign, each in gate.projections if each.x == x]
@@ -107,7 +113,7 @@ class _Gatherer:
 
         with_input = [layer.gates[n] for n in layer.cell.input_gates]
         w = [jnp.concatenate([projection(gate, x) for x in inputs] or [zeros(1)], axis=2) for gate in with_input]
-        r = [recurrent(layer.gates[n]) for n in layer.cell.recurrent_gates]
+        r = [recurrent(gate, vector) for gate in layer.gates for vector in gate.vectors]
         b = [self._bias(gate.biases) if gate.biases else zeros() for gate in layer.gates]
         return Weights(jnp.concatenate(w, axis=1), jnp.concatenate(r, axis=1), (jnp.concatenate(b, axis=1),))
 
@@ -141,7 +147,7 @@ class _Gatherer:
         for state in recurrence.states:
             if state.carry is not None and state.index:
                 known[state] = for_units(steps.init[state.carry], state.index)
-        if State() in recurrence.states:
+        if recurrence.vector and State() in recurrence.states:
             for each in heads([recurrence.vector], Operand):
                 array = steps[each.value]
                 known[each] = for_units(steps.first(array) if each.value.varies else array, each.index)
@@ -168,7 +174,7 @@ def _assemble(value: Value, parts: dict[Index, Float[Array, "*time rows units"]]
     joined = jnp.concatenate(list(parts.values()), axis=-1)
     positions = np.concatenate([index.positions.reshape(joined.shape[-2], -1) for index in parts], axis=1)
     inverse = np.empty(math.prod(value.shape), int)
-    inverse[positions.ravel()] = np.arange(positions.size)
+    inverse[positions.ravel()[::-1]] = np.arange(positions.size)[::-1]  # the first of several copies
     return take(joined, inverse.reshape(value.shape), leading=joined.ndim - 2).astype(value.dtype)
 
 

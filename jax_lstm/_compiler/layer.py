@@ -6,16 +6,19 @@ import functools
 from jax import lax
 from jax.extend.core.primitives import stop_gradient_p
 
+from jax_lstm._compiler import terms
 from jax_lstm._compiler.gates import Sum, merge_gates
 from jax_lstm._compiler.graph import Body, Node
 from jax_lstm._compiler.groups import Group
 from jax_lstm._compiler.indices import HEADS
+from jax_lstm._compiler.moments import merge_moments
 from jax_lstm._compiler.recurrence import Recurrence, read_recurrence
 from jax_lstm._compiler.step import Function, Step
 from jax_lstm._compiler.terms import Apply, Matrix, Operand, Term, heads, substitute, term
-from jax_lstm._compiler.vector import Resets, carry_vector, find_resets
+from jax_lstm._compiler.vector import Resets, as_one_round
 from jax_lstm._core.arguments import needs_float32
-from pallas_kernels import Cell, Gate, Operands
+from pallas_kernels import Cell, Gate, Operands, Rounds, Total
+from pallas_kernels.cell import MOST_GATES
 
 _MOST_DIRECTIONS = 16  # each is traced by itself
 
@@ -31,8 +34,12 @@ class Layer:
     @classmethod
     def of(cls, body: Body, group: Group) -> "Layer":
         """Raises a `Refusal` if the group does not fit."""
-        recurrence, resets = find_resets(read_recurrence(body, group))
-        return cls(group, merge_gates(carry_vector(recurrence)), resets)
+        recurrence = read_recurrence(body, group)
+        if one_round := as_one_round(recurrence):
+            layer = cls(group, merge_gates(one_round[0]), one_round[1])
+            if len(layer.gates) <= MOST_GATES:
+                return layer
+        return cls(group, merge_gates(merge_moments(recurrence)), None)
 
     @functools.cached_property
     def gates(self) -> list[Sum]:
@@ -47,14 +54,22 @@ class Layer:
     @functools.cached_property
     def outputs(self) -> list[Term]:
         """The kernels always keep one."""
-        states = list(self.recurrence.states.values())
-        return list(dict.fromkeys(self.recurrence.results[len(states) :])) or states[-1:]
+        return list(dict.fromkeys(self.recurrence.kept)) or list(self.recurrence.states.values())[-1:]
 
     @functools.cached_property
     def cell(self) -> Cell:
         states = self.recurrence.states
-        results = [*states.values(), *(each for each in self.outputs if each not in states.values())]
-        inputs = [*self.gates, *states, *(each for kind in self.operands for each in kind)]
+        others = dict.fromkeys([*self.outputs, *self.recurrence.sent.values()])
+        results = [*states.values(), *(each for each in others if each not in states.values())]
+        numbers = {each: number for number, each in enumerate(results)}
+        sent = {key: numbers[each] for key, each in self.recurrence.sent.items()}
+        products = tuple((n, sent[key]) for n, gate in enumerate(self.gates) for key in gate.vectors if sent)
+        summed = dict.fromkeys(each.with_moment(each.moment and "mean") for each in heads(results, terms.Total))
+        totals = tuple(
+            Total(tuple(map(sent.__getitem__, each.summands)), each.left_out, bool(each.moment)) for each in summed
+        )
+        received = [value for each in summed for value in [each, each.with_moment("spread")][: 1 + bool(each.moment)]]
+        inputs = [*self.gates, *received, *states, *(each for kind in self.operands for each in kind)]
         has_input = [bool(gate.projections) for gate in self.gates]
         has_input[0] |= not any(has_input)
         return Cell(
@@ -62,7 +77,8 @@ class Layer:
             tuple(Gate(input, bool(gate.recurrent)) for input, gate in zip(has_input, self.gates, strict=True)),
             len(states),
             Operands(*map(len, self.operands)),
-            tuple(len(results) - 1 - results[::-1].index(each) for each in self.outputs),
+            tuple(numbers[each] for each in self.outputs),
+            None if self.recurrence.vector else Rounds(products, totals),
         )
 
     @functools.cached_property

@@ -96,14 +96,15 @@ class Loop:
         for other in self._groups:
             if other.isdisjoint(taken) and groups.can_join(self._body, layer.group, other):
                 with contextlib.suppress(Refusal):
-                    layer = Layer.of(self._body, layer.group | other)
+                    wider = Layer.of(self._body, layer.group | other)
+                    layer = wider if layer.cell.rounds or not wider.cell.rounds else layer  # which holds larger layers
         return layer
 
     def _kernels(self, layer: Layer, gpus: list[Any], batch_major: bool, portable: bool) -> Kernels:
         rows, heads, hidden = layer.recurrence.shape
         reverse = (self._scan.params["reverse"],) * (1 if layer.is_ensemble else heads)
         # `vmap` puts its axis first, where it can join a single row without a copy.
-        options = dispatch.options_for(gpus, layer.cell, reverse, not (batch_major or rows == 1), layer.highest)
+        options = dispatch.options_for(gpus, layer.cell, hidden, reverse, not (batch_major or rows == 1), layer.highest)
         if isinstance(options, str):
             raise Refusal(f"{options} (the loop at {location(self._scan)})")
         return Kernels(options, pallas_kernels.plan(hidden, rows, heads, options), portable)

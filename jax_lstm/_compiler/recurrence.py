@@ -1,7 +1,7 @@
 """Follows one unit of a group through the step.
 
-The group's first recurrent product says what the rows, the heads and the units are. Reading its vector leads to some
-states, reading their new values to the products and to more states, and so on until nothing new is found.
+The group's recurrent products say what the rows, the heads and the units are. Reading the first one's vector leads to
+some states, reading their new values to the products and to more states, and so on until nothing new is found.
 """
 
 import contextlib
@@ -9,32 +9,36 @@ import dataclasses
 import functools
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from jax import lax
-from jaxtyping import Bool, Int
+from jaxtyping import Int
 
 from jax_lstm._compiler import terms
-from jax_lstm._compiler.graph import CUSTOM_RULES, Body, Node, Value, ancestors, is_float
+from jax_lstm._compiler.graph import Body, Node, Value, ancestors, is_float
 from jax_lstm._compiler.groups import Group, cycle, earlier_cycles, is_product, recurrent_products
 from jax_lstm._compiler.indices import (
     HEADS,
     ROWS,
     UNITS,
     Index,
+    distinct,
     is_constant,
     line_positions,
     numbered,
     product_axes,
     product_lines,
 )
+from jax_lstm._compiler.pieces import MOST_PIECES, Run, Sources
 from jax_lstm._compiler.source import Refusal, refusal
-from jax_lstm._compiler.terms import FLOAT, Apply, Cast, Matrix, Operand, Projection, Recurrent, State, Term
+from jax_lstm._compiler.terms import FLOAT, Apply, Cast, Matrix, Operand, Projection, Recurrent, State, Term, Total
 from jax_lstm._compiler.unitwise import ELEMENTWISE, UNITS_APART, Reader, check_dtype
 from jax_lstm._core.dispatch import KERNEL_DTYPES
-from pallas_kernels.cell import MOST_STATES
+from pallas_kernels.cell import MOST_GATES
 
-_ONE_ROUND = "run one round of products a step: each gate multiplies the same vector by a square matrix"
+_ROWS_APART = "multiply each row's vector by a matrix that is the same for all rows"
+_MOST_STATES = 8
 _SUMS = ("add", "add_any", "sub", "neg", "convert_element_type")
 
 
@@ -44,36 +48,56 @@ class Recurrence:
 
     Attributes:
         shape: The rows, the heads and a head's units.
-        vector: What the recurrent weights multiply.
         states: The new value of each.
         outputs: The values that the rest of the step reads, each in the parts that make it up.
+        sent: What its products multiply and its totals add up. The keys stay the terms as they were first read.
+        vector: For a step of one round, what is sent. It is then no result.
     """
 
     shape: tuple[int, ...]
-    vector: Term
     states: dict[State, Term]
     outputs: dict[Value, dict[Index, Term]]
+    sent: dict[Term, Term]
+    vector: Term | None = None
+
+    @property
+    def kept(self) -> list[Term]:
+        return [each for parts in self.outputs.values() for each in parts.values()]
 
     @property
     def results(self) -> list[Term]:
-        return [*self.states.values(), *(each for parts in self.outputs.values() for each in parts.values())]
+        return [*self.states.values(), *self.kept, *self.sent.values()]
 
     def with_results(self, results: Sequence[Term]) -> "Recurrence":
         rest = iter(results)
         states = {state: next(rest) for state in self.states}
         outputs = {value: {index: next(rest) for index in parts} for value, parts in self.outputs.items()}
-        return dataclasses.replace(self, states=states, outputs=outputs)
+        return dataclasses.replace(self, states=states, outputs=outputs, sent={key: next(rest) for key in self.sent})
+
+    def without_unused(self) -> "Recurrence":
+        """With all that the states and the outputs need in `sent`, and nothing else."""
+        sent: dict[Term, Term] = {}
+        pending = [*self.states.values(), *self.kept]
+        while pending:
+            keys = (key for each in terms.walk(pending) for key in terms.sent_by(each.head) if key not in sent)
+            found = {key: self.sent.get(key, key) for key in keys}
+            sent, pending = sent | found, list(found.values())
+        return dataclasses.replace(self, sent=sent)
 
 
 def read_recurrence(body: Body, group: Group) -> Recurrence:
-    reader = _GroupReader(body, group)
-    states: dict[State, Term] = {}
-    while pending := [state for state in reader.states if state not in states] or reader.unseen_carries():
-        for state in pending:
-            assert state.carry is not None and state.index
-            states[state] = terms.cast(reader.read(body.new[state.carry], state.index), FLOAT)
-    reader.check_states()
-    return Recurrence(reader.shape, reader.vector, states, reader.outputs())
+    """Of the ways to cut the step's vectors into pieces, the one that leaves the fewest weights."""
+    refusals, products = list[Refusal](), recurrent_products(body, group)
+    for by_heads in (True, False):
+        found = []
+        for units in _GroupReader(body, group).widths(products):
+            try:
+                found.append(_GroupReader(body, group).read_all(by_heads, units))
+            except Refusal as error:
+                refusals.append(error)
+        if found:
+            return min(found, key=lambda each: len(terms.heads(each.results, Recurrent)) * each.shape[UNITS] ** 2)
+    raise refusals[0]
 
 
 class _GroupReader(Reader):
@@ -81,20 +105,46 @@ class _GroupReader(Reader):
         self._opaque = earlier_cycles(body, group)
         super().__init__(self._opaque)
         self._body, self._group, self.states = body, group, dict[State, None]()
-        self._has_state = functools.cache(self._has_state)  # type: ignore[method-assign]
+        self._sources = Sources(group, self.rearrangement)
         self._first = first = recurrent_products(body, group)[0]
         self._reading = [first]
         if not is_product(first):
             raise refusal(first.source, "has a recurrent product inside", "take products that stand in the step itself")
-        side = self._vector_side(first)
+
+    def widths(self, products: Sequence[Node]) -> list[int]:
+        """Those that the units might have: the widths of the vectors that are multiplied, the first one's first."""
+        found = []
+        for node in filter(is_product, products):
+            side = self._vector_side(node)
+            found += (
+                len(run)
+                for run in self._sources.runs(node.inputs[side], line_positions(node, side)[0])
+                if run.has_state
+            )
+        return [width for width in dict.fromkeys(found) if width * MOST_PIECES >= max(found)] or [1]
+
+    def read_all(self, by_heads: bool, units: int) -> Recurrence:
+        """Unless it goes `by_heads`, the first product's batch axes are taken for gates with a vector each."""
+        first, side = self._first, self._vector_side(self._first)
         heads = math.prod(first.inputs[side].shape[axis] for axis in product_axes(first, side)[0])
         positions = line_positions(first, side)
         positions = positions.reshape(heads, -1, positions.shape[1]).swapaxes(0, 1)
-        index = Index(positions[..., self._state_columns(first, side, positions)])
+        columns = self._state_columns(first, side, positions[:, :1])
         # A vector that is broadcast to a matrix for each gate has one head, not several equal ones.
-        if is_constant(self.origin(first.inputs[side], index)[1].positions, HEADS):
-            index = Index(index.positions[:, :1])
-        self.shape, self.vector = index.positions.shape, self._read_vector(first.inputs[side], index)
+        if not by_heads or is_constant(
+            self.origin(first.inputs[side], Index(positions[..., columns]))[1].positions, HEADS
+        ):
+            positions = positions[:, :1]
+        self.shape = *positions.shape[:2], units
+        self._vectors(first, side, positions)
+
+        states: dict[State, Term] = {}
+        while pending := [state for state in self.states if state not in states] or self._unseen_carries():
+            for state in pending:
+                assert state.carry is not None and state.index
+                states[state] = terms.cast(self.read(self._body.new[state.carry], state.index), FLOAT)
+        self._check_states()
+        return Recurrence(self.shape, states, self._outputs(), {}).without_unused()
 
     def input(self, value: Value, index: Index) -> Term | None:
         if not value.carries & self._group:
@@ -113,29 +163,39 @@ class _GroupReader(Reader):
 
     def operation(self, value: Value, index: Index) -> Term:
         assert value.node
-        if is_product(value.node) and value.carries & self._group:
+        if not value.carries & self._group:
+            return super().operation(value, index)
+        if is_product(value.node):
             return self._product(value.node, index)
+        if value.node.name == "reduce_sum" and self._is_over_units(value.node, index):
+            return self._total(value.node, index)
+        if value.node.nonlinear and distinct(index).size < index.positions.size:
+            problem = "has a derivative rule that is not linear, and fewer elements than the step has units"
+            raise refusal(value.node.source, problem, "take such a rule on a whole state")
         return super().operation(value, index)
 
-    def unseen_carries(self) -> list[State]:
+    def _unseen_carries(self) -> list[State]:
         """Those that the vector does not depend on. They are taken to lie as a state of the same shape does."""
-        old, seen = self._body.old, {state.carry: state.index for state in self.states}
-        shapes = {old[n].shape: index for n, index in seen.items() if n is not None}
+        old, seen = self._body.old, {state.carry for state in self.states}
+        alike = {old[n].shape: n for n in seen if n is not None}
         unseen = [
-            State(n, shapes[old[n].shape]) for n in sorted(self._group) if n not in seen and old[n].shape in shapes
+            State(n, state.index)
+            for n in sorted(self._group - seen)
+            for state in self.states
+            if state.carry == alike.get(old[n].shape, -1)
         ]
         for state in unseen:
             self._add_state(state)
         return unseen
 
-    def check_states(self) -> None:
+    def _check_states(self) -> None:
         for carry in self._group:
             value = self._body.old[carry]
             if not _cover(value, [state.index for state in self.states if state.carry == carry and state.index]):
                 problem = f"reaches only a part of the carry of shape {value.shape}"
                 raise refusal(self._first.source, problem, "need every state to have one element for each unit")
 
-    def outputs(self) -> dict[Value, dict[Index, Term]]:
+    def _outputs(self) -> dict[Value, dict[Index, Term]]:
         """What is needed after the loop. A value that the units do not make up is computed again there."""
         parts: dict[Value, dict[Index, Term]] = {}
         for state in self.states:
@@ -160,10 +220,10 @@ class _GroupReader(Reader):
             return
         assert state.carry is not None and state.index
         value, source = self._body.old[state.carry], self._reading[-1].source
-        known = [each.index.positions for each in self.states if each.carry == state.carry and each.index]
-        if np.bincount(np.ravel([*known, state.index.positions])).max() > 1:
+        known = [distinct(each.index) for each in self.states if each.carry == state.carry and each.index]
+        if np.bincount(np.concatenate([*known, distinct(state.index)])).max() > 1:
             raise refusal(self._mover().source, "moves a state's elements between units or rows", UNITS_APART)
-        if len(self.states) == MOST_STATES - 1:
+        if len(self.states) == _MOST_STATES:
             raise refusal(source, f"reads a state beyond the first {len(self.states)}", "keep no more than that")
         if value.dtype not in (*KERNEL_DTYPES, np.bool):
             raise refusal(source, f"reads a state of {value.dtype}", "take float32, bfloat16, float16 and bool")
@@ -189,48 +249,69 @@ class _GroupReader(Reader):
 
     def _state_columns(self, node: Node, side: int, positions: Int[np.ndarray, "rows heads summed"]) -> np.ndarray:
         """Which columns of a product's vector are states. The others are inputs, as in `concatenate([x, h])`."""
-        columns = self._has_state(node.inputs[side]).ravel()[positions]
+        columns = self._sources.of(node.inputs[side]).ravel()[positions] != 0
         if not is_constant(columns, ROWS, HEADS) or not columns.any():
-            raise refusal(node.source, "has states in some rows of its vector and not in others", _ONE_ROUND)
+            raise refusal(node.source, "has states in some rows of its vector and not in others", _ROWS_APART)
         return columns[0, 0]
 
-    def _has_state(self, value: Value) -> Bool[np.ndarray, "..."]:
-        node, has_state = value.node, np.bool(bool(value.carries & self._group))
-        if node and has_state and (moved := self.rearrangement(node)):
-            flags = np.concatenate([self._has_state(each).ravel() for each in moved.data])
-            return flags[moved.origins[node.outputs.index(value)]].reshape(value.shape)
-        if node and has_state and (node.name in ELEMENTWISE or _keeps_shape(node)):
-            has_state = functools.reduce(np.logical_or, map(self._has_state, node.inputs))
-        return np.broadcast_to(has_state, value.shape)
+    def _pieces(self, node: Node, runs: Sequence[Run], positions: np.ndarray) -> list[tuple[np.ndarray, Index]]:
+        """Each piece's columns, and its elements. The last one fills up any further units."""
+        units = self.shape[UNITS]
+        pieces = [np.array(run.columns[start : start + units]) for run in runs for start in range(0, len(run), units)]
+        if len(pieces) > MOST_PIECES:
+            problem = f"reads {positions.shape[-1]} elements of a row, in {len(pieces)} pieces of up to {units}"
+            raise refusal(node.source, problem, f"take {MOST_PIECES} pieces")
+        return [(each, Index(positions[..., np.pad(each, (0, units - len(each)), "edge")])) for each in pieces]
+
+    def _vectors(self, node: Node, side: int, positions: np.ndarray) -> list[tuple[np.ndarray, Term]]:
+        """The pieces of a product's vector that depend on the states."""
+        value = node.inputs[side]
+        runs = [run for run in self._sources.runs(value, positions[0, 0]) if run.has_state]
+        return [(columns, self._read_vector(value, index)) for columns, index in self._pieces(node, runs, positions)]
 
     def _read_vector(self, value: Value, index: Index) -> Term:
         """The product rounds its vector anyway."""
         vector = self.read(value, index)
         while isinstance(vector.head, Cast) and vector.dtype == vector.arguments[0].dtype:
             vector = vector.arguments[0]
-        return vector
+        return terms.cast(vector, FLOAT)
 
     def _product(self, node: Node, index: Index) -> Term:
         side = self._vector_side(node)
         vector = node.inputs[side]
-        if any(map(is_product, ancestors([vector], lambda value: value.carries & self._group))):
-            raise refusal(node.source, "waits for another product of the same step", _ONE_ROUND)
         lines, matrix_lines = product_lines(node, side, index), product_lines(node, 1 - side, index)
         if not (is_constant(lines, UNITS) and is_constant(matrix_lines, ROWS)):
-            raise refusal(node.source, "combines the rows of a state, or moves its units between them", _ONE_ROUND)
+            raise refusal(node.source, "combines the rows of a state, or moves its units between them", _ROWS_APART)
         positions = line_positions(node, side)[lines[..., 0]]
         states = self._state_columns(node, side, positions)
-        if states.sum() != self.shape[UNITS] or self._read_vector(vector, Index(positions[..., states])) != self.vector:
-            raise refusal(node.source, "multiplies another vector than the step's first product", _ONE_ROUND)
 
         def matrix(columns: np.ndarray) -> Matrix:
-            return Matrix(node, 1 - side, Index(matrix_lines[0]), Index(np.flatnonzero(columns)))
+            return Matrix(node, 1 - side, Index(matrix_lines[0]), Index(columns))
 
-        product = terms.term(Recurrent(matrix(states)))
-        if states.all():
-            return product
-        x = self._x(vector, positions[..., ~states])
-        return terms.term(Apply(lax.add_p), terms.term(Projection(matrix(~states), x)), product)
+        parts: list[Any] = [Recurrent(matrix(columns), each) for columns, each in self._vectors(node, side, positions)]
+        if not states.all():
+            parts.insert(0, Projection(matrix(np.flatnonzero(~states)), self._x(vector, positions[..., ~states])))
+        return functools.reduce(functools.partial(terms.term, Apply(lax.add_p)), map(terms.term, parts))
+
+    def _is_over_units(self, node: Node, index: Index) -> bool:
+        """With a single unit, a short sum is one of stacked gates."""
+        is_long = node.inputs[0].aval.size > MOST_GATES * node.outputs[0].aval.size
+        return (
+            is_constant(index.positions, UNITS)
+            and (self.shape[UNITS] > 1 or is_long)
+            and is_float(node.outputs[0].dtype)
+        )
+
+    def _total(self, node: Node, index: Index) -> Term:
+        (value,), axes = node.inputs, node.params["axes"]
+        check_dtype(node, value)
+        lines = np.moveaxis(numbered(value.shape), axes, range(-len(axes), 0)).reshape(node.outputs[0].aval.size, -1)
+        positions = lines[index.positions[..., 0]]
+        if np.bincount(positions.ravel()).max() > 1:
+            raise refusal(node.source, "combines several rows or heads of a state", UNITS_APART)
+        pieces = self._pieces(node, self._sources.runs(value, positions[0, 0]), positions)
+        summands = tuple(terms.cast(self.read(value, each), FLOAT) for _, each in pieces)
+        return terms.term(Total(summands, tuple(self.shape[UNITS] - len(columns) for columns, _ in pieces)))
 
     def _x(self, value: Value, positions: Int[np.ndarray, "rows heads features"]) -> Operand:
         value, index = self.origin(value, Index(positions))
@@ -269,11 +350,6 @@ class _GroupReader(Reader):
         positions = line_positions(node, side)[lines[..., 0]]
         matrix = Matrix(node, 1 - side, Index(matrix_lines[0]), Index(numbered(positions.shape[-1:])))
         return Projection(matrix, self._x(x, positions), whole)
-
-
-def _keeps_shape(node: Node) -> bool:
-    """Whether it may be an activation with a rule of its own. Reading it will tell."""
-    return node.name in CUSTOM_RULES and all(each.shape in ((), node.outputs[0].shape) for each in node.inputs)
 
 
 def _cover(value: Value, parts: Sequence[Index]) -> bool:

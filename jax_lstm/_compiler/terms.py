@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import weakref
 from collections.abc import Callable, Hashable, Iterable
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from jax.extend.core import Primitive
@@ -79,7 +79,10 @@ class Operand:
 
 @dataclasses.dataclass(frozen=True)
 class Matrix:
-    """A part of a product's operand: a line for each head and unit, and some of the columns that it sums over."""
+    """A part of a product's operand: a line for each head and unit, and some of the columns that it sums over.
+
+    A recurrent one may have fewer columns than there are units, and then stands for one with zeros in the others.
+    """
 
     node: Node
     side: int
@@ -89,9 +92,26 @@ class Matrix:
 
 @dataclasses.dataclass(frozen=True)
 class Recurrent:
-    """A unit's element of the recurrent product."""
+    """A unit's element of a recurrent product. `vector` is its key in the `Recurrence`'s `sent`."""
 
     matrix: Matrix
+    vector: "Term"
+
+
+@dataclasses.dataclass(frozen=True)
+class Total:
+    """A sum over a row's units, but for some last ones. The `summands` are keys in the `Recurrence`'s `sent`.
+
+    Attributes:
+        moment: In place of the sum, the summands' mean, or the sum of their squared distances from that.
+    """
+
+    summands: tuple["Term", ...]
+    left_out: tuple[int, ...]
+    moment: Literal["mean", "spread"] | None = None
+
+    def with_moment(self, moment: Literal["mean", "spread"] | None) -> "Total":
+        return dataclasses.replace(self, moment=moment)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -164,6 +184,11 @@ def walk(results: Iterable[Term]) -> list[Term]:
 
 def heads[T](results: Iterable[Term], kind: type[T]) -> list[T]:
     return [each.head for each in walk(results) if isinstance(each.head, kind)]
+
+
+def sent_by(head: Any) -> tuple[Term, ...]:
+    """The terms that a head needs of the other units."""
+    return (head.vector,) if isinstance(head, Recurrent) else head.summands if isinstance(head, Total) else ()
 
 
 def substitute(results: Iterable[Term], replacement: Callable[[Term], Term | None]) -> list[Term]:

@@ -20,7 +20,7 @@ from jax_lstm._core.dispatch import KERNEL_DTYPES
 from pallas_kernels.cell import MOST_GATES, OPERATIONS
 
 ELEMENTWISE = OPERATIONS | {"stop_gradient"}
-UNITS_APART = "run one round of products a step, and then each unit by itself"
+UNITS_APART = "combine a row's units only in sums and in products with fixed matrices"
 _COMBINING = ("reduce_", "cum", "arg", "conv_", "sort", "top_k", "fft", "gather", "scatter")
 _DEEPEST_RULE = 4  # a rule may call a function that has another, and so on without end
 

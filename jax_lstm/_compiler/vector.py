@@ -1,4 +1,4 @@
-"""The kernels multiply their last state by the recurrent weights. This makes the step's vector that state."""
+"""For one round, the kernels multiply their last state by R. This makes the step's vector that state."""
 
 import dataclasses
 
@@ -10,11 +10,13 @@ from jax_lstm._compiler.terms import (
     Projection,
     State,
     Term,
+    Total,
     heads,
     primitive_name,
     substitute,
     term,
 )
+from pallas_kernels.cell import MOST_STATES
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,11 +27,21 @@ class Resets:
     when: bool
 
 
-def find_resets(recurrence: Recurrence) -> tuple[Recurrence, Resets | None]:
+def as_one_round(recurrence: Recurrence) -> tuple[Recurrence, Resets | None] | None:
+    """The step as a product with its last state, if that is all that its units exchange."""
+    if len(recurrence.sent) > 1 or heads(recurrence.results, Total) or len(recurrence.states) >= MOST_STATES:
+        return None
+    (vector,) = recurrence.sent.values()
+    recurrence, resets = _find_resets(dataclasses.replace(recurrence, sent={}, vector=vector))
+    return _carry_vector(recurrence), resets
+
+
+def _find_resets(recurrence: Recurrence) -> tuple[Recurrence, Resets | None]:
     """If the step reads each state only as `where(flag, 0, state)`, the kernels' own resets do that.
 
     They zero the vector too, so it has to be one of those states.
     """
+    assert recurrence.vector
     resets = _as_reset(recurrence.vector)
     if resets is None:
         return recurrence, None
@@ -40,12 +52,13 @@ def find_resets(recurrence: Recurrence) -> tuple[Recurrence, Resets | None]:
     return dataclasses.replace(recurrence.with_results(results), vector=vector), resets
 
 
-def carry_vector(recurrence: Recurrence) -> Recurrence:
+def _carry_vector(recurrence: Recurrence) -> Recurrence:
     """Puts the vector's state last. A vector that is computed becomes a state, which each step computes for the next.
 
     `vector` is then still that computation, which gives the state's first value.
     """
     vector, states = recurrence.vector, dict(recurrence.states)
+    assert vector
     if isinstance(vector.head, State):
         states[vector.head] = states.pop(vector.head)
         return dataclasses.replace(recurrence, states=states)

@@ -11,6 +11,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from jax_lstm._core import arguments, dispatch, packing
 from jax_lstm._core.arguments import Flags, Implementation, Lengths, Precision
+from jax_lstm._core.regularizers import NO_REGULARIZERS, Regularizers
 from jax_lstm._core.weights import Carry, Weights, check_weights, state_dtype
 
 
@@ -26,6 +27,7 @@ class Call:
     mask: Bool[Array, "batch time"] | None
     batch_axis: int
     choice: dispatch.Choice | None
+    regularizers: Regularizers
 
     def run(
         self, between_layers: Callable[[Array], Array] | None = None, out_dtype: DTypeLike | None = None
@@ -56,6 +58,7 @@ class Call:
                     out_dtype=out_dtype if index == last else dtype,
                     handed=handover,
                     next_layer=self.weights.layers[index + 1] if index < last and not between_layers else None,
+                    regularizers=self.regularizers,
                 )
             carries.append(carry)
         if positions is not None:
@@ -75,6 +78,7 @@ def prepare(
     precision: Precision,
     implementation: Implementation,
     mask: Flags | None,
+    regularizers: Regularizers = NO_REGULARIZERS,
 ) -> Call:
     """Checks the arguments of `lstm` or `gru` and chooses the path."""
     check_weights(weights)
@@ -103,5 +107,6 @@ def prepare(
             highest=highest,
             implementation=implementation,
             weights_dtype=weights_dtype,
+            regularizers=regularizers,
         )
-    return Call(weights, x, carry, lengths, starts, real, 1 if time_major else 0, choice)
+    return Call(weights, x, carry, lengths, starts, real, 1 if time_major else 0, choice, regularizers)

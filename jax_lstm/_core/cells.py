@@ -10,7 +10,7 @@ from jaxtyping import Array, Float
 from jax_lstm._core.activations import Activation
 from jax_lstm._core.config import Config, GRUConfig, LSTMConfig
 from jax_lstm._core.weights import LayerWeights
-from pallas_kernels import Cell, Gate, Operands, Weights
+from pallas_kernels import Cell, Gate, Operands, Rounds, Weights
 
 type Units = Float[Array, "*units"]
 
@@ -58,21 +58,18 @@ def _lstm(activate: _Activations, peepholes: bool, input_forget: bool) -> Cell:
 def _gru(activate: _Activations, reset_after: bool) -> Cell:
     """The reset gate comes between the candidate's two products, so each of those is a gate."""
 
-    def reset(gates: Sequence[Units], value: Units, operands: Operands[Sequence[Units]]) -> Units:
-        return activate(_GATE, gates[0], operands) * value
-
     def step(gates: Sequence[Units], states: Sequence[Units], operands: Operands[Sequence[Units]]) -> list[Units]:
-        (_, z, from_input, from_h), (h,) = gates, states
-        z = activate(_GATE, z, operands)
-        n = activate(_CANDIDATE, from_input + (reset(gates, from_h, operands) if reset_after else from_h), operands)
-        return [z * h + (1 - z) * n]
+        (r, z, from_input, from_h), (h,) = gates, states
+        z, r = activate(_GATE, z, operands), activate(_GATE, r, operands)
+        n = activate(_CANDIDATE, from_input + (r * from_h if reset_after else from_h), operands)
+        return [z * h + (1 - z) * n, *([] if reset_after else [h, r * h])]
 
     return Cell(
         step,
         (Gate(), Gate(), Gate(recurrent=False), Gate(input=False)),
         states=1,
         operands=Operands(activate.operands, 0, 0, 0),
-        second_vector=None if reset_after else lambda gates, states, operands: reset(gates, states[0], operands),
+        rounds=None if reset_after else Rounds(products=((0, 1), (1, 1), (3, 2))),
     )
 
 

@@ -15,6 +15,7 @@ from jax_lstm._core.cells import cell_arrays, cell_of
 from jax_lstm._core.config import Config
 from jax_lstm._core.proj_size import projected_layer
 from jax_lstm._core.refusals import SYMBOLIC, cannot_run, warn_once
+from jax_lstm._core.regularizers import Regularizers
 from jax_lstm._core.scan import scan_layer
 from jax_lstm._core.weights import Carry, LayerWeights
 from jax_lstm._transforms import Launch, fused_layer
@@ -58,6 +59,10 @@ class Kernels(_Choice):
     geometry: pallas_kernels.Geometry | None
     portable: bool
 
+    @property
+    def time_major(self) -> bool:
+        return self.options.time_major
+
     def __str__(self) -> str:
         return f"mosaic: {self.geometry or 'one product for the single step, with the cell as its epilogue'}"
 
@@ -73,16 +78,18 @@ def choose(
     highest: bool,
     implementation: Implementation,
     weights_dtype: DTypeLike,
+    regularizers: Regularizers,
 ) -> Choice:
     """Decides from shapes, dtypes and the device how the layers of a stack run, for an input that is not empty."""
     scan = functools.partial(Scan, time_major, highest)
     steps, batch = x.shape[:2] if time_major else x.shape[1::-1]
-    gpus = gpus_of(x)
-    single_step = implementation is None and steps == 1 and _single_step_pays(config, batch)
+    gpus, cell = gpus_of(x), regularizers.cell(config)
+    is_plain = not regularizers and not cell.rounds
+    single_step = implementation is None and steps == 1 and is_plain and _single_step_pays(config, batch)
     if reason := scan_preferred(gpus, None if single_step else steps, implementation):
         return scan(reason)
 
-    options = options_for(gpus, cell_of(config), config.reverse, time_major, highest)
+    options = options_for(gpus, cell, config.hidden_size, config.reverse, time_major, highest)
     options = _dtype_refusal(x.dtype, weights_dtype) or options
     if any(map(jax.export.is_symbolic_dim, (steps, batch))):
         options = SYMBOLIC
@@ -106,14 +113,19 @@ def scan_preferred(gpus: list[jax.Device], steps: int | None, implementation: Im
 
 
 def options_for(
-    gpus: list[jax.Device], cell: pallas_kernels.Cell, reverse: tuple[bool, ...], time_major: bool, highest: bool
+    gpus: list[jax.Device],
+    cell: pallas_kernels.Cell,
+    hidden: int,
+    reverse: tuple[bool, ...],
+    time_major: bool,
+    highest: bool,
 ) -> pallas_kernels.Options | str:
     """The kernels' options, or why they cannot run this cell on these GPUs."""
     device = pallas_kernels.device.read(gpus)
     if isinstance(device, str):
         return device
     options = pallas_kernels.Options(reverse, time_major, highest, device, cell)
-    return pallas_kernels.refusal(options) or options
+    return pallas_kernels.refusal(hidden, options) or options
 
 
 def run_layer(
@@ -128,34 +140,46 @@ def run_layer(
     out_dtype: DTypeLike,
     handed: Handover,
     next_layer: LayerWeights | None,
+    regularizers: Regularizers,
 ) -> tuple[Carry, Float[Array, "batch time output"], Handover]:
     """Runs one layer, in all its directions, as `choice` says.
 
     If it feeds a `next_layer`, with nothing in between, it may also return what that layer should be `handed`.
     """
     weights, operands = cell_arrays(config, layer)
-    arguments, out_dtype, handover = (
-        Arguments(x, weights, carry, operands, seq_lengths, resets),
-        jnp.dtype(out_dtype),
-        None,
-    )
-    if isinstance(choice, Kernels):
-        launch = Launch(choice.options, out_dtype, choice.portable, single_step=choice.geometry is None)
-        with jax.disable_jit(False):  # or every call would compile the kernels anew
-            if layer.proj is not None:
-                carry, (y,) = projected_layer(arguments, layer.proj, launch=launch)
-            else:
-                possible = not launch.single_step and pallas_kernels.Handover.is_possible(
-                    config.hidden_size, choice.options
-                )
-                next_w = next_layer.w if next_layer and possible else None
-                (carry, (y,)), handover = fused_layer(arguments, handed, next_w, launch=launch)
-        return carry, y, handover
-    if choice.warns:
-        warn_once(choice.reason)
-    layout: dict[str, Any] = {"reverse": config.reverse, "time_major": choice.time_major, "out_dtype": out_dtype}
-    carry, (y,) = scan_layer(arguments, layer.proj, cell=cell_of(config), highest=choice.highest, **layout)
-    return carry, y, None
+    arguments, out_dtype = Arguments(x, weights, carry, operands, seq_lengths, resets), jnp.dtype(out_dtype)
+    if not regularizers:
+        return _run(choice, config, cell_of(config), arguments, layer.proj, out_dtype, handed, next_layer)
+    arguments = regularizers.arguments(config, arguments, layer.proj, choice.time_major)
+    carry, y, _ = _run(choice, config, regularizers.cell(config), arguments, None, out_dtype, None, None)
+    return *regularizers.results(config, carry, y), None
+
+
+def _run(
+    choice: Choice,
+    config: Config,
+    cell: pallas_kernels.Cell,
+    arguments: Arguments,
+    proj: Float[Array, "directions h hidden"] | None,
+    out_dtype: DTypeLike,
+    handed: Handover,
+    next_layer: LayerWeights | None,
+) -> tuple[Carry, Float[Array, "batch time output"], Handover]:
+    if isinstance(choice, Scan):
+        if choice.warns:
+            warn_once(choice.reason)
+        layout: dict[str, Any] = {"reverse": config.reverse, "time_major": choice.time_major, "out_dtype": out_dtype}
+        carry, (y,) = scan_layer(arguments, proj, cell=cell, highest=choice.highest, **layout)
+        return carry, y, None
+    launch = Launch(choice.options, out_dtype, choice.portable, single_step=choice.geometry is None)
+    with jax.disable_jit(False):  # or every call would compile the kernels anew
+        if proj is not None:
+            carry, (y,) = projected_layer(arguments, proj, launch=launch)
+            return carry, y, None
+        hands_over = not launch.single_step and pallas_kernels.Handover.is_possible(config.hidden_size, choice.options)
+        next_w = next_layer.w if next_layer and hands_over else None
+        (carry, (y,)), handover = fused_layer(arguments, handed, next_w, launch=launch)
+    return carry, y, handover
 
 
 def refuse(reason: str, x: object, implementation: Implementation) -> None:

@@ -2,18 +2,22 @@
 
 Its h is `proj @ u`, where u is what a plain LSTM calls h. So u follows a plain LSTM with the recurrent weights
 `r @ proj`, and one product after the loop gives the output.
+
+A mask on h cannot be folded like that. The projection is then a second round of the step.
 """
 
 import dataclasses
 import functools
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
+from jax_lstm._core.cells import Units
 from jax_lstm._transforms import Launch, align, fused_layer
 from jax_lstm._transforms.launch import Outputs
-from pallas_kernels import Arguments
+from pallas_kernels import Arguments, Cell, Gate, Operands, Rounds, Weights
 
 
 @functools.partial(jax.jit, static_argnames="launch")
@@ -45,6 +49,30 @@ def projected_layer(arguments: Arguments, proj: Float[Array, "directions h hidde
         time = jax.lax.broadcasted_iota(jnp.int32, (*y.shape[:2], 1), 1 - launch.row_axis)
         y = jnp.where(time < jnp.expand_dims(lengths, (1 - launch.row_axis, 2)), y, 0)
     return (c, h), (y.astype(launch.out_dtype),)
+
+
+@functools.cache
+def in_rounds(lstm: Cell) -> Cell:
+    """The projection is a last gate, which is the new h."""
+    count = len(lstm.gates)
+
+    def step(gates: Sequence[Units], states: Sequence[Units], operands: Operands[Sequence[Units]]) -> list[Units]:
+        c, u = lstm.step(gates[:count], states, operands)
+        return [c, gates[count], states[-1], u]
+
+    rounds = Rounds(products=(*((gate, 2) for gate in range(count)), (count, 3)))
+    return dataclasses.replace(lstm, step=step, gates=(*lstm.gates, Gate(input=False)), rounds=rounds)
+
+
+def padded(arguments: Arguments, proj: Float[Array, "directions h hidden"]) -> Arguments:
+    """Those of a cell `in_rounds`, whose h is filled up with zeros."""
+    (w, r, biases), carry = arguments.weights, arguments.carry
+
+    def pad(array: Array) -> Array:
+        return jnp.pad(array, ((0, 0), (0, 0), (0, proj.shape[2] - proj.shape[1])))
+
+    weights = Weights(w, jnp.concatenate([pad(r), pad(proj.mT).mT], axis=1), (*biases, jnp.zeros_like(proj[:, 0])))
+    return arguments._replace(weights=weights, carry=carry and (carry[0], pad(carry[1])))
 
 
 def _at_first_steps(

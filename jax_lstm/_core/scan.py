@@ -1,7 +1,7 @@
 """One layer as a `lax.scan`: the path that runs on every device and has every kind of cell."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
@@ -11,10 +11,9 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float
 
 from jax_lstm._core.explicit_axes import shard_by_rows
+from jax_lstm._core.on_arrays import Units, cell_on_arrays
 from jax_lstm._core.weights import Carry, state_dtype
-from pallas_kernels import Arguments, Cell, Operands, Weights
-
-type Units = Float[Array, "directions batch hidden"]
+from pallas_kernels import Arguments, Cell, Operands
 
 
 class _Read(NamedTuple):
@@ -45,7 +44,7 @@ def scan_layer(
     precision = lax.Precision.HIGHEST if highest else None
     if not time_major:
         x, resets, by_step = jax.tree.map(lambda array: array.swapaxes(0, 1), (x, resets, by_step))
-    hidden = weights.r.shape[1] // len(cell.recurrent_gates)
+    hidden = weights.w.shape[1] // len(cell.input_gates)
     if carry is None:
         sizes = *[hidden] * (cell.states - 1), weights.r.shape[2]
         carry = tuple(jnp.zeros((len(reverse), x.shape[1], size), dtype) for size in sizes)
@@ -69,7 +68,7 @@ def scan_layer(
         return _Read(projected, step, [flip(each[..., columns]) for each in by_step[1]], is_real, start)
 
     # The directions are stacked a step at a time: stacking whole sequences would copy the largest array.
-    reads, run_cell = list(map(direction_reads, range(len(reverse)))), _cell_on_arrays(cell, weights, proj, precision)
+    reads, run_cell = list(map(direction_reads, range(len(reverse)))), cell_on_arrays(cell, weights, proj, precision)
 
     def step(carry: Carry, directions: list[_Read]) -> tuple[Carry, list[Units]]:
         projected, *varying, real, start = jax.tree.map(lambda *arrays: jnp.stack(arrays), *directions)
@@ -92,35 +91,6 @@ def scan_layer(
     ys = [jnp.concatenate([_flip(y[:, d], back) for d, back in enumerate(reverse)], axis=-1) for y in ys]
     carry = tuple(state.astype(carry_dtype) for state in carry)
     return carry, tuple((y if time_major else y.swapaxes(0, 1)).astype(out_dtype) for y in ys)
-
-
-def _cell_on_arrays(
-    cell: Cell, weights: Weights, proj: Array | None, precision: lax.Precision | None
-) -> Callable[[Array, Carry, Operands], list[Units]]:
-    """A step's products and its cell, for all directions at once.
-
-    The matrices are transposed here, outside the loop: XLA's CPU backend would copy them at every step. `einsum` needs
-    no transpose, but with an explicitly sharded batch its gradient fails outside `jax.set_mesh`.
-    """
-    multiply, count = functools.partial(jnp.matmul, precision=precision), len(cell.recurrent_gates)
-    biases = jnp.split(jnp.concatenate(weights.b, axis=1)[:, None], len(cell.gates), axis=2)
-    hidden, proj = biases[0].shape[2], None if proj is None else proj.mT
-    r, second = (each.mT for each in jnp.split(weights.r, [(count - bool(cell.second_vector)) * hidden], axis=1))
-
-    def run(projected: Array, carry: Carry, operands: Operands) -> list[Units]:
-        gates, sums = list(biases), multiply(carry[-1], r)
-        for numbers, terms in ((cell.input_gates, projected), (cell.recurrent_gates, sums)):
-            for gate, term in zip(numbers, jnp.split(terms, terms.shape[2] // hidden, axis=2), strict=False):
-                gates[gate] = gates[gate] + term
-        operands = jax.tree.map(lambda operand: operand + jnp.zeros_like(gates[0]), operands)
-        if cell.second_vector:
-            gates[-1] = gates[-1] + multiply(cell.second_vector(gates[:-1], carry, operands), second)
-        results = list(cell.step(gates, carry, operands))
-        if proj is not None:
-            results[cell.states - 1] = multiply(results[cell.states - 1], proj)
-        return results
-
-    return run
 
 
 def _flip(sequence: Array, reverse: bool) -> Array:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 import os
 import warnings
 from collections.abc import Mapping, Sequence
@@ -42,19 +43,40 @@ def check_options(
     num_layers: int,
     dtype: DTypeLike | None,
     param_dtype: DTypeLike | None,
+    **rates: float,
 ) -> None:
     arguments.check_path(precision, implementation)
-    if not 0 <= dropout_rate <= 1:
-        raise ValueError(f"dropout_rate must be between 0 and 1, got {dropout_rate!r}.")
+    for name, rate in {"dropout_rate": dropout_rate, **rates}.items():
+        if not 0 <= rate <= 1:
+            raise ValueError(f"{name} must be between 0 and 1, got {rate!r}.")
     if dropout_rate and num_layers == 1:
         warnings.warn(
             f"dropout_rate={dropout_rate} does nothing: it acts between layers, and this module has one. "
-            "Apply Flax's Dropout to the input or the output instead.",
+            "Use recurrent_dropout_rate, or apply Flax's Dropout to the input or the output.",
             skip_file_prefixes=_LIBRARIES,
         )
     for name, value in (("dtype", dtype), ("param_dtype", param_dtype)):
         if value is not None and not jnp.issubdtype(value, jnp.floating):
             raise TypeError(f"{name} must be floating-point, got {jnp.dtype(value)}.")
+
+
+def check_forget_bias(forget_bias: float, has_weights: bool) -> None:
+    if not math.isfinite(forget_bias):
+        raise ValueError(f"forget_bias must be finite, got {forget_bias!r}.")
+    if forget_bias and has_weights:
+        raise ValueError(
+            "forget_bias is added to fresh biases, and this module is given its weights. "
+            "To shift their forget gates, add to the second quarter of each layer's b."
+        )
+
+
+def check_no_zoneout(zoneout_rate: float) -> None:
+    """For `to_weights`."""
+    if zoneout_rate:
+        raise ValueError(
+            f"With zoneout_rate={zoneout_rate}, each state keeps that share of its old value after training too, and "
+            "weights cannot say so. Keep running the module, or set zoneout_rate to 0 if you want only its arrays."
+        )
 
 
 def plain_config(
@@ -88,6 +110,7 @@ def fresh_params(
     index: int,
     initializers: tuple[Initializer, Initializer, Initializer],
     param_dtype: DTypeLike | None,
+    forget_bias: float,
 ) -> LayerParams:
     """A layer's parameters from the initializers of `w`, `r` and `b`, which also serve `proj` and `b_hn`.
 
@@ -117,11 +140,14 @@ def fresh_params(
         "proj": (kernel_init, 1),
         "b_hn": (bias_init, 1),
     }
-    return {
+    params = {
         name: draw(jax.random.fold_in(key, position), shapes[name], *source)
         for position, (name, source) in enumerate(sources.items())
         if name in shapes
     }
+    if forget_bias:
+        params["b"] = params["b"].at[:, config.hidden_size : 2 * config.hidden_size].add(float(forget_bias))
+    return params
 
 
 def packed_params(layer: LayerWeights, precision: Precision, param_dtype: DTypeLike | None) -> LayerParams:

@@ -43,9 +43,51 @@ class Operands[T](NamedTuple):
     element: T
 
 
+class Total(NamedTuple):
+    """A sum over a row's units, which every unit gets.
+
+    Attributes:
+        summands: The results that it adds up.
+        left_out: For each of those, how many of the last units do not count.
+        spread: Whether the units get two values in its place: the mean, and the sum of the squared distances from that.
+    """
+
+    summands: tuple[int, ...]
+    left_out: tuple[int, ...]
+    spread: bool = False
+
+    def count(self, hidden: int) -> int:
+        return sum(hidden - each for each in self.left_out)
+
+
+class Rounds(NamedTuple):
+    """What passes between the units of a step that is more than one product with h.
+
+    The step is still one function. It gets every gate and total as if that were known, and returns what they are
+    made of among its results. The order of the rounds follows from what each result depends on.
+
+    Attributes:
+        products: For each block of R, the gate that it adds to and the result that it multiplies.
+        totals: The step gets them after its gates.
+    """
+
+    products: tuple[tuple[int, int], ...]
+    totals: tuple[Total, ...] = ()
+
+    @property
+    def vectors(self) -> list[int]:
+        """The results that are multiplied."""
+        return list(dict.fromkeys(vector for _, vector in self.products))
+
+    def by_total[T](self, values: Sequence[T]) -> list[list[T]]:
+        """What the step gets after its gates, as each total's sum, or its mean and its spread."""
+        rest = iter(values)
+        return [list(itertools.islice(rest, 1 + total.spread)) for total in self.totals]
+
+
 @dataclasses.dataclass(frozen=True)
 class Cell:
-    """A recurrence whose step is a product with h, and then work on each unit alone.
+    """A recurrence whose step is a product with h, or some `rounds`, and work on each unit alone.
 
     Attributes:
         step: From the gates, the states and the operands, the results: the new states, then any further outputs.
@@ -54,8 +96,7 @@ class Cell:
         states: How many there are. The last is h, which the recurrent weights multiply.
         operands: How many there are of each kind.
         outputs: The results that are kept for every step. By default, h.
-        second_vector: From the other gates, the states and the operands, what the last gate's recurrent weights
-            multiply in place of h. Only `lax.scan` runs such a cell.
+        rounds: What takes the place of the product with h, if anything does.
     """
 
     step: Callable[[Values, Values, Operands[Values]], Values]
@@ -63,7 +104,7 @@ class Cell:
     states: int
     operands: Operands[int] = Operands(0, 0, 0, 0)  # noqa: RUF009
     outputs: tuple[int, ...] = ()
-    second_vector: Callable[[Values, Values, Operands[Values]], Array] | None = None
+    rounds: Rounds | None = None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "outputs", self.outputs or (self.states - 1,))
@@ -90,15 +131,20 @@ class Cell:
         return [n for n, gate in enumerate(self.gates) if gate.recurrent]
 
     @property
+    def totals(self) -> int:
+        """The sums, means and spreads that the step gets after its gates."""
+        return sum(1 + total.spread for total in self.rounds.totals) if self.rounds else 0
+
+    @property
     def arity(self) -> int:
         """The step's arguments, counted one by one."""
-        return len(self.gates) + self.states + sum(self.operands)
+        return len(self.gates) + self.totals + self.states + sum(self.operands)
 
     def group[T](self, arguments: Sequence[T]) -> tuple[list[T], list[T], Operands[list[T]]]:
         """A flat list as the gates, the states and the operands."""
         rest = iter(arguments)
         gates, states, *operands = (
-            list(itertools.islice(rest, n)) for n in (len(self.gates), self.states, *self.operands)
+            list(itertools.islice(rest, n)) for n in (len(self.gates) + self.totals, self.states, *self.operands)
         )
         return gates, states, Operands(*operands)
 

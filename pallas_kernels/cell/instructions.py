@@ -96,6 +96,12 @@ OPERATIONS = frozenset({*_RULES, "convert_element_type"})
 """The primitives that a step and its derivative may use."""
 
 
+def lacking(*programs: Program) -> str | None:
+    """Why the kernels cannot run some programs, if they cannot."""
+    names = {each.name for program in programs for each in program.operations.values()} - OPERATIONS
+    return f"the kernels have no {min(names)}, which the step or its derivative uses" if names else None
+
+
 def gains(program: Program, gates: int) -> tuple[float, ...]:
     """For each gate, the factor with which it is quickest to use. The kernels fold that into the products' scales."""
     others = {value for each in program.operations.values() if each.name != "logistic" for value in each.operands}
@@ -104,7 +110,11 @@ def gains(program: Program, gates: int) -> tuple[float, ...]:
 
 def run(program: Program, arguments: Sequence[Any], highest: bool, gains: Sequence[float] = ()) -> list[Lanes]:
     """The first arguments come times their `gains`. One that the program does not read may be anything."""
-    values = dict[Value, Any](enumerate(arguments))
+    return resume(program, dict(enumerate(arguments)), highest, gains)
+
+
+def resume(program: Program, values: dict[Value, Any], highest: bool, gains: Sequence[float] = ()) -> list[Lanes]:
+    """`run` from some values, to which it adds all that it computes."""
     gained = {n for n, gain in enumerate(gains) if gain != 1}
 
     def read(value: Value) -> Lanes:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -47,12 +47,17 @@ class Program:
     def of(cls, function: Callable[..., Sequence[Any]], arity: int) -> "Program":
         builder = _Builder(arity)
         results = builder.call(trace(function, arity), range(arity))
+        operations = {number: operation for operation, number in builder.numbers.items()}
+        return cls(arity, operations, results, builder.has_custom_vjp).part(results)
+
+    def part(self, results: Sequence[Value], known: Container[Value] = ()) -> "Program":
+        """The operations that lead to some values from the arguments, or from values that are `known` already."""
         needed, operations = set(results), {}
-        for operation, number in reversed(builder.numbers.items()):
-            if number in needed:
+        for number, operation in reversed(list(self.operations.items())):
+            if number in needed and number not in known:
                 needed.update(operation.operands)
                 operations[number] = operation
-        return cls(arity, dict(reversed(operations.items())), results, builder.has_custom_vjp)
+        return dataclasses.replace(self, operations=dict(reversed(operations.items())), results=results)
 
     @functools.cached_property
     def read(self) -> set[Value]:

@@ -187,6 +187,35 @@ def mma(chains: Sequence[Chain], starts: Sequence[Sequence[Lanes]] = ()) -> list
     return list(batched(assemble(write, list(chains), list(starts), results=[F32] * (4 * len(chains)), pure=True), 4))
 
 
+def to_tf32(values: Sequence[Lanes]) -> list[Lanes]:
+    """Rounds to nearest. The tensor cores would cut the further bits off."""
+
+    def write(out: list[str], names: list[str]) -> Iterator[str]:
+        yield from (f"cvt.rna.tf32.f32 {rounded}, {name}" for rounded, name in zip(out, names, strict=True))
+
+    return assemble(write, list(values), results=[F32] * len(values), pure=True)
+
+
+def tf32_mma(chain: Chain, split: bool) -> list[Lanes]:
+    """The sum of a warp's products, each of a 16x8 and an 8x8 fragment of float32.
+
+    If it is to `split` the values, what TF32 cuts off goes into two more products, which gives float32's precision.
+    """
+
+    def write(out: list[str], chain: list[tuple[list[str], list[str]]]) -> Iterator[str]:
+        yield ".reg .b32 top, rest<6>"
+        yield from (f"mov.b32 {name}, 0" for name in out)
+        rests = [f"rest{n}" for n in range(6)]
+        for left, right in chain:
+            for rest, name in zip(rests * split, (*left, *right), strict=False):
+                yield from (f"and.b32 top, {name}, 0xFFFFE000", f"sub.f32 {rest}, {name}, top")
+            for factors in [(rests[:4], right), (left, rests[4:])] * split + [(left, right)]:
+                operands = ("{" + ", ".join(names) + "}" for names in (out, *factors, out))
+                yield f"mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 {', '.join(operands)}"
+
+    return assemble(write, list(chain), results=[F32] * 4, pure=True)
+
+
 def float32_mma(left: Sequence[Lanes], rights: Sequence[Sequence[Lanes]]) -> list[Sequence[Lanes]]:
     """A warp's products of eight rows with some matrices of eight columns, in float32's range and precision.
 

@@ -145,18 +145,24 @@ def await_phase(barriers: Ref, index: Index, parity: Index) -> None:
 
 
 def send(
-    shared: Ref, index: Column, words: Sequence[Lanes], barriers: Ref, barrier: Index, blocks: Sequence[Index]
+    shared: Ref,
+    index: Column,
+    words: Sequence[Lanes],
+    barriers: Ref,
+    barrier: Index,
+    blocks: Sequence[Index],
+    when: Lanes | None = None,
 ) -> None:
     """Stores words in the shared memory of the cluster's `blocks`, and counts them at a barrier there."""
 
     def write(
-        _: list[str], ref: str, index: str, names: list[str], barriers: str, barrier: str, blocks: list[str]
+        _: list[str], ref: str, index: str, names: list[str], barriers: str, barrier: str, blocks: list[str], when: str
     ) -> Iterator[str]:
-        kind, source = vector(names)
+        (kind, source), store = vector(names), "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes"
         yield from shared_address(ref, index) + shared_address(barriers, barrier, "b")
         yield ".reg .b32 target, counter"
         for block in blocks:
             yield from (f"mapa.shared::cluster.u32 target, s, {block}", f"mapa.shared::cluster.u32 counter, b, {block}")
-            yield f"st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.{kind} [target], {source}, [counter]"
+            yield f"{guard(when)}{store}.{kind} [target], {source}, [counter]"
 
-    assemble(write, shared, index, list(words), barriers, barrier, list(blocks))
+    assemble(write, shared, index, list(words), barriers, barrier, list(blocks), when)

@@ -12,7 +12,6 @@ from benchmarking.user_cells import CELLS, Sizes
 from jax_lstm._transforms import passes
 from reference import relative_error
 
-ONE_ROUND = [name for name, cell in CELLS.items() if cell.rounds == 1]
 SMALL = Sizes(inputs=5, hidden=24, steps=6, batch=3)
 
 
@@ -20,14 +19,14 @@ def both(name, **options):
     return (functools.partial(CELLS[name].run, scan, **options) for scan in (on_kernels, jax.lax.scan))
 
 
-@pytest.mark.parametrize("name", ONE_ROUND)
+@pytest.mark.parametrize("name", CELLS)
 def test_results_and_gradients(kernels, name):
     assert error(*both(name), *CELLS[name].problem(SMALL)) < 1e-5
     assert ("backward", 1, SMALL.batch) in kernels.traced
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ONE_ROUND)
+@pytest.mark.parametrize("name", CELLS)
 def test_in_the_interpreter(name, monkeypatch):
     monkeypatch.setattr(passes, "on_gpu", lambda array: array)
     monkeypatch.setattr(jax, "device_count", lambda: 1)
@@ -39,7 +38,7 @@ def test_in_the_interpreter(name, monkeypatch):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("precision", "tolerance"), [("highest", 1e-5), ("default", 3e-3)])
-@pytest.mark.parametrize("name", ONE_ROUND)
+@pytest.mark.parametrize("name", CELLS)
 def test_on_a_gpu(name, precision, tolerance):
     """At the default precision, a cell that TF32 itself serves badly may have five times its error."""
     sizes = CELLS[name].shape._replace(steps=6 if name == "spiking" else 40, batch=19)

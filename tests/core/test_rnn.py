@@ -10,7 +10,6 @@ import optax
 import orbax.checkpoint as ocp
 import pytest
 from flax import nnx
-from flax.errors import ScopeParamShapeError
 from machines import HOPPER, made_up_machine  # noqa: F401
 from stand_in import stand_in  # noqa: F401
 
@@ -257,24 +256,6 @@ def test_bad_input(cpu, library):
             jax.eval_shape(functools.partial(call, x, **arguments))
     with pytest.raises(ValueError, match="implementation must be"):
         library.ours.RNN(library.cell("GRUCell"), implementation="cudnn")
-
-
-@both
-@pytest.mark.parametrize("fault", ["width", "one state", "nested carry", "batch"])
-def test_a_wrong_width_or_carry_raises_what_flax_raises(cpu, library, fault):
-    state = np.zeros((4, 4), np.float32)
-    carry = {"one state": state, "nested carry": ((state, state),) * 2, "batch": (state[:2], state)}.get(fault)
-    x = X[..., :3] if fault == "width" else X
-
-    def call(source):
-        module = source.RNN(library.cell("LSTMCell"))
-        return functools.partial(library.apply, module, library.init(module, X), x, initial_carry=carry)
-
-    theirs, ours = call(library.flax), call(library.ours)
-    with pytest.raises((TypeError, ValueError, AttributeError, ScopeParamShapeError)) as expected:
-        jax.eval_shape(theirs)
-    with pytest.raises(expected.type):
-        jax.eval_shape(ours)
 
 
 @pytest.mark.gpu

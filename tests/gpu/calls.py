@@ -1,7 +1,10 @@
 """Calls of the public functions on the kernels, and of what they are compared with."""
 
+import contextlib
+import fcntl
 import functools
 import itertools
+import threading
 
 import jax
 import numpy as np
@@ -60,3 +63,30 @@ def torch_gradients(module, x, dy):
     x, dy = (torch.tensor(np.asarray(array)).to(module.weight_hh_l0) for array in (x, dy))
     y = module(x.requires_grad_())[0]
     return [each.detach().cpu().numpy() for each in (y, *torch.autograd.grad(y, [x, module.weight_hh_l0], dy))]
+
+
+@contextlib.contextmanager
+def another_kernel_running(folder):
+    """Keeps products of uneven lengths going on a stream of their own.
+
+    Test processes do so one at a time: a GPU alternates between processes, and does not run their kernels together.
+    """
+    done = threading.Event()
+
+    def multiply():
+        matrices = [torch.randn(size, size, device="cuda") for size in (256, 640, 1024)]
+        with torch.cuda.stream(stream := torch.cuda.Stream()):
+            while not done.is_set():
+                for matrix in matrices * 8:
+                    matrix @ matrix
+                stream.synchronize()
+
+    torch.mm(*torch.ones(2, 1, 1, device="cuda"))  # starts PyTorch before the wait
+    with open(folder / "gpu.lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        (thread := threading.Thread(target=multiply)).start()
+        try:
+            yield
+        finally:
+            done.set()
+            thread.join()

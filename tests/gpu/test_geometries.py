@@ -1,16 +1,15 @@
 """Each geometry's kernels, forward and backward: this card's, and those of the other cards that it can run."""
 
 import contextlib
-import fcntl
-import threading
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-import torch
+from calls import another_kernel_running
 from layers import Case
 from schedules import family, kind, schedules, with_fewest_blocks
+from tracing import empty_redos
 
 from benchmarking import other_gpus
 from devices import card
@@ -57,33 +56,6 @@ def cases():
             )
 
 
-@contextlib.contextmanager
-def another_kernel_running(folder):
-    """Keeps products of uneven lengths going on a stream of their own.
-
-    Test processes do so one at a time: a GPU alternates between processes, and does not run their kernels together.
-    """
-    done = threading.Event()
-
-    def multiply():
-        matrices = [torch.randn(size, size, device="cuda") for size in (256, 640, 1024)]
-        with torch.cuda.stream(stream := torch.cuda.Stream()):
-            while not done.is_set():
-                for matrix in matrices * 8:
-                    matrix @ matrix
-                stream.synchronize()
-
-    torch.mm(*torch.ones(2, 1, 1, device="cuda"))  # starts PyTorch before the wait
-    with open(folder / "gpu.lock", "w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        (thread := threading.Thread(target=multiply)).start()
-        try:
-            yield
-        finally:
-            done.set()
-            thread.join()
-
-
 @pytest.mark.parametrize(
     ("label", "case"), [pytest.param(label, case, id=f"{label or 'own'}-{case}") for label, case in cases()]
 )
@@ -97,7 +69,8 @@ def test_results_match_float64_and_repeat_bit_for_bit(label, case, pytestconfig,
         return results, count + jnp.stack(differ).any()
 
     repeats, zero = pytestconfig.getoption("repeats"), jnp.int32(0)
-    with other_gpus.emulate(label) if label else contextlib.nullcontext():
+    # No sequence may be redone here, and a redo would take a quarter of the time to compile.
+    with other_gpus.emulate(label) if label else contextlib.nullcontext(), empty_redos():
         shapes = run.eval_shape(*problem)
         compiled = jax.jit(again).lower(problem, shapes, zero).compile()
     arguments, blank = jax.device_put((problem, jax.tree.map(lambda like: np.zeros(like.shape, like.dtype), shapes)))

@@ -14,7 +14,7 @@ from reference import relative_error
 
 @dataclasses.dataclass(frozen=True)
 class General(Case):
-    """`cell` names one of `STEPS`. With `heads`, there are so many forward directions."""
+    """`cell` names one of `STEPS` or `IN_ROUNDS`. With `heads`, there are so many forward directions."""
 
     heads: int = 0
 
@@ -44,7 +44,7 @@ class General(Case):
 
         weights = Weights(
             draw(sets, sum(gate.input for gate in cell.gates) * hidden, self.width, size=self.width**-0.5),
-            draw(sets, sum(gate.recurrent for gate in cell.gates) * hidden, hidden, size=hidden**-0.5),
+            draw(sets, len(_products(cell)) * hidden, hidden, size=hidden**-0.5),
             (draw(sets, len(cell.gates) * hidden, size=0.5),),
         )
         operands = Operands(
@@ -110,16 +110,13 @@ class General(Case):
         def advance(states, inputs):
             x, live, reset, step, element = inputs
             start = [jnp.where(reset, 0, state) for state in states]
-            from_x, from_h = (
-                iter(jnp.split(vectors @ matrix.mT, matrix.shape[1] // self.hidden, axis=2))
-                for vectors, matrix in ((x, weights.w), (start[-1], weights.r))
-            )
-            gates = [
-                bias[:, None] + (next(from_x) if gate.input else 0) + (next(from_h) if gate.recurrent else 0)
+            from_x = iter(jnp.split(x @ weights.w.mT, weights.w.shape[1] // self.hidden, axis=2))
+            known = [
+                bias[:, None] + (next(from_x) if gate.input else 0 * start[0])
                 for gate, bias in zip(cell.gates, jnp.split(*weights.b, len(cell.gates), axis=1), strict=True)
             ]
             own = Operands([each[:, None] for each in operands.unit], operands.row, step, element)
-            results = cell.step(gates, start, jax.tree.map(lambda each: jnp.broadcast_to(each, start[0].shape), own))
+            results = _solve(cell, weights.r, known, start, own)
             states = tuple(jnp.where(live, *pair) for pair in zip(results, states, strict=False))
             return states, tuple(jnp.where(live, results[number], 0) for number in cell.outputs)
 
@@ -136,3 +133,27 @@ class General(Case):
         carry, ys = jax.lax.scan(advance, carry, inputs)
         ys = (in_turn(y).transpose(2, 0, 1, 3).reshape(self.batch, self.steps, -1) for y in ys)
         return tuple(map(self._laid_out, ys)), carry
+
+
+def _products(cell):
+    return cell.rounds.products if cell.rounds else [(n, -1) for n, gate in enumerate(cell.gates) if gate.recurrent]
+
+
+def _solve(cell, r, known, states, operands):
+    """The step's results. With rounds it is repeated, and each time one more of them has the right arguments."""
+
+    def improve(results, _=None):
+        gates, totals = list(known), []
+        for (gate, vector), block in zip(_products(cell), jnp.split(r, len(_products(cell)), axis=1), strict=True):
+            gates[gate] += results[vector] @ block.mT
+        for summands, left_out, spread in cell.rounds.totals if cell.rounds else ():
+            values = jnp.dstack(
+                [results[n][..., : r.shape[2] - end] for n, end in zip(summands, left_out, strict=True)]
+            )
+            totals += [values.mean(2), values.var(2) * values.shape[2]] if spread else [values.sum(2)]
+        arguments = gates + [each[..., None] for each in totals], states, operands
+        return list(cell.step(*jax.tree.map(lambda each: jnp.broadcast_to(each, states[0].shape), arguments))), None
+
+    if not cell.rounds:
+        return improve(states)[0]
+    return jax.lax.scan(improve, [jnp.ones_like(states[0])] * len(cell.program.results), length=4)[0]

@@ -109,9 +109,10 @@ class Case:
         """The results of the forward and the backward kernel."""
         arguments, cotangents, static = self._arguments(members)
         # Slices need more shared memory forward, so the largest of them are planned for the backward pass alone.
-        geometry, planned = self.geometry, [candidates(self.hidden, static["options"], task) for task in TASKS[1:]]
-        if isinstance(geometry, BulkGeometry) and geometry not in planned[0] and geometry in planned[1]:
-            geometry = dataclasses.replace(geometry, slices=1)
+        if isinstance(geometry := self.geometry, BulkGeometry):
+            saving, backward = (candidates(self.hidden, static["options"], task) for task in TASKS[1:])
+            if geometry not in saving and geometry in backward:
+                geometry = dataclasses.replace(geometry, slices=1)
         out = pallas_kernels.forward(arguments, out_dtype=self.dtype, save=True, **static | {"geometry": geometry})
         back = pallas_kernels.backward(arguments, out.saved, *cotangents, parts=self.parts, **static)
         return out._replace(saved=None), back

@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import itertools
 
-from steps import STEPS
+from steps import IN_ROUNDS, STEPS
 
 import pallas_kernels
 from jax_lstm import Activation
@@ -32,7 +32,7 @@ CELLS = {
 
 
 def options(highest=False, device=DEVICE, cell="lstm"):
-    described = STEPS.get(cell) or cell_of(random_weights(**CELLS[cell]).config)
+    described = (STEPS | IN_ROUNDS).get(cell) or cell_of(random_weights(**CELLS[cell]).config)
     return pallas_kernels.Options((False,), False, highest, device, described)
 
 

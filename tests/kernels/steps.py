@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax.nn import sigmoid, softplus
 
-from pallas_kernels import Cell, Gate, Operands
+from pallas_kernels import Cell, Gate, Operands, Rounds, Total
 
 
 def elman(gates, states, operands):
@@ -57,4 +57,38 @@ STEPS = {
     "timed": Cell(timed, (Gate(recurrent=False), Gate()), states=1, operands=Operands(0, 1, 1, 0), outputs=(0, 1)),
     "squashed": Cell(squashed, (Gate(), Gate(input=False), Gate()), states=2),
     "normalized": Cell(normalized, (Gate(),) * 4, states=5, operands=Operands(2, 1, 2, 1), outputs=(4, 0, 5)),
+}
+
+
+def normed(gates, states, operands):
+    """A LayerNorm of three gates, the last of which leaves out some units, and then an RMSNorm of a state."""
+    (*raw, mean, spread, squares), (c, h) = gates, states
+    (gain,), (mask,), (interval,), (noise,) = operands
+    i, f, o = ((gate - mean) * jax.lax.rsqrt(spread / 100 + 1e-3) for gate in raw)
+    c = sigmoid(f + interval) * c + jnp.tanh(i * gain + noise)
+    return [c, sigmoid(o) * jnp.tanh(c * jax.lax.rsqrt(squares / 50 + 0.1)), h * mask, *raw, c * c]
+
+
+def deep(gates, states, operands):
+    """Two gates with a vector each, beside a sum. Then gates that add products from both rounds."""
+    (a, b, candidate, update, from_x, total), (h,) = gates, states
+    new = h + sigmoid(update) * (jnp.tanh(candidate + from_x) - h)
+    return [new, h, jnp.sin(h), jnp.tanh(a) * h, softplus(b + jnp.tanh(total / 9))]
+
+
+IN_ROUNDS = {
+    "normed": Cell(
+        normed,
+        (Gate(),) * 3,
+        states=2,
+        operands=Operands(1, 1, 1, 1),
+        outputs=(1, 0),
+        rounds=Rounds(((0, 2), (1, 2), (2, 2)), (Total((3, 4, 5), (0, 0, 9), spread=True), Total((6,), (0,)))),
+    ),
+    "deep": Cell(
+        deep,
+        (Gate(), Gate(input=False), Gate(), Gate(), Gate(recurrent=False)),
+        states=1,
+        rounds=Rounds(((0, 1), (1, 2), (2, 3), (2, 4), (3, 4), (3, 1)), (Total((2,), (2,)),)),
+    ),
 }

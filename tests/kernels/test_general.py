@@ -42,7 +42,7 @@ def padded(cell, geometry, **keywords):
 
 def test_the_cells_differ_in_all_that_the_kernels_ask_of_them():
     cells = STEPS.values()
-    assert not any(refusal(options(cell=each)) for each in STEPS)
+    assert not any(refusal(64, options(cell=each)) for each in STEPS)
     assert {len(each.gates) for each in cells} == {1, 2, 3, 4}
     for name in ("saturates", "is_bounded", "reads_h"):
         assert {getattr(each, name) for each in cells} == {False, True}, name

@@ -11,7 +11,7 @@ from jax_lstm._compiler.functions import run_loop
 from jax_lstm._core import arguments
 from jax_lstm._core.arguments import Implementation, Precision
 from jax_lstm._core.explicit_axes import replicated
-from jax_lstm._flax.rnn import sequences, steps
+from jax_lstm._flax.rnn import mistakes, sequences, steps
 from jax_lstm._private import lift_to_linen
 
 
@@ -57,9 +57,11 @@ class RNN(nn.RNN):
             self, time_major=time_major, reverse=reverse, keep_order=keep_order, return_carry=return_carry
         )
         call = sequences.as_sequences(inputs, self.cell.num_feature_axes, seq_lengths, resets, mask, **options)
-        carry = initial_carry
-        if carry is None:
-            carry = self.cell.initialize_carry(jax.random.key(0) if init_key is None else init_key, call.step_shape)
+
+        def first_carry() -> Any:
+            return self.cell.initialize_carry(jax.random.key(0) if init_key is None else init_key, call.step_shape)
+
+        carry = first_carry() if initial_carry is None else initial_carry
         names = "unroll", "variable_axes", "variable_broadcast", "variable_carry", "split_rngs"
         settings = {name: getattr(self, name) for name in names}
         can_reverse = not self.variable_axes and not any(self.split_rngs.values())
@@ -71,5 +73,12 @@ class RNN(nn.RNN):
             return steps.run(scan, call, carry, self.precision, can_reverse)
 
         on_kernels = functools.partial(run_loop, implementation=self.implementation)
-        carry, y = lift_to_linen(on_kernels, run, self.cell, read=replicated)
+        with mistakes.explained(call, carry, first_carry, lambda: _features(self.cell)):
+            carry, y = lift_to_linen(on_kernels, run, self.cell, read=replicated)
         return (carry, y) if call.return_carry else y
+
+
+def _features(cell: nn.Module) -> int | None:
+    """The input's width, from the names that Flax's own cells give their first layer."""
+    params = nn.meta.unbox(cell.variables.get("params", {})) if type(cell).__module__.startswith("flax.") else {}
+    return next((params[name]["kernel"].shape[-2] for name in ("i", "ii", "ir", "if", "ih") if name in params), None)

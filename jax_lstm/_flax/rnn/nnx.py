@@ -1,5 +1,6 @@
 """`flax.nnx.RNN` on the kernels."""
 
+import functools
 from typing import Any
 
 import jax
@@ -10,7 +11,7 @@ from jax_lstm._compiler.functions import run_loop
 from jax_lstm._core import arguments
 from jax_lstm._core.arguments import Implementation, Precision
 from jax_lstm._core.explicit_axes import replicated
-from jax_lstm._flax.rnn import sequences, steps
+from jax_lstm._flax.rnn import mistakes, sequences, steps
 
 
 class RNN(nnx.RNN):
@@ -65,7 +66,11 @@ class RNN(nnx.RNN):
         # The random streams advance as Flax's do, so that the module's state stays the same as theirs.
         rngs = self.rngs if rngs is None else rngs
         rngs = rngs.carry.fork() if isinstance(rngs, nnx.Rngs) else rngs
-        carry = self.cell.initialize_carry(call.step_shape, rngs) if initial_carry is None else initial_carry
+
+        def first_carry(rngs: Any) -> Any:
+            return self.cell.initialize_carry(call.step_shape, rngs)
+
+        carry = first_carry(rngs) if initial_carry is None else initial_carry
         can_reverse = not any(isinstance(axis, int) for axis in self.state_axes.values())
         graph, state = nnx.split(self.cell, graph=True)
         state = replicated(state)
@@ -81,7 +86,9 @@ class RNN(nnx.RNN):
 
             return steps.run(scan, call, carry, self.precision, can_reverse), _changed(state, cell)
 
-        (carry, y), changed = run_loop(run, self.implementation)
+        features = functools.partial(getattr, self.cell, "in_features", None)
+        with mistakes.explained(call, carry, lambda: first_carry(nnx.Rngs(0)), features):
+            (carry, y), changed = run_loop(run, self.implementation)
         nnx.update(self.cell, changed)
         return (carry, y) if call.return_carry else y
 

@@ -62,14 +62,14 @@ def kept_states(layer: Layer, further: int = 0) -> jax.ShapeDtypeStruct:
 
 def take_turn(coords: Coordinates, loop: Loop, states: Ref, number: Int[Array, ""], first_step: int) -> None:
     """One of a block's turns, which are one more than the steps. The first begins the loop, and the last ends it."""
-    kept = _KeptState(coords, states, jax.eval_shape(loop.begin))
+    kept = KeptState(coords, states, jax.eval_shape(loop.begin))
     pl.when(number == 0)(lambda: kept.store(loop.begin()))
     step, steps = number + first_step, loop.steps()
     state = lax.fori_loop(jnp.maximum(step, 0), jnp.minimum(step + 1, steps), loop.step, kept.load())
     lax.cond(number == coords.layer.steps, lambda: loop.end(steps, state), lambda: kept.store(state))
 
 
-class _KeptState:
+class KeptState:
     """A thread's state between turns. A block has a row of the matrix, and a flag is kept as a float."""
 
     def __init__(self, coords: Coordinates, matrix: Ref, like: Any) -> None:

@@ -174,6 +174,9 @@ class _Threads:
             self.set(target, self.get(source, self.type))
 
     def do_cvt(self, target, *sources):
+        if self.modifiers == ["rna", "tf32", "f32"]:
+            bits = self.get(*sources, U32)
+            return self.set(target, np.where(np.isnan(bits.view(F32)), bits, bits + 0x1000 & 0xFFFFE000))
         to = TYPES[self.modifiers[-2].removesuffix("x2")]
         values = self.gather(list(sources[::-1]), self.type)
         if "satfinite" in self.modifiers:

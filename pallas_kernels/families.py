@@ -1,0 +1,50 @@
+"""Sends each call to the kernels for its cell: those for one product with h, or those for several rounds."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from pallas_kernels import backward_pass, forward_pass
+from pallas_kernels import plan as one_round
+from pallas_kernels.cost import Task
+from pallas_kernels.forward_pass import Forward
+from pallas_kernels.geometry import Geometry
+from pallas_kernels.layer import Arguments, Options
+from pallas_kernels.rounds import passes
+from pallas_kernels.rounds import plan as rounds
+
+type Saved = forward_pass.Saved | passes.Saved
+
+
+class _Family(NamedTuple):
+    refusal: Callable[[int, Options], str | None]
+    plan: Callable[[int, int, int, Options, Task], Geometry]
+    forward: Callable[..., Forward]
+    backward: Callable[..., Arguments]
+
+
+_ONE_ROUND = _Family(one_round.refusal, one_round.plan, forward_pass.forward, backward_pass.backward)
+_ROUNDS = _Family(rounds.refusal, rounds.plan, passes.forward, passes.backward)
+
+
+def _family(options: Options) -> _Family:
+    return _ROUNDS if options.cell.rounds else _ONE_ROUND
+
+
+def refusal(hidden: int, options: Options) -> str | None:
+    """Why no geometry serves a layer, if none does."""
+    return _family(options).refusal(hidden, options)
+
+
+def plan(hidden: int, batch: int, sets: int, options: Options, task: Task = "forward") -> Geometry:
+    """The fastest geometry for a batch that runs through each of `sets` sets of weights."""
+    return _family(options).plan(hidden, batch, sets, options, task)
+
+
+def forward(*arguments: Any, options: Options, **keywords: Any) -> Forward[Saved]:
+    """`forward_pass.forward`, for any cell."""
+    return _family(options).forward(*arguments, options=options, **keywords)
+
+
+def backward(*arguments: Any, options: Options, **keywords: Any) -> Arguments:
+    """`backward_pass.backward`, for any cell."""
+    return _family(options).backward(*arguments, options=options, **keywords)

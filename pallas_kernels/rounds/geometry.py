@@ -1,0 +1,73 @@
+"""How a step of several rounds is laid over blocks, warps and threads."""
+
+import dataclasses
+from typing import Literal
+
+from pallas_kernels.geometry import BATCH_TILE, GROUP, Geometry
+from pallas_kernels.ptx import WARP, WARPGROUP
+
+HALF_TILE = BATCH_TILE // 2
+
+
+@dataclasses.dataclass(frozen=True)
+class RoundsGeometry(Geometry):
+    """The weights are in registers as float32. A thread computes one unit of one sequence.
+
+    Attributes:
+        kind: Where the team meets: in one block's shared memory, in a cluster's, or in device memory.
+        contraction: The hidden size, padded so that each slice has two halves of whole loads.
+        slices: The warps that share a group of units. Each multiplies a slice of the contraction for all sequences.
+        tiles: The team's half tiles. Each slice computes one, and any further slices idle.
+        terms: Two for float32's precision.
+    """
+
+    kind: Literal["block", "cluster", "wide"]
+    contraction: int
+    warpgroups: int
+    slices: int = 1
+    tiles: int = 1
+    terms: int = 1
+
+    def __post_init__(self) -> None:
+        assert self.warps % self.slices == 0 and self.tiles <= self.slices
+        assert self.contraction % (4 * GROUP * self.slices) == 0
+        # Nothing would wait for a warp of a cluster that sends nothing.
+        assert (self.kind == "block") == (self.blocks == 1) and (self.stalls or self.hidden == self.contraction)
+
+    @property
+    def blocks(self) -> int:  # type: ignore[override]
+        return -(-self.contraction // self.units)
+
+    @property
+    def threads(self) -> int:
+        return WARPGROUP * self.warpgroups
+
+    @property
+    def warps(self) -> int:
+        return self.threads // WARP
+
+    @property
+    def units(self) -> int:
+        return GROUP * self.warps // self.slices
+
+    @property
+    def sequences(self) -> int:
+        return HALF_TILE * self.tiles
+
+    @property
+    def clustered(self) -> bool:
+        return self.kind == "cluster"
+
+    @property
+    def slice_units(self) -> int:
+        return self.contraction // self.slices
+
+    @property
+    def groups(self) -> int:
+        """Those of the team that send anything."""
+        return self.contraction // GROUP
+
+    def __str__(self) -> str:
+        team = {"block": "one block", "cluster": "a cluster of {} blocks", "wide": "a wide team of {} blocks"}
+        size = f"of {self.threads} threads for every {self.sequences} sequences"
+        return f"{team[self.kind].format(self.blocks)} {size}, in rounds"

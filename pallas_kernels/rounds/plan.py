@@ -1,0 +1,118 @@
+"""Lists the geometries whose registers hold a layer's weights, and picks the one with the fewest estimated cycles."""
+
+import functools
+import itertools
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+
+from pallas_kernels.cell.instructions import lacking
+from pallas_kernels.cost import Task
+from pallas_kernels.device import Device
+from pallas_kernels.geometry import GROUP
+from pallas_kernels.layer import Options
+from pallas_kernels.ptx import WARP, WARPGROUP
+from pallas_kernels.rounds import loop, products, steps
+from pallas_kernels.rounds.geometry import RoundsGeometry
+from pallas_kernels.rounds.sweep import Sweep
+
+_STEP_REGISTERS = 56  # for addresses and for what a round has at hand
+_SPLIT_REGISTERS = 16  # for the parts of values at "highest"
+_SPARE_BYTES = 8 << 10  # of shared memory, for its arrays' alignment
+
+# Cycles, fitted to single launches on an H200.
+_LATENCY = {"block": 60, "cluster": 350, "wide": 1200}  # of a round's exchange
+_WORD = {"block": 0.0, "cluster": 0.1, "wide": 0.15}  # that a block receives
+_MMA = 9  # a warpgroup's
+_ADD_SLICES = 100
+_OPERATION = 2  # a warpgroup's, of the step's own
+
+
+def refusal(hidden: int, options: Options) -> str | None:
+    """Why no geometry serves a layer, if none does."""
+    sweeps = [_sweep(hidden, options, task) for task in ("saving", "backward")]
+    if reason := lacking(*(each.step.program for each in sweeps)):
+        return reason
+    if all(candidates(hidden, options, task) for task in ("saving", "backward")):
+        return None
+    blocks = sum(len(each.products) for each in sweeps[0].rounds)
+    return (
+        "a step of several rounds keeps all its recurrent weights in registers, "
+        f"and this GPU's do not hold {blocks} matrices of {hidden} by {hidden} beside the step's own values"
+    )
+
+
+@functools.cache
+def plan(hidden: int, batch: int, sets: int, options: Options, task: Task = "forward") -> RoundsGeometry:
+    sweep = _sweep(hidden, options, task)
+    return min(candidates(hidden, options, task), key=lambda each: _cycles(sweep, each, batch, sets, options.device))
+
+
+@functools.cache
+def candidates(hidden: int, options: Options, task: Task) -> tuple[RoundsGeometry, ...]:
+    sweep = _sweep(hidden, options, task)
+    return tuple(each for each in _geometries(hidden, options) if _fits(sweep, each, options.device))
+
+
+def _sweep(hidden: int, options: Options, task: Task) -> Sweep:
+    cell = options.cell
+    return (
+        steps.backward_sweep(cell, hidden)
+        if task == "backward"
+        else steps.forward_sweep(cell, hidden, task == "saving")
+    )
+
+
+def _geometries(hidden: int, options: Options) -> Iterator[RoundsGeometry]:
+    for warpgroups, slices, tiles in itertools.product(range(1, 5), (1, 2, 4, 8), (1, 2, 4, 8)):
+        warps = warpgroups * WARPGROUP // WARP
+        if warps % slices or tiles > slices:
+            continue
+        units, granule = GROUP * warps // slices, 4 * GROUP * slices
+        on_chip, wide = (-(-hidden // each) * each for each in (math.lcm(granule, units), granule))
+        kinds: dict[Any, int] = {"block" if on_chip == units else "cluster": on_chip} | (
+            {"wide": wide} if wide > units else {}
+        )
+        for kind, contraction in kinds.items():
+            yield RoundsGeometry(kind, contraction, warpgroups, slices, tiles, options.terms)
+
+
+def _fits(sweep: Sweep, geometry: RoundsGeometry, device: Device) -> bool:
+    weights = sum(len(each.products) for each in sweep.rounds) * geometry.slice_units * GROUP // WARP
+    sums = max(len(each.gates) for each in sweep.rounds) * geometry.tiles
+    registers = weights + sums + sweep.held + _STEP_REGISTERS + _SPLIT_REGISTERS * (geometry.terms - 1)
+    return (
+        geometry.blocks <= (device.max_cluster if geometry.clustered else device.multiprocessors)
+        and registers <= min(255, device.registers // geometry.threads)
+        and _shared_bytes(sweep, geometry) <= device.shared_bytes
+    )
+
+
+def _shared_bytes(sweep: Sweep, geometry: RoundsGeometry) -> int:
+    return 4 * sum(jax.tree.leaves(loop.needs(sweep, geometry, None).shared)) + _SPARE_BYTES
+
+
+def _cycles(sweep: Sweep, geometry: RoundsGeometry, batch: int, sets: int, device: Device) -> float:
+    """Those in which all teams do one step, in waves if they do not all fit at once."""
+    columns = sum(len(pair.columns(geometry.tiles)) for each in sweep.rounds for pair in products.pairs(each))
+    mmas = columns * geometry.slice_units // products.LOAD * (1 if geometry.terms == 1 else 4)
+    work = geometry.warpgroups * (_MMA * mmas + _OPERATION * len(sweep.step.program.operations))
+    work += _WORD[geometry.kind] * sum(map(sum, loop.messages(sweep, geometry)))
+    latency = sum(
+        _LATENCY[geometry.kind] + _ADD_SLICES * (geometry.slices > 1 and bool(each.products)) for each in sweep.rounds
+    )
+
+    # A cluster lies within one GPC, so larger ones leave some of its multiprocessors idle.
+    multiprocessors = (
+        device.multiprocessors * 7 // 8 if geometry.clustered and geometry.blocks > 2 else device.multiprocessors
+    )
+    two_fit = geometry.warpgroups == 1 and _shared_bytes(sweep, geometry) <= device.shared_bytes_each(2)
+    capacity = max(1, multiprocessors // geometry.blocks) * (1 + two_fit)
+
+    def wave(teams: int) -> float:
+        return -(-teams * geometry.blocks // max(multiprocessors, geometry.blocks)) * work + latency
+
+    full, rest = divmod(sets * geometry.teams(batch), capacity)
+    return full * wave(capacity) + (wave(rest) if rest else 0)

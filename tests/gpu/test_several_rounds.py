@@ -1,0 +1,60 @@
+"""Steps of several rounds on each family of teams, with this card's source and with the A100's."""
+
+import contextlib
+
+import jax
+import numpy as np
+import pytest
+from calls import TF32, another_kernel_running
+from in_rounds import families, padded
+
+from benchmarking import other_gpus
+from devices import card
+from pallas_kernels.recurrence import spin
+from pallas_kernels.rounds.geometry import RoundsGeometry
+
+pytestmark = pytest.mark.gpu
+
+
+def cases():
+    """Every other wide team gets the A100's source, if this card can run that."""
+    if (own := card()) is None:
+        return
+    other = other_gpus.on_card(other_gpus.KNOWN["A100"], own)
+    for number, case in enumerate(families(own)):
+        yield pytest.param("A100" if other and case.geometry.stalls and number % 2 else None, case, id=str(case))
+
+
+def check(case, results, problem, redone=False):
+    errors = case.errors(problem, results, redone)
+    assert all(error < (1e-5 if case.highest else TF32) for error in errors.values()), errors
+
+
+@pytest.mark.parametrize(("label", "case"), list(cases()))
+def test_results_match_float64_and_repeat_bit_for_bit(label, case, pytestconfig, tmp_path_factory):
+    problem, repeats = case.problem(), pytestconfig.getoption("repeats")
+    with other_gpus.emulate(label) if label else contextlib.nullcontext():
+        run = jax.jit(case.run).lower(*problem).compile()
+    arguments = jax.device_put(problem)
+    check(case, first := jax.device_get(run(*arguments)), problem)
+    with another_kernel_running(tmp_path_factory.getbasetemp().parent) if repeats > 1 else contextlib.nullcontext():
+        others = [run(*arguments) for _ in range(repeats - 1)]
+        jax.block_until_ready(others)
+    for results in jax.device_get(others):
+        jax.tree.map(np.testing.assert_array_equal, results, first)
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        padded("normed", RoundsGeometry("wide", 256, 3, slices=4, tiles=2), steps=12),
+        padded("deep", RoundsGeometry("wide", 96, 1, terms=2), steps=12),
+    ],
+    ids=str,
+)
+def test_a_team_that_gives_up_is_redone(case, monkeypatch):
+    """No other test has these sizes, so no trace with the usual patience is at hand."""
+    monkeypatch.setattr(spin, "TRIES", 1)
+    monkeypatch.setattr(spin, "TRIES_PER_STEP", 0)
+    problem = case.problem()
+    check(case, jax.jit(case.run)(*problem), problem, redone=True)
