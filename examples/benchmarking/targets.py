@@ -47,9 +47,14 @@ _SPEED_UPS = {
     },
 }
 # For a user's cell: a multiple of the time of our LSTM with its sizes, and the milliseconds to add to that.
-_OVER_LSTM = {"plain_lstm": (1.15, (0.02, 0.02))} | dict.fromkeys(
-    ["elman", "leaky_relu_rnn", "mgu_with_resets", "zoneout_lstm", "light_gru", "spiking"], (1.5, (0.03, 0.06))
-)
+_MULTIPLES = {
+    1.5: ["elman", "leaky_relu_rnn", "mgu_with_resets", "zoneout_lstm", "light_gru", "spiking"],
+    2.5: ["layer_norm_gru", "reset_first_gru", "dropout_lstm", "closed_form"],
+    3.5: ["layer_norm_lstm"],
+}
+_OVER_LSTM = {"plain_lstm": (1.15, (0.02, 0.02))} | {
+    name: (multiple, (0.03, 0.06)) for multiple, names in _MULTIPLES.items() for name in names
+}
 
 
 def targets(shape: Shape, train: bool, as_gpu: str | None) -> dict[str, Any]:

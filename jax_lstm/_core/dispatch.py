@@ -15,7 +15,7 @@ from jax_lstm._core.cells import cell_arrays, cell_of
 from jax_lstm._core.config import Config
 from jax_lstm._core.proj_size import projected_layer
 from jax_lstm._core.refusals import SYMBOLIC, cannot_run, warn_once
-from jax_lstm._core.regularizers import Regularizers
+from jax_lstm._core.regularizers import NO_REGULARIZERS, Regularizers
 from jax_lstm._core.scan import scan_layer
 from jax_lstm._core.weights import Carry, LayerWeights
 from jax_lstm._transforms import Launch, fused_layer
@@ -78,7 +78,7 @@ def choose(
     highest: bool,
     implementation: Implementation,
     weights_dtype: DTypeLike,
-    regularizers: Regularizers,
+    regularizers: Regularizers = NO_REGULARIZERS,
 ) -> Choice:
     """Decides from shapes, dtypes and the device how the layers of a stack run, for an input that is not empty."""
     scan = functools.partial(Scan, time_major, highest)

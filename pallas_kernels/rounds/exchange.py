@@ -77,11 +77,11 @@ class InBlock(Exchange):
         return None, Shared(2 * sum(map(sum, messages)), 4 * len(messages))
 
     def send_element(self, number: int, step: Step, index: ptx.Offset, value: Lanes) -> None:
-        ptx.store_shared(self.shared.buffers, self._locate(number, step, index), [value], when=self.place.sends)
+        ptx.store_shared(self.shared.buffers, self._locate(number, step, index), [value], when=self.place.stores)
 
     def send_shares(self, number: int, step: Step, index: ptx.Offset, words: Sequence[Lanes]) -> None:
         index = self._locate(number, step, index.plus(self.messages[number].vectors))
-        ptx.store_shared(self.shared.buffers, index, words, when=self.place.sends_if(self.coords.row == 0))
+        ptx.store_shared(self.shared.buffers, index, words, when=self.place.stores_if(self.coords.row == 0))
 
     def await_vectors(self, number: int, step: Step) -> Any:
         ptx.sync_block()
@@ -106,15 +106,20 @@ class InCluster(InBlock):
         ptx.open_barriers(shared.barriers, 2 * len(messages), self.coords.thread == 0)
 
     def send_element(self, number: int, step: Step, index: ptx.Offset, value: Lanes) -> None:
-        self._send(number, step, index, [value], range(self.geometry.blocks), self.place.sends)
+        """The slices of one half tile serve a share of the blocks each: a send under a predicate takes a branch."""
+        share = self.geometry.blocks // self.geometry.copies
+        first = self.place.copy * share if self.geometry.copies > 1 else 0
+        self._send(number, step, index, [value], [first + n for n in range(share)], None)
 
     def send_shares(self, number: int, step: Step, index: ptx.Offset, words: Sequence[Lanes]) -> None:
         """Each of the threads serves another block."""
-        blocks, index = self.geometry.blocks, index.plus(self.messages[number].vectors)
-        for block in (self.coords.row + first for first in range(0, blocks, GROUP)):
-            self._send(
-                number, step, index, words, [jnp.minimum(block, blocks - 1)], self.place.sends_if(block < blocks)
+        blocks, stride = self.geometry.blocks, GROUP * self.geometry.copies
+        for first in range(0, blocks, stride):
+            block = first + self.place.copy * GROUP + self.coords.row
+            target, when = (
+                (block, None) if first + stride <= blocks else (jnp.minimum(block, blocks - 1), block < blocks)
             )
+            self._send(number, step, index.plus(self.messages[number].vectors), words, [target], when)
 
     def await_vectors(self, number: int, step: Step) -> Any:
         barrier = self.shared.barriers, _barrier(number, step)
@@ -181,7 +186,7 @@ class Wide(Exchange):
 
     def _post(self, number: int, step: Step, index: ptx.Offset, words: Sequence[Lanes], when: Lanes) -> None:
         row, tag = self._buffer(step)
-        ptx.post(self.workspace, row, index.plus(self._starts[number]), words, tag, self.place.sends_if(when))
+        ptx.post(self.workspace, row, index.plus(self._starts[number]), words, tag, self.place.stores_if(when))
 
     def _poll(self, step: Step, index: Lanes, offsets: Sequence[int], words: int) -> list[Lanes]:
         row, tag = self._buffer(step)

@@ -17,7 +17,7 @@ class RoundsGeometry(Geometry):
         kind: Where the team meets: in one block's shared memory, in a cluster's, or in device memory.
         contraction: The hidden size, padded so that each slice has two halves of whole loads.
         slices: The warps that share a group of units. Each multiplies a slice of the contraction for all sequences.
-        tiles: The team's half tiles. Each slice computes one, and any further slices idle.
+        tiles: The team's half tiles. Each slice computes one, and any further slices compute copies.
         terms: Two for float32's precision.
     """
 
@@ -31,8 +31,8 @@ class RoundsGeometry(Geometry):
     def __post_init__(self) -> None:
         assert self.warps % self.slices == 0 and self.tiles <= self.slices
         assert self.contraction % (4 * GROUP * self.slices) == 0
-        # Nothing would wait for a warp of a cluster that sends nothing.
-        assert (self.kind == "block") == (self.blocks == 1) and (self.stalls or self.hidden == self.contraction)
+        assert (self.kind == "block") == (self.blocks == 1)
+        assert not self.clustered or (self.hidden == self.contraction and self.blocks % self.copies == 0)
 
     @property
     def blocks(self) -> int:  # type: ignore[override]
@@ -57,6 +57,11 @@ class RoundsGeometry(Geometry):
     @property
     def clustered(self) -> bool:
         return self.kind == "cluster"
+
+    @property
+    def copies(self) -> int:
+        """The slices that compute each half tile."""
+        return self.slices // self.tiles
 
     @property
     def slice_units(self) -> int:

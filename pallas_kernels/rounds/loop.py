@@ -105,15 +105,15 @@ def sweep_loop(
                 for each in (*inputs.steps, *inputs.resets):
                     each.prefetch(place, *track.locate(step_of(count + _AHEAD)))
             start = team.await_vectors(number, count)
-            if round_.products:
-                values.update(
-                    zip(round_.gates, multiplier.multiply(team.shared.buffers, start, count & 1), strict=True)
-                )
-            if round_.sums:
+            if round_.sums:  # first, so that the slices' barrier comes after all reads
                 for each, arrived in zip(
                     round_.sums, adder.add_up(functools.partial(team.read_shares, number, count)), strict=True
                 ):
                     values.update(zip(each.arguments, arrived, strict=True))
+            if round_.products:
+                values.update(
+                    zip(round_.gates, multiplier.multiply(team.shared.buffers, start, count & 1), strict=True)
+                )
 
         if_live = functools.partial(timeline.if_live, step_of(count))
         return _State(

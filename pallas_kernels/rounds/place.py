@@ -14,7 +14,7 @@ class Place:
 
     Attributes:
         group: The warp's, among the team's.
-        sends: Whether the warp does, unless all do. An idle one computes a copy of another's, or only padding.
+        stores: Whether the warp does, unless all do. The others compute a copy, or only padding.
     """
 
     def __init__(self, coords: Coordinates, lengths: Lengths | None) -> None:
@@ -22,15 +22,15 @@ class Place:
         assert isinstance(geometry, RoundsGeometry)
         self.coords, self.geometry = coords, geometry
         self.group_in_block, self.slice = divide(coords.warp, geometry.slices)
-        self.tile = divide(self.slice, geometry.tiles)[1]
+        self.copy, self.tile = divide(self.slice, geometry.tiles)
         self.group = coords.block * (geometry.units // GROUP) + self.group_in_block
         self.unit = self.group * GROUP + coords.row
 
-        self.sends: Lanes | None = None
-        if geometry.tiles < geometry.slices or geometry.hidden > geometry.contraction:
-            self.sends = (self.slice < geometry.tiles) & (self.group < geometry.groups)
+        self.stores: Lanes | None = None
+        if geometry.copies > 1 or geometry.hidden > geometry.contraction:
+            self.stores = (self.copy == 0) & (self.group < geometry.groups)
         timeline = ThreadTimeline(coords, lengths, self.tile * HALF_TILE + coords.pair)
-        self.track = Track(timeline, ptx.Offset(self.unit, 0), stores=True if self.sends is None else self.sends)
+        self.track = Track(timeline, ptx.Offset(self.unit, 0), stores=True if self.stores is None else self.stores)
 
-    def sends_if(self, condition: Lanes) -> Lanes:
-        return condition if self.sends is None else condition & self.sends
+    def stores_if(self, condition: Lanes) -> Lanes:
+        return condition if self.stores is None else condition & self.stores

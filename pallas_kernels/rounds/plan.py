@@ -4,7 +4,6 @@ import functools
 import itertools
 import math
 from collections.abc import Iterator
-from typing import Any
 
 import jax
 
@@ -20,13 +19,18 @@ from pallas_kernels.rounds.sweep import Sweep
 
 _STEP_REGISTERS = 56  # for addresses and for what a round has at hand
 _SPLIT_REGISTERS = 16  # for the parts of values at "highest"
+_POLL_REGISTERS = 20
+_MOST_SPILLED = 48  # a layer that needs so many more is still far faster than `lax.scan`
 _SPARE_BYTES = 8 << 10  # of shared memory, for its arrays' alignment
 
 # Cycles, fitted to single launches on an H200.
-_LATENCY = {"block": 60, "cluster": 350, "wide": 1200}  # of a round's exchange
-_WORD = {"block": 0.0, "cluster": 0.1, "wide": 0.15}  # that a block receives
+_LATENCY = {"block": 300, "cluster": 350, "wide": 1100}  # of a round's exchange
+_WORD = {"block": 0.0, "cluster": 0.37, "wide": 0.17}  # that a block receives, past those that the latency hides
+_HIDDEN_WORDS = 1500
 _MMA = 9  # a warpgroup's
-_ADD_SLICES = 100
+_ADD_SLICES = 120
+_ADD_SHARES = 300
+_SPILL = 20  # a warpgroup's, for each register
 _OPERATION = 2  # a warpgroup's, of the step's own
 
 
@@ -72,22 +76,29 @@ def _geometries(hidden: int, options: Options) -> Iterator[RoundsGeometry]:
             continue
         units, granule = GROUP * warps // slices, 4 * GROUP * slices
         on_chip, wide = (-(-hidden // each) * each for each in (math.lcm(granule, units), granule))
-        kinds: dict[Any, int] = {"block" if on_chip == units else "cluster": on_chip} | (
-            {"wide": wide} if wide > units else {}
-        )
-        for kind, contraction in kinds.items():
-            yield RoundsGeometry(kind, contraction, warpgroups, slices, tiles, options.terms)
+        sizes = warpgroups, slices, tiles, options.terms
+        if on_chip == units:
+            yield RoundsGeometry("block", on_chip, *sizes)
+        elif on_chip // units % (slices // tiles) == 0:
+            yield RoundsGeometry("cluster", on_chip, *sizes)
+        if wide > units:
+            yield RoundsGeometry("wide", wide, *sizes)
 
 
 def _fits(sweep: Sweep, geometry: RoundsGeometry, device: Device) -> bool:
-    weights = sum(len(each.products) for each in sweep.rounds) * geometry.slice_units * GROUP // WARP
-    sums = max(len(each.gates) for each in sweep.rounds) * geometry.tiles
-    registers = weights + sums + sweep.held + _STEP_REGISTERS + _SPLIT_REGISTERS * (geometry.terms - 1)
     return (
         geometry.blocks <= (device.max_cluster if geometry.clustered else device.multiprocessors)
-        and registers <= min(255, device.registers // geometry.threads)
+        and spilled(sweep, geometry, device) <= _MOST_SPILLED
         and _shared_bytes(sweep, geometry) <= device.shared_bytes
     )
+
+
+def spilled(sweep: Sweep, geometry: RoundsGeometry, device: Device) -> int:
+    """An estimate of the registers that a thread lacks."""
+    weights = sum(len(each.products) for each in sweep.rounds) * geometry.slice_units * GROUP // WARP
+    sums = 4 * max(len(each.gates) for each in sweep.rounds) * geometry.tiles
+    others = _STEP_REGISTERS + _SPLIT_REGISTERS * (geometry.terms - 1) + _POLL_REGISTERS * geometry.stalls
+    return max(0, weights + sums + sweep.held + others - min(255, device.registers // geometry.threads))
 
 
 def _shared_bytes(sweep: Sweep, geometry: RoundsGeometry) -> int:
@@ -99,9 +110,13 @@ def _cycles(sweep: Sweep, geometry: RoundsGeometry, batch: int, sets: int, devic
     columns = sum(len(pair.columns(geometry.tiles)) for each in sweep.rounds for pair in products.pairs(each))
     mmas = columns * geometry.slice_units // products.LOAD * (1 if geometry.terms == 1 else 4)
     work = geometry.warpgroups * (_MMA * mmas + _OPERATION * len(sweep.step.program.operations))
-    work += _WORD[geometry.kind] * sum(map(sum, loop.messages(sweep, geometry)))
+    work += geometry.warpgroups * _SPILL * spilled(sweep, geometry, device)
+    work += _WORD[geometry.kind] * sum(max(0, sum(each) - _HIDDEN_WORDS) for each in loop.messages(sweep, geometry))
     latency = sum(
-        _LATENCY[geometry.kind] + _ADD_SLICES * (geometry.slices > 1 and bool(each.products)) for each in sweep.rounds
+        _LATENCY[geometry.kind]
+        + _ADD_SLICES * bool(each.products and geometry.slices > 1)
+        + _ADD_SHARES * bool(each.sums)
+        for each in sweep.rounds
     )
 
     # A cluster lies within one GPC, so larger ones leave some of its multiprocessors idle.

@@ -27,7 +27,9 @@ class Stream:
     width: int = dataclasses.field(metadata={"static": True})
 
     def load(self, place: Place, row: Any, exists: Lanes | None) -> dict[Any, Lanes]:
-        return dict(zip(self.numbers, ptx.load(self.matrix, row, *self._columns(place), when=exists), strict=True))
+        """The assembler would put a read-only load off until just before its use."""
+        values = ptx.load(self.matrix, row, *self._columns(place), when=exists, read_only=False)
+        return dict(zip(self.numbers, values, strict=True))
 
     def prefetch(self, place: Place, row: Lanes, exists: Lanes) -> None:
         """Into the L2 cache. The warp's units share a sector, so each of its rows of threads names another value."""

@@ -76,6 +76,9 @@ def test_masked_bidirectional_and_with_dropout(kernels, make):
         slow(lambda: [layers.Bidirectional(GRU(7, return_state=True, use_cudnn=True), merge_mode="mul")]),
         slow(lambda: [SimpleRNN(7, dropout=0.2, recurrent_dropout=0.3)]),
         slow(lambda: [LSTM(7, implementation=1)]),
+        lambda: [layers.Masking(), LSTM(7, return_sequences=True, dropout=0.2, recurrent_dropout=0.3)],
+        slow(lambda: [layers.Bidirectional(GRU(7, recurrent_dropout=0.3))]),
+        slow(lambda: [layers.Masking(), GRU(7, reset_after=False, recurrent_dropout=0.3)]),
         slow(lambda: [keras.Sequential([layers.RNN([layers.LSTMCell(7, **INITS), layers.GRUCell(4, **INITS)])])]),
     ],
 )
@@ -210,3 +213,13 @@ def test_on_the_kernels(masked):
         expected = results(jax_lstm.keras.fuse(model, "xla"), GAPS)
         assert jax_lstm.explain(jax_lstm.keras.fuse(model), GAPS).count("mosaic:") == 3
         assert relative_error(results(model, GAPS), expected) < 1e-5
+
+
+@pytest.mark.gpu
+def test_recurrent_dropout_on_the_kernels():
+    model = model_of(
+        layers.Masking(), *(make(50, return_sequences=True, recurrent_dropout=0.3) for make in (LSTM, GRU))
+    )
+    with jax.default_matmul_precision("highest"):
+        expected = results(jax_lstm.keras.fuse(model, "xla"), GAPS)
+        assert relative_error(results(jax_lstm.keras.fuse(model, "mosaic"), GAPS), expected) < 1e-5

@@ -4,11 +4,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from compare import check_fused
+from compare import check_fused, error
 from flax import linen as nn
 from flax import nnx
 from stand_in import stand_in  # noqa: F401
 
+import jax_lstm
 from reference import random_array
 
 X = random_array(3, 6, 5).astype(np.float32)
@@ -66,8 +67,8 @@ def test_equinox_cells_under_vmap(kernels, name):
     assert {rows for *_, rows in kernels.traced} == {3}
 
 
-@pytest.mark.parametrize("name", ["LSTM", "VanillaRNN"])
-def test_haiku_cores(kernels, name):
+def haiku_core(name):
+    """A function, and its arguments."""
     hk = pytest.importorskip("haiku")
 
     def unroll(x):
@@ -76,4 +77,16 @@ def test_haiku_cores(kernels, name):
         return hk.dynamic_unroll(core, x, state, time_major=False)
 
     model = hk.without_apply_rng(hk.transform(unroll))
-    check_fused(kernels, model.apply, jax.jit(model.init)(jax.random.key(0), X), X)
+    return model.apply, jax.jit(model.init)(jax.random.key(0), X), X
+
+
+@pytest.mark.parametrize("name", ["LSTM", "VanillaRNN", "GRU"])
+def test_haiku_cores(kernels, name):
+    check_fused(kernels, *haiku_core(name))
+
+
+@pytest.mark.gpu
+def test_haikus_gru_on_a_gpu():
+    function, *arguments = haiku_core("GRU")
+    with jax.default_matmul_precision("highest"):
+        assert error(jax_lstm.fuse(function, "mosaic"), function, *arguments) < 1e-5

@@ -32,8 +32,15 @@ BINARY = [
     lambda u, v: u / (2 + jnp.sin(v)),
     lambda u, v: jnp.where((u > 0.234) & jnp.logical_not(v < -0.345), u, v),
 ]
-MISFITS = [
+ROUNDS = [
     lambda a, u: u - u.mean(-1, keepdims=True),
+    lambda a, u: u * lax.rsqrt(u.var(-1, keepdims=True) + 0.1),
+    lambda a, u: u * lax.rsqrt(jnp.square(jnp.hstack([u, a.c[:, :2]])).mean(-1, keepdims=True) + 0.1),
+    lambda a, u: jnp.tanh(u @ a.r[2]),
+    lambda a, u: jnp.tanh(u @ jnp.hstack(a.r)[:, :9]) @ jnp.vstack(a.r)[:9] / 2,
+]
+MISFITS = [
+    lambda a, u: u - u.mean(0),
     lambda a, u: u + u.max(0),
     lambda a, u: u + jnp.roll(u, 1, 1),
     lambda a, u: u + u[::-1],
@@ -74,7 +81,7 @@ def heads(a, x, v, n):
     return list(jnp.einsum("bnd,gnde->gbne", v.reshape(B, 2, -1), blocks).reshape(n, B, H) + x @ a.w[:n])
 
 
-def random_scan(seed, scan, a, misfit=False):
+def random_scan(seed, scan, a, misfit=False, rounds=False):
     def step(states, xs):
         rng, (x, noise, dt, done) = random.Random(seed), xs
         operands = [a.b[0], nn.sigmoid(a.b[1]), a.c, noise, dt[:, None], x @ a.w[3], dt[:, None] * a.b[2], 0.7]
@@ -90,6 +97,8 @@ def random_scan(seed, scan, a, misfit=False):
         total = functools.reduce(jnp.add, (mix(gate, [*states, *operands]) for gate in values))
         for state in states:
             total = jnp.tanh(mix(total, [*values, *operands]) / 2 + total / 3 + state / 2)
+            if rounds:
+                total = rng.choice(ROUNDS)(a, total)
             if misfit and state is states[-1]:
                 total = MISFITS[seed % len(MISFITS)](a, total)
             new.append(jnp.where(done[:, None], state, total) if rng.random() < 0.2 else total)
@@ -101,9 +110,10 @@ def random_scan(seed, scan, a, misfit=False):
     return scan(step, init, (a.x, a.noise, a.dt, a.done), reverse=rng.random() < 0.3)
 
 
+@pytest.mark.parametrize("rounds", [False, True])
 @pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 4))])
-def test_a_random_step_is_fused_and_right(kernels, seed):
-    fused, plain = (functools.partial(random_scan, seed, scan) for scan in (on_kernels, lax.scan))
+def test_a_random_step_is_fused_and_right(kernels, seed, rounds):
+    fused, plain = (functools.partial(random_scan, seed, scan, rounds=rounds) for scan in (on_kernels, lax.scan))
     assert error(fused, plain, arrays()) < 1e-5
     assert ("backward", 1, B) in kernels.traced
 

@@ -26,6 +26,14 @@ def clip_norm(h):
 clip_norm.defvjp(lambda h: (h, None), lambda _, g: (g / jnp.maximum(1, jnp.linalg.norm(g)),))
 
 
+@jax.custom_vjp
+def clip(h):
+    return h
+
+
+clip.defvjp(lambda h: (h, None), lambda _, g: (jnp.clip(g, -1, 1),))
+
+
 @jax.custom_jvp
 def no_derivative(h):
     return h
@@ -38,11 +46,13 @@ def _(primals, tangents):
 
 # Each changes the new h, on a line of its own.
 MISFITS = [
-    ("`reduce_sum`.*combines several units", lambda a, h: h - h.mean(-1, keepdims=True)),
+    ("`reduce_sum`.*combines several rows", lambda a, h: h - h.sum()),
+    ("`reduce_max`.*combines several units", lambda a, h: h - h.max(-1, keepdims=True)),
     ("`reduce_sum`.*combines several units", lambda a, h: h - h.mean(0)),
     ("`cumsum`.*combines several units", lambda a, h: jnp.cumsum(h, 1)),
-    ("`dot_general`.*waits for another product", lambda a, h: h @ a.r[1]),
-    ("`dot_general`.*waits for another product", lambda a, h: a.c[:, :B] @ h),
+    ("`reduce_sum`.*9 pieces", lambda a, h: h - jnp.tile(h, 9).sum(1, keepdims=True)),
+    ("`clip`.*not linear", lambda a, h: h - clip(h.sum(1, keepdims=True))),
+    ("`dot_general`.*combines the rows", lambda a, h: a.c[:, :B] @ h),
     ("roll.*different arrays|roll.*moves", lambda a, h: h + jnp.roll(h, 1, 0)),
     ("flip.*moves", lambda a, h: h + jnp.flip(h, 0)),
     ("`slice`.*moves", lambda a, h: h * h[:1]),
@@ -71,9 +81,7 @@ def test_a_refusal_names_the_operation_and_the_line(reason, change):
 STEPS = [
     ("matrix that changes", lambda a, h, x: jnp.tanh(h @ (a.r[0] * x[0, 0]))),
     ("matrix that changes", lambda a, h, x: jnp.tanh(h @ a.r[0] + h @ (h.T @ h))),
-    ("another vector", lambda a, h, x: jnp.tanh(h @ a.r[0]) + (h * a.c) @ a.r[1]),
     ("rows", lambda a, h, x: jnp.tanh(h @ a.r[0] + a.c[:, :B] @ h)),
-    ("gates to 5", lambda a, h, x: sum(jnp.tanh(h @ (a.r[0] * n)) for n in range(5))),
     ("no recurrent product", lambda a, h, x: h * jnp.tanh(x @ a.w[0])),
     ("conv_general_dilated", lambda a, h, x: lax.conv(h[:, None], a.b[None, :1, :3], (1,), "SAME")[:, 0]),
 ]
@@ -91,18 +99,18 @@ def test_fuse_belongs_inside_grad():
         jax.eval_shape(jax_lstm.fuse(gradient, "mosaic"), arrays().h)
 
 
-def test_a_fifth_state_is_refused():
+def test_a_ninth_state_is_refused():
     def function(a):
-        return on_kernels(lambda hs, x: ((jnp.tanh(hs[0] @ a.r[0] + hs[-1]), *hs[:-1]), None), (a.h,) * 5, a.x)
+        return on_kernels(lambda hs, x: ((jnp.tanh(hs[0] @ a.r[0] + hs[-1]), *hs[:-1]), None), (a.h,) * 9, a.x)
 
-    with pytest.raises(ValueError, match="state beyond the first 4"):
+    with pytest.raises(ValueError, match="state beyond the first 8"):
         jax.eval_shape(function, arrays())
 
 
-@pytest.mark.parametrize("name", [name for name, cell in CELLS.items() if cell.rounds > 1])
-def test_several_rounds_are_refused(name):
-    with pytest.raises(ValueError, match=r"user_cells\.py:\d+ .*one round"):
-        jax.eval_shape(functools.partial(CELLS[name].run, on_kernels), *CELLS[name].problem(Sizes(5, 8, 4, 3)))
+def test_several_rounds_whose_weights_outgrow_the_registers_are_refused():
+    cell = CELLS["reset_first_gru"]
+    with pytest.raises(ValueError, match=r"do not hold 3 matrices of 2048 by 2048.*user_cells\.py:\d+"):
+        jax.eval_shape(functools.partial(cell.run, on_kernels), *cell.problem(Sizes(5, 2048, 4, 3)))
 
 
 def test_on_a_gpu_it_warns_once_and_gives_the_scans_result(machine):

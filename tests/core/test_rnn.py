@@ -246,8 +246,13 @@ def test_explicit_axes_on_the_batch_and_on_the_kernels(kernels, library, impleme
 def test_bad_input(cpu, library):
     module = library.ours.RNN(library.cell("LSTMCell"))
     call = functools.partial(library.apply, module, library.init(module, X))
+    state = np.zeros((4, 4), np.float32)
     for x, arguments, error, message in [
         (X[0, 0], {}, ValueError, "a time axis"),
+        (X[..., :3], {}, ValueError, "5 features.*got 3"),
+        (X, {"initial_carry": state}, TypeError, "this cell's c and h"),
+        (X, {"initial_carry": ((state, state),) * 2}, TypeError, "this cell's c and h"),
+        (X, {"initial_carry": (state[:2], state)}, ValueError, r"shape \(4, 4\).*got \(2, 4\)"),
         (X, {"seq_lengths": np.ones(3, int)}, ValueError, r"seq_lengths must have the shape \(4,\)"),
         (X, {"seq_lengths": [1, 2.5, 3, 4], "reverse": True}, ValueError, "whole numbers, got 2.5"),
         (X, {"resets": np.ones((6, 4), bool)}, ValueError, "resets must have shape"),

@@ -26,7 +26,7 @@ def trace(weights, x=X, **options):
 
 
 REFUSED = [
-    (HOPPER, {"cell": "gru", "reset_after": False}, "reset_after=False"),
+    (HOPPER, {"cell": "gru", "reset_after": False, "hidden_size": 1536}, "do not hold 3 matrices"),
     (TURING, {}, "Tesla T4 has 7.5"),
     (UNKNOWN, {}, "NVIDIA X has 13.0"),
 ]
@@ -83,7 +83,7 @@ def test_the_warning_comes_once_and_points_at_the_caller(machine):
 
 def test_a_machine_without_a_gpu_neither_warns_nor_traces_the_kernels(kernels, machine):
     machine(CPU)
-    trace(random_weights(cell="gru", reset_after=False))
+    trace(random_weights(cell="gru", reset_after=False, hidden_size=1536))
     trace(random_weights())
     assert kernels.traced == []
     assert "not run on a GPU" in jax_lstm.explain(random_weights(), X)

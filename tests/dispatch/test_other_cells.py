@@ -19,8 +19,14 @@ slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 
 @pytest.mark.parametrize(
     "cell",
-    [CELLS["gru"], slow(CELLS["onnx"]), slow({"proj_size": 2}), slow(CELLS["onnx"] | {"proj_size": 2})],
-    ids=["gru", "onnx", "projected", "projected-onnx"],
+    [
+        CELLS["gru"],
+        slow(CELLS["onnx"]),
+        slow({"proj_size": 2}),
+        slow(CELLS["onnx"] | {"proj_size": 2}),
+        CELLS["gru"] | {"reset_after": False},
+    ],
+    ids=["gru", "onnx", "projected", "projected-onnx", "reset-first"],
 )
 @empty_redos()
 def test_the_public_function_on_the_real_kernels(monkeypatch, cell):

@@ -103,12 +103,12 @@ def plain_case(hidden=64):
     return inputs, {"direction": "bidirectional", "activations": ["Sigmoid", "Tanh", "Tanh"] * 2}
 
 
-def test_plain_cases_reach_the_kernels_and_others_say_why_not():
+def test_the_defaults_reach_the_kernels():
     inputs, attributes = plain_case()
     call = jax.jit(lambda inputs: jax_lstm.onnx_lstm(**inputs, **attributes, implementation="mosaic"))
     assert "mosaic_gpu" in call.trace(inputs).lower(lowering_platforms=("cuda",)).as_text()
-    with pytest.raises(ValueError, match="reset_after=False"):
-        jax_lstm.onnx_gru(inputs["X"], inputs["W"][:1, :192], inputs["R"][:1, :192], implementation="mosaic")
+    arrays = inputs["X"], inputs["W"][:1, :192], inputs["R"][:1, :192]
+    assert "in rounds" in jax_lstm.explain(jax_lstm.onnx_gru, *arrays, implementation="mosaic")
 
 
 @pytest.mark.gpu
@@ -128,6 +128,7 @@ ON_THE_KERNELS = [
     ("LSTM", ["Sigmoid", "Affine", "Tanh", "HardSigmoid", "ThresholdedRelu", "Tanh"], {}),
     ("GRU", ["Sigmoid", "Tanh"], {"direction": "reverse"}),
     ("GRU", ["HardSigmoid", "Softsign", "Sigmoid", "ScaledTanh"], {"clip": 0.8}),
+    ("GRU", ["Sigmoid", "Tanh", "Sigmoid", "Tanh"], {"linear_before_reset": 0}),
 ]
 
 
@@ -151,7 +152,7 @@ def test_attributes_on_the_kernels(op, names, attributes, device):
         "initial_h": (d, 3, hidden),
     }
     shapes |= {"P": (d, 3 * hidden)} if op == "LSTM" else {}
-    attributes |= {"linear_before_reset": 1} if op == "GRU" else {}
+    attributes = ({"linear_before_reset": 1} if op == "GRU" else {}) | attributes
     inputs = {
         name: rng.uniform(-1, 1, shape).astype(np.float32) / (1 if name == "X" else 3) for name, shape in shapes.items()
     }

@@ -4,7 +4,7 @@ from general import General
 from schedules import DEVICE, options
 from steps import IN_ROUNDS
 
-from pallas_kernels.rounds.plan import candidates
+from pallas_kernels.rounds.plan import _sweep, candidates, spilled
 
 LAYOUTS = {}, {"heads": 3}, {"time_major": True, "ensemble": 2}, {"direction": "reverse", "masked": False}
 
@@ -14,15 +14,20 @@ def padded(cell, geometry, steps=5, **keywords):
     return General(geometry, geometry.contraction - 3, geometry.sequences + 1, steps, cell=cell, **keywords)
 
 
+def roomy(hidden, limits, task):
+    sweep = _sweep(hidden, limits, task)
+    return [each for each in candidates(hidden, limits, task) if not spilled(sweep, each, limits.device)]
+
+
 def families(device=DEVICE, sizes=(32, 64, 128, 256, 512)):
-    """A case for each kind, precision and way to slice that fits both passes: the smallest, with the cells in turn."""
+    """The smallest case of each kind, precision and way to slice, with the cells in turn."""
     found = {}
     for hidden in sizes:
         for cell in IN_ROUNDS:
             for limits in (options(highest, device, cell) for highest in (False, True)):
-                for each in candidates(hidden, limits, "backward"):
+                for each in roomy(hidden, limits, "backward"):
                     idle = each.tiles < each.slices, each.hidden > each.contraction
-                    if each.contraction == hidden and each in candidates(hidden, limits, "saving"):
+                    if each.contraction == hidden and each in roomy(hidden, limits, "saving"):
                         found.setdefault((each.kind, each.terms, min(each.slices, 4), *idle), {}).setdefault(cell, each)
     for number, by_cell in enumerate(found.values()):
         cell, geometry = list(by_cell.items())[number % len(by_cell)]

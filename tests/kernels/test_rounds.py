@@ -19,6 +19,7 @@ from pallas_kernels import plan, refusal
 from pallas_kernels.recurrence import spin
 from pallas_kernels.rounds import steps
 from pallas_kernels.rounds.geometry import RoundsGeometry
+from pallas_kernels.rounds.plan import _sweep, spilled
 from reference import relative_error
 
 slow = functools.partial(pytest.param, marks=pytest.mark.slow)
@@ -101,10 +102,11 @@ def largest_plans(device):
     "label",
     [pytest.param(each, marks=pytest.mark.slow if each in ("H100", "L4") else pytest.mark.sweep) for each in KNOWN],
 )
-def test_the_planned_teams_assemble_without_spills(label):
+def test_the_planned_teams_assemble_and_spill_no_more_than_estimated(label):
     for task, case in largest_plans(KNOWN[label]):
         function, name = (
             (case.run, task) if task == "backward" else (functools.partial(case.infer, save=True), "forward")
         )
         (kernel,) = assemble(case.device, function, *case.problem(), named=f"rounds_{name}$")
-        assert not kernel.spilled_bytes, (case, kernel)
+        sweep = _sweep(case.hidden, case.options, task)
+        assert kernel.spilled_bytes <= 8 * spilled(sweep, case.geometry, case.device), (case, kernel)

@@ -73,7 +73,7 @@ class RNN(nn.RNN):
             return steps.run(scan, call, carry, self.precision, can_reverse)
 
         on_kernels = functools.partial(run_loop, implementation=self.implementation)
-        with mistakes.explained(call, carry, first_carry, lambda: _features(self.cell)):
+        with mistakes.explained(self.cell, call, carry, first_carry, lambda: _features(self.cell)):
             carry, y = lift_to_linen(on_kernels, run, self.cell, read=replicated)
         return (carry, y) if call.return_carry else y
 

@@ -87,7 +87,7 @@ class RNN(nnx.RNN):
             return steps.run(scan, call, carry, self.precision, can_reverse), _changed(state, cell)
 
         features = functools.partial(getattr, self.cell, "in_features", None)
-        with mistakes.explained(call, carry, lambda: first_carry(nnx.Rngs(0)), features):
+        with mistakes.explained(self.cell, call, carry, lambda: first_carry(nnx.Rngs(0)), features):
             (carry, y), changed = run_loop(run, self.implementation)
         nnx.update(self.cell, changed)
         return (carry, y) if call.return_carry else y
