@@ -1,8 +1,8 @@
 """How the blocks of a team pass each other a round's message.
 
-A message has the round's vectors, which every warp multiplies, and then each warp's shares of its totals. Each round
-has two buffers, which steps alternate. Nothing says that one is free, and nothing need: a warp sends for step n + 2
-only when it has step n + 1 from all others, and each sent that after it had read step n.
+A message has the round's vectors, or partial sums of their products, and then each warp's shares of its totals.
+Each round has two buffers, which steps alternate. Nothing says that one is free, and nothing need: a block sends for
+step n + 2 only when it has step n + 1 from all others, and each sent that after it had read step n.
 """
 
 import abc
@@ -109,7 +109,7 @@ class InCluster(InBlock):
         """The slices of one half tile serve a share of the blocks each: a send under a predicate takes a branch."""
         share = self.geometry.blocks // self.geometry.copies
         first = self.place.copy * share if self.geometry.copies > 1 else 0
-        self._send(number, step, index, [value], [first + n for n in range(share)], None)
+        self.send(number, step, index, [value], [first + n for n in range(share)])
 
     def send_shares(self, number: int, step: Step, index: ptx.Offset, words: Sequence[Lanes]) -> None:
         """Each of the threads serves another block."""
@@ -119,7 +119,7 @@ class InCluster(InBlock):
             target, when = (
                 (block, None) if first + stride <= blocks else (jnp.minimum(block, blocks - 1), block < blocks)
             )
-            self._send(number, step, index.plus(self.messages[number].vectors), words, [target], when)
+            self.send(number, step, index.plus(self.messages[number].vectors), words, [target], when)
 
     def await_vectors(self, number: int, step: Step) -> Any:
         barrier = self.shared.barriers, _barrier(number, step)
@@ -127,9 +127,16 @@ class InCluster(InBlock):
         ptx.await_phase(*barrier, (step >> 1) & 1)
         return self._start(number, step)
 
-    def _send(
-        self, number: int, step: Step, index: ptx.Offset, words: Sequence[Lanes], blocks: Sequence[Any], when: Any
+    def send(
+        self,
+        number: int,
+        step: Step,
+        index: ptx.Offset,
+        words: Sequence[Lanes],
+        blocks: Sequence[Any],
+        when: Any = None,
     ) -> None:
+        """To some `blocks`, at an index in the whole message."""
         barrier = self.shared.barriers, _barrier(number, step)
         ptx.send(self.shared.buffers, self._locate(number, step, index), words, *barrier, blocks, when)
 

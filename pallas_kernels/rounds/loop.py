@@ -13,12 +13,15 @@ from pallas_kernels.ptx import Lanes, Ref, splat
 from pallas_kernels.recurrence.coordinates import Coordinates
 from pallas_kernels.recurrence.launch import Loop, Memory, Needs
 from pallas_kernels.recurrence.masking import team_steps
-from pallas_kernels.rounds import exchange, products, totals
+from pallas_kernels.rounds import exchange, totals
 from pallas_kernels.rounds.exchange import EXCHANGES, Exchange, Message
+from pallas_kernels.rounds.gather import Gather
 from pallas_kernels.rounds.geometry import RoundsGeometry
 from pallas_kernels.rounds.place import Place
+from pallas_kernels.rounds.products import Products
+from pallas_kernels.rounds.scatter import Scatter
 from pallas_kernels.rounds.streams import Inputs, Outputs, streams
-from pallas_kernels.rounds.sweep import Sweep
+from pallas_kernels.rounds.sweep import Round, Sweep
 from pallas_kernels.timeline import Step
 
 _AHEAD = 4  # the steps by which a prefetch leads: over two microseconds
@@ -26,7 +29,7 @@ _AHEAD = 4  # the steps by which a prefetch leads: over two microseconds
 
 class _Shared(NamedTuple):
     exchange: exchange.Shared
-    partials: Sequence[Ref]
+    products: Sequence[Ref]
 
 
 class _State(NamedTuple):
@@ -38,13 +41,21 @@ class _State(NamedTuple):
     sums: Sequence[Lanes]
 
 
+def products_for(geometry: RoundsGeometry, round_: Round) -> type[Products]:
+    return Scatter if Scatter.pays(geometry, round_) else Gather
+
+
 def messages(sweep: Sweep, geometry: RoundsGeometry) -> list[Message]:
-    return [Message(products.vector_words(geometry, each), totals.share_words(geometry, each)) for each in sweep.rounds]
+    return [
+        Message(products_for(geometry, each).received_words(geometry, each), totals.share_words(geometry, each))
+        for each in sweep.rounds
+    ]
 
 
 def needs(sweep: Sweep, geometry: RoundsGeometry, weights: Any) -> Needs[_Shared]:
     workspace, shared = EXCHANGES[geometry.kind].needs(geometry, messages(sweep, geometry))
-    return Needs(weights, workspace, _Shared(shared, [products.partial_words(geometry, each) for each in sweep.rounds]))
+    products = [products_for(geometry, each).shared_words(geometry, each) for each in sweep.rounds]
+    return Needs(weights, workspace, _Shared(shared, products))
 
 
 def sweep_loop(
@@ -60,9 +71,9 @@ def sweep_loop(
     place, program, zero = Place(coords, inputs.lengths), sweep.step.program, splat(0, jnp.float32)
     track, timeline, steps = place.track, place.track.timeline, team_steps(coords, inputs.lengths)
     team = make_exchange(place, messages(sweep, place.geometry), memory.workspace, memory.shared.exchange)
-    rounds = [
-        (each, products.Products(place, each, memory.weights, partials), totals.Totals(place, each))
-        for each, partials in zip(sweep.rounds, memory.shared.partials, strict=True)
+    products = [
+        products_for(place.geometry, each)(team, number, each, memory.weights, memory.shared.products[number])
+        for number, each in enumerate(sweep.rounds)
     ]
     constants = _merged(
         [each.load(place, coords.weight_set, track.real) for each in inputs.units]
@@ -93,9 +104,9 @@ def sweep_loop(
             part = program.part([program.results[n] for n in results], values)
             return instructions.resume(part, values, coords.layer.options.highest)
 
-        for number, (round_, multiplier, adder) in enumerate(rounds):
-            for element in multiplier.elements(compute(round_.vectors)):
-                team.send_element(number, count, *element)
+        for number, round_ in enumerate(sweep.rounds):
+            adder = totals.Totals(place, round_)
+            products[number].send(count, compute(round_.vectors))
             for shares in adder.shares([compute(each.total.summands) for each in round_.sums]):
                 team.send_shares(number, count, *shares)
             if number == 0:
@@ -106,14 +117,10 @@ def sweep_loop(
                     each.prefetch(place, *track.locate(step_of(count + _AHEAD)))
             start = team.await_vectors(number, count)
             if round_.sums:  # first, so that the slices' barrier comes after all reads
-                for each, arrived in zip(
-                    round_.sums, adder.add_up(functools.partial(team.read_shares, number, count)), strict=True
-                ):
-                    values.update(zip(each.arguments, arrived, strict=True))
+                arrived = adder.add_up(functools.partial(team.read_shares, number, count))
+                values.update(zip((n for each in round_.sums for n in each.arguments), arrived, strict=True))
             if round_.products:
-                values.update(
-                    zip(round_.gates, multiplier.multiply(team.shared.buffers, start, count & 1), strict=True)
-                )
+                values.update(zip(round_.gates, products[number].receive(count, start), strict=True))
 
         if_live = functools.partial(timeline.if_live, step_of(count))
         return _State(

@@ -13,7 +13,7 @@ from pallas_kernels.device import Device
 from pallas_kernels.geometry import GROUP
 from pallas_kernels.layer import Options
 from pallas_kernels.ptx import WARP, WARPGROUP
-from pallas_kernels.rounds import loop, products, steps
+from pallas_kernels.rounds import loop, steps
 from pallas_kernels.rounds.geometry import RoundsGeometry
 from pallas_kernels.rounds.sweep import Sweep
 
@@ -27,9 +27,10 @@ _SPARE_BYTES = 8 << 10  # of shared memory, for its arrays' alignment
 _LATENCY = {"block": 300, "cluster": 350, "wide": 1100}  # of a round's exchange
 _WORD = {"block": 0.0, "cluster": 0.37, "wide": 0.17}  # that a block receives, past those that the latency hides
 _HIDDEN_WORDS = 1500
+_SEND = 8  # for each block of a cluster
 _MMA = 9  # a warpgroup's
-_ADD_SLICES = 120
-_ADD_SHARES = 300
+_BARRIER = 120
+_ADD_SHARES = 500
 _SPILL = 20  # a warpgroup's, for each register
 _OPERATION = 2  # a warpgroup's, of the step's own
 
@@ -107,16 +108,15 @@ def _shared_bytes(sweep: Sweep, geometry: RoundsGeometry) -> int:
 
 def _cycles(sweep: Sweep, geometry: RoundsGeometry, batch: int, sets: int, device: Device) -> float:
     """Those in which all teams do one step, in waves if they do not all fit at once."""
-    columns = sum(len(pair.columns(geometry.tiles)) for each in sweep.rounds for pair in products.pairs(each))
-    mmas = columns * geometry.slice_units // products.LOAD * (1 if geometry.terms == 1 else 4)
+    products = [(loop.products_for(geometry, each), each) for each in sweep.rounds]
+    mmas = sum(kind.mmas(geometry, each) for kind, each in products) * (3 * geometry.terms - 2)
     work = geometry.warpgroups * (_MMA * mmas + _OPERATION * len(sweep.step.program.operations))
     work += geometry.warpgroups * _SPILL * spilled(sweep, geometry, device)
+    work += _SEND * geometry.clustered * geometry.blocks
     work += _WORD[geometry.kind] * sum(max(0, sum(each) - _HIDDEN_WORDS) for each in loop.messages(sweep, geometry))
     latency = sum(
-        _LATENCY[geometry.kind]
-        + _ADD_SLICES * bool(each.products and geometry.slices > 1)
-        + _ADD_SHARES * bool(each.sums)
-        for each in sweep.rounds
+        _LATENCY[geometry.kind] + _BARRIER * bool(kind.shared_words(geometry, each)) + _ADD_SHARES * bool(each.sums)
+        for kind, each in products
     )
 
     # A cluster lies within one GPC, so larger ones leave some of its multiprocessors idle.

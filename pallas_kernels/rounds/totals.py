@@ -63,7 +63,7 @@ class Totals:
         for number, chunk in enumerate(itertools.batched(words, self._words)):
             yield ptx.Offset(self._index(self._place.group), number * self._chunk_words), chunk
 
-    def add_up(self, read: Read) -> list[list[Lanes]]:
+    def add_up(self, read: Read) -> list[Lanes]:
         """Each total's sum, or its mean and its spread. A thread starts from the shares of every eighth group."""
         row, stride = self._place.coords.row, WARP * self._words
         whole, rest = divmod(self._geometry.groups, GROUP)
@@ -80,7 +80,7 @@ class Totals:
             sizes = [self._summands(of, first, row) for first in range(0, self._geometry.groups, GROUP)]
             return _merge_rows(list(map(_Moments, sizes, next(shares), next(shares))))
 
-        return [moments(each) if each.spread else [_add_rows(next(shares))] for each in self._totals]
+        return [value for of in self._totals for value in (moments(of) if of.spread else [_add_rows(next(shares))])]
 
     def _index(self, group: Lanes) -> Lanes:
         place = self._place

@@ -34,6 +34,8 @@ BLOCK, WIDE = RoundsGeometry("block", 32, 1), RoundsGeometry("wide", 64, 1)
         padded("normed", RoundsGeometry("wide", 64, 3, slices=2), direction="reverse"),
         slow(padded("normed", RoundsGeometry("block", 64, 4, slices=2, tiles=2), dtype=jnp.float16, masked=False)),
         slow(padded("deep", RoundsGeometry("cluster", 128, 1, slices=4, tiles=2), direction="forward")),
+        padded("normed", RoundsGeometry("cluster", 128, 1, slices=2, tiles=2), direction="forward"),  # it scatters
+        slow(padded("deep", RoundsGeometry("cluster", 256, 2, slices=2, terms=2), direction="forward")),
         slow(padded("normed", RoundsGeometry("cluster", 96, 1), ensemble=2)),
         slow(padded("deep", dataclasses.replace(WIDE, terms=2))),
         slow(padded("deep", RoundsGeometry("wide", 128, 2, slices=4, tiles=4), direction="forward")),
