@@ -5,6 +5,7 @@ from typing import Literal, NamedTuple
 from pallas_kernels.cell import MOST_GATES
 from pallas_kernels.device import Device
 from pallas_kernels.geometry import BulkGeometry, Geometry, RegisterGeometry, StepwiseGeometry
+from pallas_kernels.layer import Options
 
 type Task = Literal["forward", "saving", "backward"]
 """A recurrence. The second is the forward one when it stores what the backward one needs."""
@@ -48,6 +49,7 @@ _BACKWARD = _Cycles(
     wait=5.5,
 )
 _COSTS = {"forward": _FORWARD, "saving": _FORWARD._replace(cell=240, overlap=1.1), "backward": _BACKWARD}
+_THREE_GATES_OVERLAP = 1.04  # a cluster gains more from the missing gate than four warpgroups do
 _COMBINE = 60  # the slices' barrier and their sum
 _EIGHT_SLICES = 220  # their longer sum, and a wait for twice the blocks
 _BULK_COMBINE = 400
@@ -67,9 +69,11 @@ _BYTE = 1 / 150  # what a bulk block's operands add to its products
 _STREAMED_BYTE = 1 / 48  # what a multiprocessor gets from the L2 cache
 
 
-def cycles(geometry: Geometry, batch: int, sets: int, task: Task, device: Device) -> float:
+def cycles(geometry: Geometry, batch: int, sets: int, task: Task, options: Options) -> float:
     """The cycles in which all teams do one step, in waves if they do not all fit at once."""
-    teams, costs = sets * geometry.teams(batch), _COSTS[task]
+    teams, costs, device = sets * geometry.teams(batch), _COSTS[task], options.device
+    if task == "forward" and len(options.cell.recurrent_gates) == 3:
+        costs = costs._replace(overlap=_THREE_GATES_OVERLAP)
     if isinstance(geometry, BulkGeometry):
         return -(-teams // (device.multiprocessors // geometry.blocks)) * _bulk_cycles(geometry, costs)
     if isinstance(geometry, StepwiseGeometry):

@@ -49,7 +49,7 @@ def refusal(hidden: int, options: Options) -> str | None:
 def plan(hidden: int, batch: int, sets: int, options: Options, task: Task = "forward") -> Geometry:
     """The fastest geometry for a batch that runs through each of `sets` sets of weights."""
     geometries = candidates(hidden, options, task)
-    return min(geometries, key=lambda each: cost.cycles(each, batch, sets, task, options.device))
+    return min(geometries, key=lambda each: cost.cycles(each, batch, sets, task, options))
 
 
 @functools.cache

@@ -13,7 +13,7 @@ from jax_lstm._compiler.groups import Group
 from jax_lstm._compiler.indices import HEADS
 from jax_lstm._compiler.moments import merge_moments
 from jax_lstm._compiler.recurrence import Recurrence, read_recurrence
-from jax_lstm._compiler.step import Function, Step
+from jax_lstm._compiler.step import CellStep, Function
 from jax_lstm._compiler.terms import Apply, Matrix, Operand, Term, heads, substitute, term
 from jax_lstm._compiler.vector import Resets, as_one_round
 from jax_lstm._core.arguments import needs_float32
@@ -73,7 +73,7 @@ class Layer:
         has_input = [bool(gate.projections) for gate in self.gates]
         has_input[0] |= not any(has_input)
         return Cell(
-            Step(Function.of(inputs, substitute(results, _without_gradient))),
+            CellStep(Function.of(inputs, substitute(results, _without_gradient))),
             tuple(Gate(input, bool(gate.recurrent)) for input, gate in zip(has_input, self.gates, strict=True)),
             len(states),
             Operands(*map(len, self.operands)),

@@ -113,7 +113,7 @@ class _GroupReader(Reader):
 
     def widths(self, products: Sequence[Node]) -> list[int]:
         """Those that the units might have: the widths of the vectors that are multiplied, the first one's first."""
-        found = []
+        found: list[int] = []
         for node in filter(is_product, products):
             side = self._vector_side(node)
             found += (

@@ -93,7 +93,7 @@ class Caller:
 
 
 @dataclasses.dataclass(frozen=True)
-class Step:
+class CellStep:
     """A function as the step of a `Cell`."""
 
     function: Function

@@ -165,7 +165,8 @@ class Wide(Exchange):
         self._post(number, step, index.plus(self.messages[number].vectors), words, self.coords.row == 0)
 
     def await_vectors(self, number: int, step: Step) -> Any:
-        words, stride, first = self.messages[number].vectors, VECTOR * self.geometry.threads, 0
+        words, stride = self.messages[number].vectors, VECTOR * self.geometry.threads
+        first: Any = 0
         if self.geometry.slices == 1:
             first = (2 * number + (step & 1)) * max(each.vectors for each in self.messages)
 

@@ -127,7 +127,7 @@ def sweep_loop(
             following,
             list(map(if_live, compute([each.numbers[0] for each in out.carry]), state.carried)),
             [[if_live(value, 0.0) for value in compute(each.numbers)] for each in written],
-            [so_far + if_live(*compute(each.numbers), 0.0) for so_far, each in zip(state.sums, summed, strict=True)],
+            [so_far + if_live(compute(each.numbers)[0], 0.0) for so_far, each in zip(state.sums, summed, strict=True)],
         )
 
     def begin() -> _State:

@@ -110,7 +110,7 @@ def _cycles(sweep: Sweep, geometry: RoundsGeometry, batch: int, sets: int, devic
     """Those in which all teams do one step, in waves if they do not all fit at once."""
     products = [(loop.products_for(geometry, each), each) for each in sweep.rounds]
     mmas = sum(kind.mmas(geometry, each) for kind, each in products) * (3 * geometry.terms - 2)
-    work = geometry.warpgroups * (_MMA * mmas + _OPERATION * len(sweep.step.program.operations))
+    work: float = geometry.warpgroups * (_MMA * mmas + _OPERATION * len(sweep.step.program.operations))
     work += geometry.warpgroups * _SPILL * spilled(sweep, geometry, device)
     work += _SEND * geometry.clustered * geometry.blocks
     work += _WORD[geometry.kind] * sum(max(0, sum(each) - _HIDDEN_WORDS) for each in loop.messages(sweep, geometry))

@@ -3,6 +3,7 @@
 A cluster takes few bytes a cycle into a block. So this pays where many vectors give few gates, as in a backward pass.
 """
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -68,10 +69,8 @@ class Scatter(Products):
             for gate, argument in enumerate(self.round.gates):
                 products = [each for each in self.round.products if each.argument == argument]
                 for upper in range(0, len(self._targets), 2):
-                    parts = (
-                        self.multiply(*self._weights[each][upper : upper + 2], columns[each.vector])
-                        for each in products
-                    )
+                    rows = ((*self._weights[each][upper : upper + 2], columns[each.vector]) for each in products)
+                    parts = itertools.starmap(self.multiply, rows)
                     for n, terms in enumerate(zip(*parts, strict=True)):
                         if first + n % 2 < tiles:
                             self._send(step, gate, first + n % 2, self._targets[upper + n // 2], total(terms))

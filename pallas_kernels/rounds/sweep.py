@@ -50,15 +50,16 @@ class Traced[Arguments, Results](NamedTuple):
 
     @classmethod
     def of(cls, function: Callable[[Arguments], Results], like: Arguments) -> "Traced[Arguments, Results]":
-        tree, out_trees = jax.tree.structure(like), []
+        (leaves, tree), out_trees = jax.tree.flatten(like), list[Any]()
 
         def flat(*values: Any) -> list[Any]:
-            leaves, out_tree = jax.tree.flatten(function(jax.tree.unflatten(tree, values)))
+            results, out_tree = jax.tree.flatten(function(jax.tree.unflatten(tree, values)))
             out_trees.append(out_tree)
-            return leaves
+            return results
 
-        program = Program.of(flat, tree.num_leaves)
-        return cls(program, *(jax.tree.unflatten(each, range(each.num_leaves)) for each in (tree, *out_trees)))
+        program = Program.of(flat, len(leaves))
+        arguments, results = range(len(leaves)), range(len(program.results))
+        return cls(program, jax.tree.unflatten(tree, arguments), jax.tree.unflatten(out_trees[0], results))
 
     def is_read(self, argument: int) -> bool:
         return argument in self.program.read

@@ -34,7 +34,7 @@ def _wrong_width(call: Sequences, features: int | None) -> Exception | None:
 
 
 def _wrong_carry(cell: Any, carry: Any, like: Any) -> Exception | None:
-    if jax.tree.structure(carry) != jax.tree.structure(like):
+    if len(set(map(jax.tree.structure, (carry, like)))) > 1:
         given, wanted = (jax.tree.map(jnp.shape, each) for each in (carry, like))
         states = "c and h" if "LSTM" in type(cell).__name__ and len(jax.tree.leaves(like)) == 2 else "states"
         return TypeError(f"initial_carry must be this cell's {states}, of the shapes {wanted}, got {given}.")
