@@ -3,7 +3,7 @@
 from pallas_kernels import device, single_step
 from pallas_kernels.cell import Cell, Gate, Operands, Rounds, Total
 from pallas_kernels.device import Device
-from pallas_kernels.families import Saved, backward, forward, plan, refusal
+from pallas_kernels.families import Saved, backward, forward, pays, plan, refusal
 from pallas_kernels.forward_pass import Forward
 from pallas_kernels.geometry import Geometry
 from pallas_kernels.handover import Handover, Neighbours
@@ -27,6 +27,7 @@ __all__ = [
     "backward",
     "device",
     "forward",
+    "pays",
     "plan",
     "refusal",
     "single_step",

@@ -35,6 +35,11 @@ def refusal(hidden: int, options: Options) -> str | None:
     return _family(options).refusal(hidden, options)
 
 
+def pays(hidden: int, batch: int, sets: int, options: Options) -> bool:
+    """Whether the kernels are faster than `lax.scan`, over enough steps."""
+    return not options.cell.rounds or rounds.pays(hidden, batch, sets, options)
+
+
 def plan(hidden: int, batch: int, sets: int, options: Options, task: Task = "forward") -> Geometry:
     """The fastest geometry for a batch that runs through each of `sets` sets of weights."""
     return _family(options).plan(hidden, batch, sets, options, task)

@@ -50,13 +50,14 @@ class Loop:
             return Scan(True, False, reason)
         try:
             portable = implementation is None
-            return Fused(
-                self, {each.group: (each, self._kernels(each, gpus, batch_major, portable)) for each in self.layers()}
-            )
+            layers = {each.group: (each, self._kernels(each, gpus, batch_major, portable)) for each in self.layers()}
         except Refusal as error:
             if implementation == "mosaic":
                 raise cannot_run(str(error)) from None
             return Scan(True, False, str(error), warns=True)
+        if portable and not all(_pays(*each) for each in layers.values()):
+            return Scan(True, False, dispatch.LARGE_BATCH)
+        return Fused(self, layers)
 
     def layers(self) -> list[Layer]:
         """One for each group with a recurrent product, or a `Refusal`."""
@@ -128,6 +129,11 @@ class Fused:
 
     def run(self) -> list[Any]:
         return self.loop.run(self.layers)
+
+
+def _pays(layer: Layer, choice: Kernels) -> bool:
+    rows, heads, hidden = layer.recurrence.shape
+    return pallas_kernels.pays(hidden, rows, heads, choice.options)
 
 
 def _side_effect(equation: JaxprEqn) -> JaxprEqn | None:

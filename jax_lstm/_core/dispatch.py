@@ -24,6 +24,7 @@ from pallas_kernels import Arguments
 
 # Up to this many steps, loading the weights on chip costs more than keeping them there saves.
 FEW_STEPS = 2
+LARGE_BATCH = "it is the faster for a step of several rounds with so many sequences"
 KERNEL_DTYPES = (jnp.float32, jnp.bfloat16, jnp.float16)
 SCOPE = "jax_lstm "
 
@@ -94,6 +95,8 @@ def choose(
     if any(map(jax.export.is_symbolic_dim, (steps, batch))):
         options = SYMBOLIC
     if not isinstance(options, str):
+        if implementation is None and not pallas_kernels.pays(config.hidden_size, batch, config.directions, options):
+            return scan(LARGE_BATCH)
         geometry = None if single_step else pallas_kernels.plan(config.hidden_size, batch, config.directions, options)
         return Kernels(options, geometry, portable=implementation is None)
     if implementation is None:

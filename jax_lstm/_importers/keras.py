@@ -19,7 +19,7 @@ _WEIGHTS = ("kernel", "recurrent_kernel", "bias")
 # The options that change only training, by what to do about them. Each is off when it is false or None.
 _OPTIONS = {
     "Inference is the same. To train alike, drop the inputs out yourself": ["dropout"],
-    "Inference is the same. There is no dropout between steps here": ["recurrent_dropout"],
+    "Inference is the same. For training, give the module a recurrent_dropout_rate": ["recurrent_dropout"],
     "To train alike, add the penalty to your loss": [
         f"{name}_regularizer" for name in ("kernel", "recurrent", "bias", "activity")
     ],

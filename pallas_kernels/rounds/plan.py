@@ -33,6 +33,10 @@ _BARRIER = 120
 _ADD_SHARES = 500
 _SPILL = 20  # a warpgroup's, for each register
 _OPERATION = 2  # a warpgroup's, of the step's own
+# And a step of `lax.scan`: its launches, then a multiprocessor's products, and the rest for each element of a gate.
+_SCAN_LAUNCHES = 22_000
+_SCAN_FMA = 1 / 600
+_SCAN_ELEMENT = 1.5
 
 
 def refusal(hidden: int, options: Options) -> str | None:
@@ -53,6 +57,14 @@ def refusal(hidden: int, options: Options) -> str | None:
 def plan(hidden: int, batch: int, sets: int, options: Options, task: Task = "forward") -> RoundsGeometry:
     sweep = _sweep(hidden, options, task)
     return min(candidates(hidden, options, task), key=lambda each: _cycles(sweep, each, batch, sets, options.device))
+
+
+def pays(hidden: int, batch: int, sets: int, options: Options) -> bool:
+    """Whether the kernels are faster than `lax.scan`. They are not if a large batch needs many waves of teams."""
+    sweep, device = _sweep(hidden, options, "forward"), options.device
+    products = sum(len(each.products) for each in sweep.rounds) * hidden * _SCAN_FMA * (3 * options.terms - 2)
+    scan = sets * batch * hidden * (products + len(options.cell.gates) * _SCAN_ELEMENT) / device.multiprocessors
+    return _cycles(sweep, plan(hidden, batch, sets, options), batch, sets, device) < _SCAN_LAUNCHES + scan
 
 
 @functools.cache

@@ -11,13 +11,14 @@ from compare import B, F, H, T, arrays, cells_of, check_fused, error, in_float64
 from interpreter import interpret
 from jax import lax
 from jax.sharding import AxisType
+from machines import HOPPER, made_up_machine  # noqa: F401
 from problems import mesh_of
 from stand_in import forget_layers, stand_in  # noqa: F401
 
 import jax_lstm
 from benchmarking.user_cells import CELLS, Sizes
 from pallas_kernels.rounds.steps import backward_sweep, forward_sweep
-from reference import relative_error
+from reference import random_weights, relative_error
 
 slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 
@@ -160,6 +161,16 @@ def test_in_the_interpreter(interpreted, function):
     assert interpreted(function, arrays()) < 1e-5
 
 
+@pytest.mark.filterwarnings("error:jax_lstm runs")
+def test_a_batch_of_many_waves_is_left_to_the_scan_unless_the_kernels_are_asked_for(machine):
+    machine(HOPPER)
+    cell, weights = CELLS["reset_first_gru"], random_weights(8, 512, cell="gru", reset_after=False)
+    for batch, implementation, line in [(64, None, "mosaic"), (8192, None, "xla"), (8192, "mosaic", "mosaic")]:
+        problem, x = cell.problem(Sizes(8, 512, 4, batch)), np.zeros((batch, 4, 8), np.float32)
+        assert jax_lstm.explain(cell.run, jax_lstm.scan, *problem, implementation=implementation).startswith(line)
+        assert jax_lstm.explain(weights, x, implementation=implementation).startswith(line)
+
+
 def hard_rows(kind, hidden=37):
     """A LayerNorm over inputs with a large mean, or over a row of zeros. The sums of the first are exact."""
     rng = np.random.default_rng(0)
@@ -213,7 +224,7 @@ def test_flaxs_norms_in_the_drop_in(kernels):
 
 
 @pytest.mark.slow
-def test_an_ensemble_and_second_derivatives(kernels):
+def test_an_ensemble_and_second_derivatives(kernels, machine):
     def curvature(scan, a):
         def loss(r):
             members = jax.vmap(lambda r: loop(a_wider_layer_with_a_norm, scan)(a._replace(r=r))[0])(
@@ -223,13 +234,9 @@ def test_an_ensemble_and_second_derivatives(kernels):
 
         return jax.jvp(jax.grad(loss), (a.r,), (a.r,))
 
-    def portable(*arguments, **keywords):
-        return jax_lstm.scan(*arguments, **keywords)
-
-    with pytest.MonkeyPatch.context() as patch, pytest.warns(UserWarning, match="second derivatives"):
-        patch.setattr(jax_lstm._core.dispatch, "scan_preferred", lambda *_: None)
-        jax_lstm._core.refusals.warn_once.cache_clear()
-        actual = jax.jit(functools.partial(curvature, portable))(arrays())
+    machine(HOPPER)
+    with pytest.warns(UserWarning, match="second derivatives"):
+        actual = jax.jit(functools.partial(curvature, jax_lstm.scan))(arrays())
     assert relative_error(actual, jax.jit(functools.partial(curvature, lax.scan))(arrays())) < 1e-4
 
 
