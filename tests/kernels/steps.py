@@ -65,7 +65,7 @@ def normed(gates, states, operands):
     (*raw, mean, spread, squares), (c, h) = gates, states
     (gain,), (mask,), (interval,), (noise,) = operands
     i, f, o = ((gate - mean) * jax.lax.rsqrt(spread / 100 + 1e-3) for gate in raw)
-    c = sigmoid(f + interval) * c + jnp.tanh(i * gain + noise)
+    c = sigmoid(f + interval) * c + jnp.tanh((i + 0.5) * gain + noise)  # the gain has a slope in the padding too
     return [c, sigmoid(o) * jnp.tanh(c * jax.lax.rsqrt(squares / 50 + 0.1)), h * mask, *raw, c * c]
 
 
