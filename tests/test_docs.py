@@ -34,7 +34,7 @@ def available(need):
 @pytest.mark.parametrize(
     "page",
     [
-        pytest.param(page, id=page.name, marks=[pytest.mark.slow] * (page.name == "migrating.md"))
+        pytest.param(page, id=page.name, marks=[pytest.mark.slow] * (page.name != "README.md"))
         for page in PAGES
         if BLOCK.search(page.read_text())
     ],
@@ -76,6 +76,7 @@ def test_links(page):
         assert not anchor or anchor in anchors(target), f"{file}#{anchor}"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["linen", "nnx", "_flax.rnn.linen", "_flax.rnn.nnx"])
 def test_docstring_examples(name):
     results = doctest.testmod(importlib.import_module(f"jax_lstm.{name}"))

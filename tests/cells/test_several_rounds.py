@@ -161,6 +161,7 @@ def test_in_the_interpreter(interpreted, function):
     assert interpreted(function, arrays()) < 1e-5
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("error:jax_lstm runs")
 def test_a_batch_of_many_waves_is_left_to_the_scan_unless_the_kernels_are_asked_for(machine):
     machine(HOPPER)

@@ -226,6 +226,7 @@ def test_inside_bidirectional_and_a_scan_over_chunks(cpu, library):
     assert relative_error(chunked(ours), chunked(theirs)) < 1e-5
 
 
+@pytest.mark.slow
 @both
 @pytest.mark.parametrize("implementation", ["xla", "mosaic"])
 def test_explicit_axes_on_the_batch_and_on_the_kernels(kernels, library, implementation):

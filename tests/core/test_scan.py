@@ -93,6 +93,7 @@ def test_values_and_gradients(direction, lengths, resets, time_major):
     assert_matches_reference(*inputs, seq_lengths=lengths, resets=resets, time_major=time_major)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "cell",
     [

@@ -27,6 +27,7 @@ def test_inference_holds_no_xla_product_and_no_loop_and_equal_layers_are_lowered
     assert not re.search("dot_general|stablehlo.while", five)
 
 
+@pytest.mark.slow
 @no_kernels()
 def test_a_layer_too_large_for_any_team_has_its_gradient_on_the_kernels():
     text = lower(solve, problem(hidden=4300, direction="forward"))
@@ -51,6 +52,7 @@ def test_a_sharded_gradient_launches_the_kernels_of_one_shard(manual):
     assert "all_gather" not in text
 
 
+@pytest.mark.slow
 @empty_redos()
 def test_with_automatic_axes_the_compiler_lowers_the_kernels_of_one_shard(monkeypatch):
     expected = launches(lower(solve, problem(hidden=64, batch=4)))

@@ -38,6 +38,7 @@ def test_a_gpu_without_the_kernels_takes_its_single_steps_in_silence(machine):
     assert "Tesla T4" in explain(512, 4096)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cell", ["lstm", "gru"])
 @empty_redos()
 def test_a_stack_runs_on_the_kernel_and_its_gradient_on_the_scan(machine, monkeypatch, cell):

@@ -53,6 +53,7 @@ def test_gradients_have_their_arguments_dtypes(kernels):
     assert relative_error(result, answer(p)) < 2**-7
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("shared", "time_major", "launch"),
     [

@@ -62,6 +62,7 @@ def test_a_resumed_run_equals_an_unbroken_one(tmp_path, capsys):
         run(tmp_path / "resumed", "--steps", "20", "--hidden", "8")
 
 
+@pytest.mark.slow
 def test_the_flag_switches_to_flaxs_lstm(tmp_path, capsys):
     assert len(run(tmp_path, "--steps", "2", "--flax-lstm")) == 2
     assert (tmp_path / "flax" / "loss.png").exists()

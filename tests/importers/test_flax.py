@@ -128,6 +128,7 @@ def loss(y):
     return (y * np.arange(y.size).reshape(y.shape)).mean()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cell", CELLS)
 def test_linen_gradients_through_the_import(cell):
     model = linen_rnn(cell, gate_fn=jax.nn.hard_sigmoid)
@@ -145,6 +146,7 @@ def test_nnx_gradients_through_the_import(cell):
     assert relative_error(actual, expected) < 1e-5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cell", ["LSTMCell", "GRUCell"])
 def test_traced_and_concrete_parameters_give_the_same_weights(cell):
     rnns = (linen_rnn(cell, activation_fn=jax.nn.relu, carry_init=lambda _, *a: jnp.zeros(*a)) for _ in range(2))

@@ -71,6 +71,7 @@ def optimized(path):
     return options.optimized_model_filepath
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["plain", "no bias", "two modules", "learned state", *PACKED])
 @pytest.mark.parametrize(
     ("bidirectional", "dynamic", "options"),

@@ -25,6 +25,7 @@ def test_an_infinite_feature_saturates_the_gates(case):
     check(case, problem, backward=False, redone=case.among([0]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", [BLOCK, BULK, STEPWISE, GRU], ids=str)
 def test_an_initial_h_that_nothing_reads_has_no_effect(case):
     """The second sequence is empty, and two others start with a reset."""
@@ -61,6 +62,7 @@ def test_a_sequence_with_tiny_cotangents_keeps_its_precision_beside_large_ones(c
     assert relative_error(backward.weights.r[0, 0], dweights.layers[0].r) < 1e-3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cell", ["lstm", "gru"])
 def test_the_saved_h_has_the_scale_of_a_large_initial_one_for_as_long_as_that_lasts(cell):
     """A GRU's lasts until a reset. Only sequences with a reset have one, or it would hide the steps after that."""

@@ -92,6 +92,7 @@ def test_halved_gates_have_the_scale_of_their_own_tile(geometry, hidden):
     check(Case(geometry, hidden, batch=9, steps=3, masked=False, device=device), backward=False)
 
 
+@pytest.mark.slow
 def test_warpgroups_take_turns_at_wgmma():
     """Both have sequences, and a cut has two senders."""
     check(Case(CutGeometry(8, 8, 2, wgmma=True), hidden=125, batch=70, steps=3, direction="reverse"))

@@ -65,6 +65,7 @@ def test_every_size_gets_a_team_that_the_card_can_run(card, highest):
         assert held_bytes(geometry) < room * geometry.blocks
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("card", KNOWN)
 def test_a_chip_holds_every_size_up_to_its_largest_and_reads_few_of_their_weights_twice(card):
     chosen, exact = (options(highest, KNOWN[card]) for highest in (False, True))

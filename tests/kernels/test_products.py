@@ -28,6 +28,7 @@ PRODUCTS = {"lstm_projection", "lstm_dx", "lstm_dw"}
 both_tiles = pytest.mark.parametrize("card", ["H100", "L4"])
 
 
+@pytest.mark.slow
 @both_tiles
 def test_a_block_takes_several_tiles_of_many_stages(card):
     device = dataclasses.replace(KNOWN[card], multiprocessors=1)
