@@ -35,8 +35,6 @@ class _Stack(nnx.Module):
 
     _config_class: ClassVar[type[Config]]
     _weights_class: ClassVar[type[Weights]]
-    # For a module that was pickled before it had them.
-    recurrent_dropout_rate = zoneout_rate = 0.0
 
     def __init__(
         self,
