@@ -172,10 +172,10 @@ def test_a_batch_of_many_waves_is_left_to_the_scan_unless_the_kernels_are_asked_
         assert jax_lstm.explain(weights, x, implementation=implementation).startswith(line)
 
 
-def hard_rows(kind, hidden=37):
+def hard_rows(kind, hidden=37, mean=4096):
     """A LayerNorm over inputs with a large mean, or over a row of zeros. The sums of the first are exact."""
     rng = np.random.default_rng(0)
-    x = np.float32(rng.integers(-8, 9, (T, B, hidden)) + 4096 * (kind == "mean"))
+    x = np.float32(rng.integers(-8, 9, (T, B, hidden)) + mean * (kind == "mean"))
     r, h = rng.standard_normal((hidden, hidden), "f") / 6, rng.standard_normal((B, hidden), "f")
     if kind == "zeros":
         x[:, 1] = h[1] = 0
@@ -194,6 +194,13 @@ def hard_rows(kind, hidden=37):
 def test_a_norm_of_hard_rows(interpreted, kind, tolerance):
     """float32 rounds that mean by 2.4e-4, of a deviation of 5. A difference of squares would be wrong by 4%."""
     assert interpreted(*hard_rows(kind)) < tolerance
+
+
+@pytest.mark.slow
+def test_a_large_mean_costs_no_more_than_float32s_own_rounding(interpreted):
+    assert interpreted(*hard_rows("mean", mean=1000)) < 1e-5
+    function, *arguments = hard_rows("mean")
+    assert interpreted(function, *arguments) < 2 * error(function, function, *arguments)
 
 
 @pytest.mark.slow
