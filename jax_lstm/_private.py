@@ -4,14 +4,12 @@ from collections.abc import Callable
 from typing import Any
 
 from jax._src.config import _check_vma as check_vma
-from jax._src.config import persistent_cache_min_compile_time_secs
 from jax._src.core import NamedAxisEffect, remove_explicit_mesh_axis_names
 
 __all__ = [
     "NamedAxisEffect",
     "check_vma",
     "lift_to_linen",
-    "persistent_cache_min_compile_time_secs",
     "remove_explicit_mesh_axis_names",
 ]
 

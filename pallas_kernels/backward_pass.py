@@ -1,8 +1,7 @@
-"""A layer's backward pass: the recurrence, the input's gradient, any redo, and the weights' gradients."""
+"""A layer's backward pass: the recurrence, any redo, and the gradients of the input and of the weights."""
 
 import functools
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,11 +11,13 @@ from jaxtyping import Array, Float, Int
 from pallas_kernels import operand_gradients
 from pallas_kernels.cell import Operands, derivative
 from pallas_kernels.forward_pass import Saved
-from pallas_kernels.geometry import GROUP, Geometry
+from pallas_kernels.geometry import Geometry
+from pallas_kernels.kernel import bind
 from pallas_kernels.layer import Arguments, Carry, Layer, Options, in_32_bits
 from pallas_kernels.matmul.history import Cotangents
 from pallas_kernels.matmul.input_gradient import input_gradient
-from pallas_kernels.matmul.weights_gradient import ExactBiases, weights_gradient
+from pallas_kernels.matmul.shut_gates import lost_sequences
+from pallas_kernels.matmul.weights_gradient import weights_gradient
 from pallas_kernels.plan import plan
 from pallas_kernels.recurrence import constants, spin
 from pallas_kernels.recurrence.backward import Inputs, Outputs, StepInputs, backward_loop
@@ -53,10 +54,15 @@ def backward(
 
     inputs = _inputs(layer, arguments, saved, dys, dcarry)
     out, report = _recur(inputs, weights.r, layer)
-    dx = input_gradient(_by_rows(layer, out.dz), weights.w, jnp.dtype(x.dtype), layer).reshape(-1, x.shape[3])
-    out, dx = _redo(layer, weights, inputs, saved.redone.reshape(layer.ensemble, -1), out, dx, report)
-    exact = ExactBiases(saved.redone != 0, out.dbiases) if out.dbiases else None
-    dweights = weights_gradient(_by_rows(layer, out.dz), saved.operands, exact, arguments, parts, layer)
+    coded = wanted = saved.redone.reshape(layer.ensemble, -1)
+    if out.dz.gate_sizes is not None:
+        wanted |= lost_sequences(
+            layer, out.dz.gate_sizes, saved.operands.inv_scales(layer, arguments), coded != 0, parts
+        )
+    dx = lax.empty((layer.ensemble * layer.rows, x.shape[3]), x.dtype)
+    out, (redone, dx) = redo_backward(layer, weights, inputs, coded, wanted, out, dx, report)
+    dx = input_gradient(out.dz, weights.w, dx, redone, layer)
+    dweights = weights_gradient(out.dz, saved.operands, redone, arguments, parts, layer)
 
     dstates = [state.reshape(layer.carry_shape) for state in out.dcarry]
     if dh is not None and lengths is not None:
@@ -64,9 +70,6 @@ def backward(
     moving = derivative(options.cell).moving_operands
     doperands = operand_gradients.add_up(layer, arguments.operands, moving, out.doperands, parts)
     return Arguments(dx.reshape(x.shape), dweights, tuple(dstates), doperands)
-
-
-_redo = jax.jit(redo_backward, static_argnames="layer")
 
 
 def _add_at_last_step(layer: Layer, dy: Array, dh: Array, lengths: Int[Array, "ensemble batch"]) -> Array:
@@ -91,19 +94,9 @@ def _inputs(layer: Layer, arguments: Arguments, saved: Saved, dys: Sequence[Arra
 @functools.partial(jax.jit, static_argnames="layer")  # a stack's layers share one trace
 def _recur(inputs: Inputs, r: Array, layer: Layer) -> tuple[Outputs, spin.Report | None]:
     cell, runner = layer.options.cell, RUNNERS[type(layer.geometry)]
-    terms: Any = [layer.per_step(cell.slots * layer.stored_hidden, jnp.float16)] * layer.geometry.terms
-    # A warp's sequences lie side by side, so that one request stores their scales.
-    groups = layer.ensemble * layer.directions * layer.stored_hidden // GROUP
-    inv_scales: Any = jax.ShapeDtypeStruct((groups * layer.steps, layer.batch), jnp.bfloat16)
     shapes = *[layer.per_sequence()] * 2, *[layer.per_step(layer.hidden, jnp.float32)] * 2
     doperands = ([shape] * len(kind) for shape, kind in zip(shapes, derivative(cell).moving_operands, strict=True))
-    outputs = Outputs(Cotangents(terms, inv_scales), [layer.per_sequence()] * cell.states, Operands(*doperands))
-    body = functools.partial(backward_loop, runner.backward)
+    outputs = Outputs(Cotangents.shapes(layer), [layer.per_sequence()] * cell.states, Operands(*doperands))
+    body = bind(backward_loop, runner.backward)
     needs = runner.backward.needs(layer, r, step_words(inputs.per_step))
     return runner.launch(Work(body, layer, needs, inputs, constants.table_words(layer, True)), "lstm_backward", outputs)
-
-
-def _by_rows(layer: Layer, dz: Cotangents) -> Cotangents:
-    """With the scales in the order of the rows."""
-    by_time = dz.inv_scales.reshape(layer.ensemble, -1, layer.steps, layer.batch)
-    return Cotangents(dz.terms, lax.collapse(by_time if layer.options.time_major else by_time.swapaxes(2, 3), 2))

@@ -12,6 +12,7 @@ from jaxtyping import Array, Float, Int
 
 from pallas_kernels.geometry import Geometry
 from pallas_kernels.handover import ALONE, Handover, Neighbours
+from pallas_kernels.kernel import bind
 from pallas_kernels.layer import Arguments, Carry, Layer, Options, in_32_bits
 from pallas_kernels.matmul import operands
 from pallas_kernels.matmul.history import StepOperands
@@ -73,10 +74,10 @@ def forward(
     per_step: ForwardInputs | Unprojected
     if fusion.pays(layer, width):
         columns = pl.cdiv(layer.directions * layer.stored_hidden * options.cell.slots, WARP) * WARP
-        x, w, measured = operands.prepare(arguments, neighbours, columns, operands.stored_width(width), options)
+        x, w, measured = operands.prepare(layer, arguments, neighbours, columns, operands.stored_width(width))
         per_step = Unprojected(x, w, values.resets and values.resets.matrix)
     else:
-        projected = project(arguments, neighbours, options)
+        projected = project(layer, arguments, neighbours)
         (x, w, measured), per_step = projected.operands, ForwardInputs.of(layer, projected, values)
 
     y_dtype = jnp.dtype(jnp.float16 if hands_over else out_dtype)
@@ -110,7 +111,7 @@ def _step_operands(
 ) -> StepOperands:
     """An x that was handed over is an h too."""
     rows = [Rows([term.reshape(-1, layer.stored_hidden) for term in h], layer.hidden)]
-    own, *handed = rescale(rows + [Rows(x.terms, x.terms[0].shape[1])] * is_handed)
+    own, *handed = rescale(layer, rows + [Rows(x.terms, x.terms[0].shape[1])] * is_handed)
     if handed:
         x = Operand(handed[0].terms, x.inv_scale * handed[0].inv_scale)
     x, own = jax.tree.map(lambda matrix: matrix.reshape(*layer.sequence_shape, -1), (x, own))
@@ -142,7 +143,7 @@ def _recur(
         layer.per_sequence(),
     )
     body, needs = (
-        functools.partial(forward_loop, schedule, scaled),
+        bind(forward_loop, schedule, scaled),
         schedule.needs(layer, arguments.weights.r, per_step.step_words),
     )
     return runner.launch(Work(body, layer, needs, inputs, constants.table_words(layer, False)), "lstm_forward", outputs)

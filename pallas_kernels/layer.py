@@ -13,6 +13,7 @@ from pallas_kernels import scaling
 from pallas_kernels.cell import Cell, Operands, derivative
 from pallas_kernels.device import Device
 from pallas_kernels.geometry import Geometry, RedoGeometry, whole_groups
+from pallas_kernels.kernel import Kernel, bind
 
 type Carry = tuple[Float[Array, "ensemble directions batch hidden"], ...]
 """The cell's states, with h last."""
@@ -98,7 +99,10 @@ class Options:
 
 @dataclasses.dataclass(frozen=True)
 class Layer:
-    """The sizes of one pass. Each member of the ensemble has its own weights and its own batch."""
+    """The sizes of one pass. Each member of the ensemble has its own weights and its own batch.
+
+    Inside a kernel, `steps` is read at run time.
+    """
 
     ensemble: int
     batch: int
@@ -119,6 +123,11 @@ class Layer:
         geometry = RedoGeometry(-(-self.hidden // RedoGeometry.units), self.options.terms)
         return dataclasses.replace(self, geometry=geometry)
 
+    def launch(self, kernel: Kernel, operands: Any, results: Any, *sizes: int) -> Any:
+        """Calls a kernel whose body takes the layer first, and has the same code for any number of steps."""
+        body = bind(_with_steps, kernel.body, dataclasses.replace(self, steps=0))
+        return kernel._replace(body=body)(operands, results, self.steps, *sizes)
+
     @property
     def directions(self) -> int:
         return len(self.options.reverse)
@@ -127,6 +136,11 @@ class Layer:
     def stored_hidden(self) -> int:
         """The hidden size in arrays that only the kernels read."""
         return whole_groups(self.hidden)
+
+    @property
+    def rows(self) -> int:
+        """A member's, in a matrix that has one for each step."""
+        return self.batch * self.steps
 
     @property
     def teams(self) -> int:
@@ -153,11 +167,11 @@ class Layer:
     def row(self, member: Any, sequence: Any, time: Any) -> Any:
         """An element's row in a matrix that has one for each step."""
         within = time * self.batch + sequence if self.options.time_major else sequence * self.steps + time
-        return member * (self.batch * self.steps) + within
+        return member * self.rows + within
 
     def per_step(self, columns: int, dtype: Any) -> jax.ShapeDtypeStruct:
         """A matrix with a row for each step, and `columns` for each direction."""
-        return jax.ShapeDtypeStruct((self.ensemble * self.batch * self.steps, self.directions * columns), dtype)
+        return jax.ShapeDtypeStruct((self.ensemble * self.rows, self.directions * columns), dtype)
 
     def per_sequence(self) -> jax.ShapeDtypeStruct:
         """A matrix with a row for each direction of each sequence."""
@@ -168,3 +182,7 @@ class Layer:
         extra = (0, self.geometry.hidden - self.hidden)
         blocks = r.reshape(self.ensemble * self.directions, -1, self.hidden, self.hidden)
         return jnp.pad(blocks, ((0, 0), (0, 0), extra, extra))
+
+
+def _with_steps(body: Callable[..., None], layer: Layer, operands: Any, results: Any, steps: int, *sizes: Any) -> None:
+    body(dataclasses.replace(layer, steps=steps), operands, results, *sizes)

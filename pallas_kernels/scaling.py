@@ -6,6 +6,7 @@ An element keeps all its bits down to 2**-28 of its row's largest. `recurrence/c
 not enough.
 """
 
+import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -88,3 +89,11 @@ def scale_row(values: Sequence[Lanes], terms: int, threads: int = 4) -> Scaled:
     """Scales and packs a row, of which some adjacent `threads` give two values at a time."""
     scale, inv_scale = scales(largest_among(ptx.largest(values), threads))
     return Scaled(to_terms(values, [scale], terms), inv_scale)
+
+
+def pair_sizes(values: Sequence[Lanes]) -> list[Lanes]:
+    """The largest of each pair of values among four adjacent threads, as words of bfloat16."""
+    words = ptx.pack([ptx.largest(pair) for pair in itertools.batched(values, 2)], jnp.bfloat16)
+    for distance in (1, 2):
+        words = [ptx.larger_packed(word, ptx.shuffle_xor(word, distance)) for word in words]
+    return words

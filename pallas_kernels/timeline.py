@@ -23,7 +23,7 @@ class Timeline:
         self.carry_row = (member * layer.directions + direction) * layer.batch + sequence
         self._live_steps = jnp.where(exists, length, 0).astype(jnp.uint32)
         self._stride, spacing = (layer.batch, 1) if layer.options.time_major else (1, layer.steps)
-        self._first = member * (layer.batch * layer.steps) + sequence * spacing
+        self._first = member * layer.rows + sequence * spacing
         first, last = (jnp.int32(layer.options.reverse[each]) for each in (0, -1))
         self._reverse = jnp.where(direction == 0, first, last)
         self._start = self._first + self._reverse * ((length - 1) * self._stride)

@@ -51,7 +51,8 @@ def _lstm(activate: _Activations, peepholes: bool, input_forget: bool) -> Cell:
         c = f * c + i * activate(_CANDIDATE, g, operands)
         return [c, gate(o, 2, c) * activate(_OUTPUT, c, operands)]
 
-    return Cell(step, (Gate(),) * 4, states=2, operands=Operands(3 * peepholes + activate.operands, 0, 0, 0))
+    operands = Operands(3 * peepholes + activate.operands, 0, 0, 0)
+    return Cell(step, (Gate(),) * 4, states=2, operands=operands, stacked=True)
 
 
 @functools.cache

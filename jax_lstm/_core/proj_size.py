@@ -17,7 +17,11 @@ from jaxtyping import Array, Bool, Float, Int
 from jax_lstm._core.cells import Units
 from jax_lstm._transforms import Launch, align, fused_layer
 from jax_lstm._transforms.launch import Outputs
-from pallas_kernels import Arguments, Cell, Gate, Operands, Rounds, Weights
+from pallas_kernels import Arguments, Cell, Gate, Operands, Rounds, Weights, scaling
+
+# As exponents of two.
+_HARMLESS_SPREAD = 8
+_MOST_SHRINKING = 20  # past it, float16 would drop bits of an ordinary unit
 
 
 @functools.partial(jax.jit, static_argnames="launch")
@@ -30,7 +34,10 @@ def projected_layer(arguments: Arguments, proj: Float[Array, "directions h hidde
         (launch.argument_axes, None), launch.groups, (arguments, proj)
     )
 
-    plain = weights._replace(r=product("dgp,dph->dgh", weights.r, proj))
+    folded = product("dgp,dph->dgh", weights.r, proj)
+    gains = _gains(*jax.lax.stop_gradient((proj, folded)))
+    folded, proj = (each * scaling.invert(gains)[:, None] for each in (folded, proj))
+    plain, operands = weights._replace(r=folded), operands._replace(unit=(*operands.unit, gains))
     if carry is not None:
         # No u need give the initial h, so it enters as further features of the input, with r as their weights.
         x = jnp.concatenate([x.astype(jnp.float32), *_at_first_steps(carry[1], x, lengths, resets, launch)], -1)
@@ -39,7 +46,8 @@ def projected_layer(arguments: Arguments, proj: Float[Array, "directions h hidde
         plain = plain._replace(w=jnp.concatenate([weights.w, *own], -1))
 
     start = None if carry is None else (carry[0], jnp.zeros_like(carry[0]))
-    plain_launch = dataclasses.replace(launch, out_dtype=jnp.dtype(jnp.float32))
+    options = dataclasses.replace(launch.options, cell=_with_gains(launch.options.cell))
+    plain_launch = dataclasses.replace(launch, options=options, out_dtype=jnp.dtype(jnp.float32))
     ((c, u), (us,)), _ = fused_layer(Arguments(x, plain, start, operands, lengths, resets), launch=plain_launch)
 
     h = product("dbh,dph->dbp", u, proj)
@@ -49,6 +57,31 @@ def projected_layer(arguments: Arguments, proj: Float[Array, "directions h hidde
         time = jax.lax.broadcasted_iota(jnp.int32, (*y.shape[:2], 1), 1 - launch.row_axis)
         y = jnp.where(time < jnp.expand_dims(lengths, (1 - launch.row_axis, 2)), y, 0)
     return (c, h), (y.astype(launch.out_dtype),)
+
+
+def _gains(
+    proj: Float[Array, "directions h hidden"], folded: Float[Array, "directions rows hidden"]
+) -> Float[Array, "directions hidden"]:
+    """Powers of two that shrink the units whose columns are far below the largest. They are one in most layers.
+
+    A large column may make up for a tiny unit. The gradient of r then needs that unit, which float16 would drop.
+    """
+    exponents = scaling.exponent(jnp.abs(proj).max(axis=1))
+    below = exponents - exponents.max(axis=1, keepdims=True) + _HARMLESS_SPREAD
+    # Where the folded weights are large too, the units that they read must be tiny, or every gate would saturate.
+    most = _MOST_SHRINKING + jnp.clip(scaling.exponent(jnp.abs(folded).max()), 0, 100)
+    return scaling.power_of_two(jnp.clip(below, -most, 0))
+
+
+@functools.cache
+def _with_gains(lstm: Cell) -> Cell:
+    """Its h is u times a unit's last operand."""
+
+    def step(gates: Sequence[Units], states: Sequence[Units], operands: Operands[Sequence[Units]]) -> list[Units]:
+        c, u = lstm.step(gates, states, operands._replace(unit=operands.unit[:-1]))
+        return [c, u * jax.lax.stop_gradient(operands.unit[-1])]
+
+    return dataclasses.replace(lstm, step=step, operands=lstm.operands._replace(unit=lstm.operands.unit + 1))
 
 
 @functools.cache

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import jax
 from jax.extend.core import Primitive
@@ -11,7 +11,6 @@ from jaxtyping import Array, Shaped
 
 from jax_lstm._core.refusals import cannot_run
 from jax_lstm._transforms.launch import Launch
-from jax_lstm._transforms.precompile import precompile
 
 
 def by_platform[T](launch: Launch, kernels: Callable[[], T], elsewhere: Callable[[], T]) -> T:
@@ -20,13 +19,8 @@ def by_platform[T](launch: Launch, kernels: Callable[[], T], elsewhere: Callable
 
 
 def on_gpu(array: Shaped[Array, "*shape"]) -> Shaped[Array, "*shape"]:
-    """The identity, which marks a program that has kernels. It refuses, with a remedy, any other device."""
+    """The identity on a GPU. It refuses any other device, with a remedy."""
     return _on_gpu.bind(array)
-
-
-def _accept(ctx: mlir.LoweringRuleContext, array: Any) -> list[Any]:
-    precompile(ctx.module_context)
-    return [array]
 
 
 def _refuse(*_: object) -> NoReturn:
@@ -37,4 +31,4 @@ _on_gpu = Primitive("on_gpu")
 _on_gpu.def_impl(functools.partial(xla.apply_primitive, _on_gpu))
 _on_gpu.def_abstract_eval(lambda array: array)
 mlir.register_lowering(_on_gpu, _refuse)
-mlir.register_lowering(_on_gpu, _accept, platform="cuda")
+mlir.register_lowering(_on_gpu, lambda _, array: [array], platform="cuda")

@@ -97,6 +97,7 @@ class Cell:
         operands: How many there are of each kind.
         outputs: The results that are kept for every step. By default, h.
         rounds: What takes the place of the product with h, if anything does.
+        stacked: Whether users have all gates' weights in one array, so that no gate's gradient is owed alone.
     """
 
     step: Callable[[Values, Values, Operands[Values]], Values]
@@ -105,6 +106,7 @@ class Cell:
     operands: Operands[int] = Operands(0, 0, 0, 0)  # noqa: RUF009
     outputs: tuple[int, ...] = ()
     rounds: Rounds | None = None
+    stacked: bool = False
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "outputs", self.outputs or (self.states - 1,))
@@ -113,6 +115,11 @@ class Cell:
     def slots(self) -> int:
         """The places that a unit's gates have in memory. A power of two keeps their accesses aligned."""
         return 1 << (len(self.gates) - 1).bit_length()
+
+    @property
+    def gates_apart(self) -> bool:
+        """Whether one gate's gradient may be owed beside far larger ones of the others."""
+        return len(self.gates) > 1 and not self.stacked
 
     @property
     def input_blocks(self) -> Blocks:

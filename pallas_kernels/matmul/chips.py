@@ -1,5 +1,6 @@
 """Each GPU's tiles."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from jax.experimental import pallas as pl
@@ -18,7 +19,8 @@ _MOST_PADDING = 1.15  # of the rows, relative to those of the usual tiles
 
 def tiles_for(device: Device, rows: int, *fields: Any, **named: Any) -> Tiles:
     """The arguments are those of `Tiles`."""
-    kind = PairedTiles if rows == PAIRED_ROWS else WgmmaTiles if device.has_wgmma else MmaTiles
+    is_paired = PAIRED_ROWS in (rows, named.get("columns"))
+    kind = PairedTiles if is_paired else WgmmaTiles if device.has_wgmma else MmaTiles
     return kind(device, rows, *fields, **named)
 
 
@@ -30,3 +32,12 @@ def rows_for(device: Device, terms: int, shape: tuple[int, int, int], k: int, us
     many = matrices * row_tiles * column_tiles >= _FEWEST_WAVES * device.multiprocessors
     snug = row_tiles * PAIRED_ROWS <= _MOST_PADDING * pl.cdiv(rows, usual) * usual
     return PAIRED_ROWS if device.has_wgmma and terms == 1 and compute_bound and many and snug else usual
+
+
+def rescaled_shape(
+    device: Device, terms: int, shape: tuple[int, int], widths: Sequence[int], k: int
+) -> tuple[int, int]:
+    """The rows and columns of tiles with a `Rescale`. The matrices' columns come in parts, each of whole tiles."""
+    rows = rows_for(device, terms, (*shape, sum(widths)), k, TILE_N // terms)
+    narrow, wide = (sum(pl.cdiv(width, size) * size for width in widths) for size in (TILE_N, PAIRED_ROWS))
+    return (TILE_N, PAIRED_ROWS) if rows == PAIRED_ROWS and wide <= _MOST_PADDING * narrow else (rows, TILE_N)

@@ -3,46 +3,50 @@
 import dataclasses
 import functools
 import itertools
-import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
-from jax.typing import DTypeLike
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
 from pallas_kernels import ptx, scaling
 from pallas_kernels.geometry import GROUP
-from pallas_kernels.indexing import divide
+from pallas_kernels.indexing import divide, divide_up
+from pallas_kernels.kernel import AnyRows
 from pallas_kernels.layer import Layer
-from pallas_kernels.matmul.chips import rows_for, tiles_for
-from pallas_kernels.matmul.history import Cotangents, exponents, for_boxes
-from pallas_kernels.matmul.order import Number, Order
-from pallas_kernels.matmul.tiles import TILE_K, TILE_N, Block, Box, Stage, Sums, Tiles, Window, span
+from pallas_kernels.matmul.chips import rescaled_shape, tiles_for
+from pallas_kernels.matmul.history import Cotangents, box_corner, exponents, for_boxes, groups_of, largest_group
+from pallas_kernels.matmul.order import Number
+from pallas_kernels.matmul.tiles import TILE_K, Block, Box, Stage, Sums, Tiles, Window, span
 from pallas_kernels.ptx import Lanes, Ref
 
 
 class _Inputs(NamedTuple):
-    dz: Sequence[Ref]
+    """A row's inverse scale is negative if it was redone."""
+
+    dz: Any
     group_inv_scales: Ref
     row_inv_scales: Ref
     w: Sequence[Ref]
     w_inv_scales: Ref
 
 
-@functools.partial(jax.jit, static_argnames=("dtype", "layer"))
+@functools.partial(jax.jit, static_argnames="layer")
 def input_gradient(
-    dz: Cotangents, w: Float[Array, "ensemble directions rows input"], dtype: DTypeLike, layer: Layer
-) -> Float[Array, "ensemble _ _ input"]:
-    (ensemble, directions, _, width), options = w.shape, layer.options
-    rows, k = layer.batch * layer.steps, dz.terms[0].shape[1]
-    tile_rows = rows_for(options.device, options.terms, (ensemble, rows, width), k, TILE_N // options.terms)
-    tiles = tiles_for(options.device, tile_rows, pl.cdiv(k, TILE_K) * TILE_K, options.terms, (False, True))
-    slots = options.cell.slots
-    tiles = dataclasses.replace(tiles, boxes=((tiles.stage_k // (slots * GROUP), tile_rows),))
-    order = tiles.order(ensemble * pl.cdiv(rows, tile_rows), pl.cdiv(width, TILE_N))
+    dz: Cotangents,
+    w: Float[Array, "ensemble directions rows input"],
+    dx: Float[Array, "steps input"],
+    redone: Int[Array, "ensemble batch"],
+    layer: Layer,
+) -> Float[Array, "steps input"]:
+    """Completes `dx`, which has the rows of the sequences that were `redone`."""
+    (ensemble, directions, _, width), options, slots = w.shape, layer.options, layer.options.cell.slots
+    k = dz.terms[0].shape[1]
+    rows, columns = rescaled_shape(options.device, options.terms, (ensemble, layer.rows), [width], k)
+    tiles = tiles_for(options.device, rows, pl.cdiv(k, TILE_K) * TILE_K, options.terms, (False, True), columns=columns)
+    tiles = dataclasses.replace(tiles, boxes=((tiles.stage_k // (slots * GROUP), rows),))
 
     w_terms, w_inv_scale = scaling.split(w, (1, 2), options.terms)
 
@@ -50,48 +54,44 @@ def input_gradient(
         term = term.reshape(ensemble * directions, -1, layer.hidden, width)
         if None in (blocks := options.cell.input_blocks):
             term = jnp.stack([jnp.zeros_like(term[:, 0]) if each is None else term[:, each] for each in blocks], 1)
-        term = jnp.pad(term, ((0, 0), (0, 0), (0, layer.stored_hidden - layer.hidden), (0, -width % TILE_N)))
+        term = jnp.pad(term, ((0, 0), (0, 0), (0, layer.stored_hidden - layer.hidden), (0, -width % columns)))
         return term.reshape(len(term), slots, -1, 2, term.shape[3]).swapaxes(1, 2).reshape(ensemble, k, -1)
 
-    largest = _largest(dz.inv_scales).reshape(1, -1)
-    w_inv_scale = jnp.pad(w_inv_scale, ((0, 0), (0, -width % TILE_N)))
-    terms = [term.reshape(ensemble, rows, k) for term in dz.terms]
-    inputs = _Inputs(terms, for_boxes(dz.inv_scales), largest, list(map(as_columns_of_dz, w_terms)), w_inv_scale)
-    out = jax.ShapeDtypeStruct((ensemble * rows, width), dtype)
-    launch = tiles.launch(functools.partial(_kernel, tiles, order), "lstm_dx", order.blocks, out)
-    return launch(inputs).reshape(*layer.sequence_shape, width)
+    inv_scales = dz.scales_by_rows(layer)
+    largest = largest_group(inv_scales).reshape(layer.sequence_shape)
+    largest = jnp.where(jnp.expand_dims(redone, layer.time_axis) != 0, -1.0, largest).reshape(-1, 1)
+    terms = [term.reshape(ensemble, layer.rows, k) for term in dz.terms]
+    weights = list(map(as_columns_of_dz, w_terms)), jnp.pad(w_inv_scale, ((0, 0), (0, -width % columns)))
+    inputs = _Inputs(*map(AnyRows, (terms, for_boxes(inv_scales), largest)), *weights)
+    return layer.launch(tiles.kernel("lstm_dx", _kernel, tiles.workers), inputs, AnyRows(dx))
 
 
-def _largest(inv_scales: Float[Array, "ensemble groups rows"]) -> Float[Array, "ensemble rows"]:
-    """XLA takes a maximum of some arrays in a third of the time of one along a short leading axis."""
-    parts = jnp.split(inv_scales, math.gcd(inv_scales.shape[1], 8), axis=1)
-    return functools.reduce(jnp.maximum, parts).astype(jnp.float32).max(axis=1)
-
-
-def _kernel(tiles: Tiles, order: Order, inputs: _Inputs, out: Ref, scratch: Any) -> None:
-    """The order has each member's rows below the last one's."""
-    ensemble, rows, _ = inputs.dz[0].shape
+def _kernel(tiles: Tiles, scratch: Any, layer: Layer, inputs: _Inputs, out: Ref) -> None:
+    """In the order's rows, the members alternate."""
+    rows, row_tiles = layer.rows, divide_up(layer.rows, tiles.rows)
+    order = tiles.order(layer.ensemble * row_tiles, pl.cdiv(out.shape[1], tiles.columns))
 
     def locate(n: Number) -> tuple[Number, Number, Number]:
         row, column = order.locate(n)
-        member, row = divide(row, order.rows // ensemble)
-        return member, row * tiles.rows, column
+        row, member = divide(row, layer.ensemble)
+        return member, rows + (row - row_tiles) * tiles.rows, column
 
     def windows(n: Number) -> tuple[Window, Window, Box]:
-        member, first, column = locate(n)
-        box = Box(inputs.group_inv_scales, member, lambda k: (divide(k, tiles.stage_k // tiles.boxes[0][0])[0], first))
-        return Window(inputs.dz, first, matrix=member), Window(inputs.w, column * TILE_N, matrix=member), box
+        (member, first, column), group_columns = locate(n), layer.options.cell.slots * GROUP
+        corner = functools.partial(box_corner, groups_of(layer), rows)
+        box = Box(inputs.group_inv_scales, member, lambda k: corner(divide(k, group_columns)[0], first))
+        return Window(inputs.dz, first, matrix=member), Window(inputs.w, column * tiles.columns, matrix=member), box
 
     def finish(n: Number, multiply: Callable[..., Sums]) -> None:
         member, first, column = locate(n)
-        inside = [member * rows + jnp.minimum(first + each, rows - 1) for each in tiles.thread_rows()]
-        largest = [scaling.exponent(*ptx.load(inputs.row_inv_scales, 0, row)) for row in inside]
-        sums = multiply(rescale=_ToRowScale(tiles, largest))
-        sums *= tiles.stretch(tiles.load_vector(inputs.w_inv_scales.at[member, span(column, TILE_N)], 1), 1)
-        start = column * TILE_N + 2 * (ptx.thread_index() & 3)
-        for row, exponent, values in zip(tiles.thread_rows(), largest, ptx.from_tile(sums), strict=True):
-            inv_scales = [scaling.power_of_two(exponent)]
-            ptx.store_sums(out, member * rows + first + row, start, values, inv_scales, first + row < rows)
+        inside = (member * rows + jnp.maximum(first + each, 0) for each in tiles.thread_rows())
+        largest = [ptx.load(inputs.row_inv_scales, row, 0)[0] for row in inside]
+        sums = multiply(rescale=_ToRowScale(tiles, list(map(scaling.exponent, largest))))
+        sums *= tiles.stretch(tiles.load_vector(inputs.w_inv_scales.at[member, span(column, tiles.columns)], 1), 1)
+        start = column * tiles.columns + 2 * (ptx.thread_index() & 3)
+        for row, inv_scale, values in zip(tiles.thread_rows(), largest, ptx.from_tile(sums), strict=True):
+            stores = (first + row >= 0) & (inv_scale >= 0)
+            ptx.store_sums(out, member * rows + first + row, start, values, [inv_scale], stores)
 
     tiles.run(scratch, order.count(), windows, finish)
 
@@ -109,7 +109,7 @@ class _ToRowScale:
         def factor(group: int, n: int) -> Lanes:
             word = stage.read(0, (group * self._tiles.rows + self._rows[n]) >> 1)
             own, _ = exponents(word >> 16 * (self._rows[0] & 1))
-            return ptx.pack([scaling.power_of_two(own - self._largest[n])] * 2)[0]
+            return ptx.pack([scaling.power_of_two(jnp.minimum(own - self._largest[n], 0))] * 2)[0]
 
         groups, eighths = self._tiles.boxes[0][0], self._tiles.stage_k // 8
         factors = [

@@ -73,10 +73,10 @@ class _Operand:
         row, column = row + first_row, chunk * _CHUNK + first_column
         rows, columns = window.terms[0].shape[-2:]
         if window.matrix is not None:
-            rows_left, row = jnp.where(exists & (column < columns), rows - row, 0), window.matrix * rows + row
+            within, row = (row, jnp.where(exists & (column < columns), rows, 0)), window.matrix * rows + row
         for n in range(self.words // (WARPGROUP * VECTOR)):
             down = n * (WARPGROUP // self._row_chunks)
-            inside = exists if window.matrix is None else rows_left > down
+            inside = exists if window.matrix is None else _is_within(within[0] + down, within[1])
             for number, term in enumerate(window.terms):
                 word = ptx.Offset(target, self.first_word + number * self.words + n * WARPGROUP * VECTOR)
                 ptx.start_copy(term, row, ptx.Offset(column, down * columns), ring, word, VECTOR, inside, None)
@@ -92,6 +92,11 @@ class _Operand:
         return [ptx.load_fragments(ring, word, [first + start * _STAGE_K // 2], transposed=False) for word in words]
 
 
+def _is_within(row: Lanes, rows: Lanes) -> Lanes:
+    """A negative one is not."""
+    return row.astype(jnp.uint32) < rows.astype(jnp.uint32)
+
+
 def _fetch_box(
     box: Box, shape: tuple[int, int], k: Number, ring: Ref, start: Number, thread: Lanes, exists: Any
 ) -> None:
@@ -102,7 +107,7 @@ def _fetch_box(
         box.matrices.shape,
     )
     column, copies = first + chunk * _CHUNK, row < shape[0]
-    inside = exists & (top + row < rows) & (column < columns)
+    inside = exists & _is_within(top + row, jnp.int32(rows)) & (column < columns)
     ptx.start_copy(
         box.matrices, box.matrix * rows + top + row, column, ring, start + thread * VECTOR, VECTOR, inside, copies
     )
@@ -134,7 +139,7 @@ class MmaTiles(Tiles):
 
     @contextlib.contextmanager
     def ring(self, ring: Ref, count: Number, windows: Windows) -> Iterator[Multiply]:
-        stages, loads = ring.shape[0] // self.stage_words, self.k // _STAGE_K  # `loads` for each tile
+        stages, loads = ring.shape[0] // self.stage_words, self.loads
         left = _Operand(self.rows, self.k_first[0], 0)
         right = _Operand(TILE_N, self.k_first[1], self.terms * left.words)
         first_box = right.first_word + self.terms * right.words

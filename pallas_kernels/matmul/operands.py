@@ -1,7 +1,5 @@
 """Makes the projection's operands: rows scaled into float16 terms, and padded with zeros."""
 
-import functools
-import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -9,17 +7,17 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float
 
 from pallas_kernels import ptx, scaling
-from pallas_kernels.cell.description import Blocks
+from pallas_kernels.cell.description import Blocks, Cell
 from pallas_kernels.geometry import FRAGMENT, whole_groups
 from pallas_kernels.handover import Neighbours
 from pallas_kernels.indexing import divide
-from pallas_kernels.layer import Arguments, Options
-from pallas_kernels.matmul import tiles
-from pallas_kernels.ptx import WARP, WARPGROUP, Lanes, Ref, splat
+from pallas_kernels.kernel import bind
+from pallas_kernels.layer import Arguments, Layer
+from pallas_kernels.matmul.rows import Row, RowJob, for_each_row, for_each_step
+from pallas_kernels.ptx import WARP, Lanes, Ref, splat
 
 PIECE = 8  # the elements that a thread takes at once: 16 bytes of float16
 _HELD = 4  # the pieces that a thread keeps between finding a row's scale and applying it
@@ -45,55 +43,52 @@ def stored_width(width: int) -> int:
     return pl.cdiv(width, FRAGMENT) * FRAGMENT
 
 
-def prepare(arguments: Arguments, neighbours: Neighbours, columns: int, k: int, options: Options) -> Prepared:
-    """In one launch, with W padded to the product's `columns` and contraction length.
+def prepare(layer: Layer, arguments: Arguments, neighbours: Neighbours, columns: int, k: int) -> Prepared:
+    """With W padded to the product's `columns` and contraction length.
 
     The rows of W are reordered so that a unit's gates lie side by side, and take the cell's gains. Those of x
     are zeros past the lengths.
     """
-    (w, r, _), cell = arguments.weights, options.cell
-    (ensemble, directions, _, hidden), (_, outer, inner, width) = r.shape, arguments.x.shape
-    rows, (handed, next_w), lanes = ensemble * outer * inner, neighbours, _lanes(k)
+    (w, r, _), (handed, next_w), width = arguments.weights, neighbours, arguments.x.shape[3]
     measured = [each.reshape(-1, each.shape[3]) for each in (r, next_w) if each is not None]
+    sizes, terms = (layer.options.cell, layer.directions, layer.hidden), layer.options.terms
+    jobs = [RowJob(bind(_convert_w, *sizes, columns), layer.ensemble * columns, _lanes(k))]
+    jobs += (RowJob(bind(_measure, n), len(each), _lanes(each.shape[1])) for n, each in enumerate(measured))
+    types = operand_type(layer.ensemble * columns, k, terms), [operand_type(len(each), 1, 1)[1] for each in measured]
+    weights = for_each_row(jobs, "lstm_weights", (w.reshape(-1, width), measured), types)
+    if handed:
+        return Prepared(Operand([handed.term.reshape(-1, width)], handed.inv_scale.reshape(-1, 1)), *weights)
+    job = RowJob(_convert_x, layer.ensemble * layer.batch, _lanes(k))
+    x_type = operand_type(layer.ensemble * layer.rows, stored_width(width), terms)
+    x = for_each_step(layer, [job], "lstm_operands", (arguments.x.reshape(-1, width), arguments.lengths), x_type)
+    return Prepared(x, *weights)
 
-    def convert_w(refs: Any, out: Any, target: Lanes, lane: Lanes) -> None:
-        member, column = divide(target, columns)
-        direction, within = divide(column, cell.slots * whole_groups(hidden))
-        unit, slot = divide(within, cell.slots)
-        first = first_row(slot, cell.input_blocks, hidden)
-        source = (member * directions + direction) * w.shape[2] + first + unit
-        exists = (direction < directions) & (unit < hidden) & (first >= 0)
-        inv_scale = convert_row(refs["w"], source, exists, out.w.terms, target, lane, lanes)
-        ptx.store(out.w.inv_scale, target, 0, [inv_scale * pick(slot, cell.gains, jnp.float32)], lane == 0)
 
-    def measure(number: int, refs: Any, out: Any, row: Lanes, lane: Lanes) -> None:
-        matrix = refs["measured"][number]
-        exists, size = row < matrix.shape[0], matrix.shape[1]
-        inv_scale = convert_row(matrix, row, exists, [], row, lane, _lanes(size), range(size))
-        ptx.store(out.measured[number], row, 0, [inv_scale], (lane == 0) & exists)
+def _convert_w(cell: Cell, directions: int, hidden: int, columns: int, inputs: Any, outputs: Any, row: Row) -> None:
+    (w, _), (out, _), (member, column) = inputs, outputs, divide(row.number, columns)
+    direction, within = divide(column, cell.slots * whole_groups(hidden))
+    unit, slot = divide(within, cell.slots)
+    first = first_row(slot, cell.input_blocks, hidden)
+    source = (member * directions + direction) * (len(cell.input_gates) * hidden) + first + unit
+    exists = (direction < directions) & (unit < hidden) & (first >= 0)
+    inv_scale = convert_row(w, source, exists, out.terms, row.number, row.lane, row.lanes)
+    ptx.store(out.inv_scale, row.number, 0, [inv_scale * pick(slot, cell.gains, jnp.float32)], row.lane == 0)
 
-    def convert_x(refs: Any, out: Any, row: Lanes, lane: Lanes) -> None:
-        live = exists = row < rows
-        if refs["lengths"] is not None:
-            member, within = divide(row, outer * inner)
-            time, sequence = divide(within, inner)[:: 1 if options.time_major else -1]
-            live = time < ptx.load(refs["lengths"], member, sequence, when=exists)[0]
-        inv_scale = convert_row(refs["x"], row, live, out.x.terms, row, lane, lanes, stores=exists)
-        ptx.store(out.x.inv_scale, row, 0, [inv_scale], (lane == 0) & exists)
 
-    jobs = [RowJob(convert_w, ensemble * columns, lanes)]
-    jobs += (RowJob(functools.partial(measure, n), len(each), _lanes(each.shape[1])) for n, each in enumerate(measured))
-    sources: dict[str, Any] = {"w": w.reshape(-1, width), "measured": measured}
-    x_type: Any = None
-    if handed is None:
-        jobs.append(RowJob(convert_x, rows, lanes))
-        sources |= {"x": arguments.x.reshape(-1, width), "lengths": arguments.lengths}
-        x_type = operand_type(rows, stored_width(width), options.terms)
-    scales = [operand_type(len(each), 1, 1).inv_scale for each in measured]
-    out = for_each_row(
-        jobs, "lstm_operands", sources, Prepared(x_type, operand_type(ensemble * columns, k, options.terms), scales)
-    )
-    return out._replace(x=Operand([handed.term.reshape(-1, width)], handed.inv_scale.reshape(-1, 1))) if handed else out
+def _measure(number: int, inputs: Any, outputs: Any, row: Row) -> None:
+    matrix = inputs[1][number]
+    inv_scale = convert_row(matrix, row.number, row.exists, [], row.number, row.lane, row.lanes, range(matrix.shape[1]))
+    ptx.store(outputs[1][number], row.number, 0, [inv_scale], (row.lane == 0) & row.exists)
+
+
+def _convert_x(layer: Layer, inputs: Any, out: Operand, row: Row) -> None:
+    (x, lengths), live = inputs, row.exists
+    if lengths is not None:
+        (member, within), time_major = divide(row.number, layer.rows), layer.options.time_major
+        time, sequence = divide(within, layer.batch) if time_major else divide(within, layer.steps)[::-1]
+        live = time < ptx.load(lengths, member, sequence, when=row.exists)[0]
+    inv_scale = convert_row(x, row.number, live, out.terms, row.number, row.lane, row.lanes, stores=row.exists)
+    ptx.store(out.inv_scale, row.number, 0, [inv_scale], (row.lane == 0) & row.exists)
 
 
 def _lanes(width: int) -> int:
@@ -104,34 +99,6 @@ def _lanes(width: int) -> int:
 def operand_type(rows: int, k: int, terms: int) -> Operand:
     term: Any = jax.ShapeDtypeStruct((rows, k), jnp.float16)
     return Operand([term] * terms, term.update(shape=(rows, 1), dtype=jnp.float32))
-
-
-class RowJob(NamedTuple):
-    """`run` takes a launch's inputs, its outputs, a row's number and which of the row's `lanes` the thread is.
-
-    The number may pass the last row's, unless the rows fill their blocks.
-    """
-
-    run: Callable[[Any, Any, Lanes, Lanes], None]
-    rows: int
-    lanes: int
-
-
-def for_each_row[Out](jobs: Sequence[RowJob], name: str, inputs: Any, out_type: Out) -> Out:
-    """Runs several jobs in one launch."""
-    starts = list(itertools.accumulate((pl.cdiv(job.rows * job.lanes, WARPGROUP) for job in jobs), initial=0))
-
-    def kernel(inputs: Any, out: Any) -> None:
-        def run(job: RowJob, start: int) -> None:
-            line, lane = divide(ptx.thread_index(), job.lanes)
-            job.run(inputs, out, (block - start) * (WARPGROUP // job.lanes) + line, lane)
-
-        block = lax.axis_index("block")
-        for job, (start, stop) in zip(jobs, itertools.pairwise(starts), strict=True):
-            pl.when((block >= start) & (block < stop))(functools.partial(run, job, start))
-
-    grid: dict[str, Any] = {"grid": (starts[-1],), "grid_names": ("block",)}
-    return plgpu.kernel(kernel, out_type=(out_type,), kernel_name=name, compiler_params=tiles.PARAMS, **grid)(inputs)[0]
 
 
 def first_row(slot: Lanes, blocks: Blocks, hidden: int) -> Lanes:

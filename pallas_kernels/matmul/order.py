@@ -7,6 +7,7 @@ from jax import lax
 from jaxtyping import Array, Int
 
 from pallas_kernels.indexing import divide
+from pallas_kernels.kernel import cluster_index
 
 type Number = Int[Array, ""]
 
@@ -18,18 +19,18 @@ class Order:
     They finish one `band` of columns before they start the next.
     """
 
-    rows: int
+    rows: Number | int
     columns: int
     blocks: int
     band: int
 
     def count(self) -> Number:
         """This block's tiles."""
-        return share(self.rows * self.columns, lax.axis_index("block"), self.blocks)
+        return share(self.rows * self.columns, cluster_index(), self.blocks)
 
     def locate(self, n: Number | int) -> tuple[Number, Number]:
         """The row and column of this block's n-th tile."""
-        block = lax.axis_index("block")
+        block = cluster_index()
         if self.band < self.columns:
             band, within = divide(n * self.blocks + block, self.rows * self.band)
             width = jnp.minimum(self.band, self.columns - band * self.band)
@@ -40,6 +41,6 @@ class Order:
         return n * (self.blocks // self.columns) + row, column
 
 
-def share(total: int, worker: Number, workers: int) -> Number:
+def share(total: Number | int, worker: Number, workers: int) -> Number:
     """How many of `total` tiles a worker gets, when they alternate."""
     return divide(total - worker + workers - 1, workers)[0]

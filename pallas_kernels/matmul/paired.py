@@ -1,6 +1,7 @@
 """Hopper's tiles for the largest products: a producer warpgroup fills the stages, and two consumers read them.
 
 Each consumer has half of a tile's rows. They share the right operand, which saves a quarter of the L2 cache's traffic.
+A tile is 256 by 128 or, where the left operand has to be rescaled, 128 by 256, which halves that work.
 """
 
 import contextlib
@@ -17,14 +18,14 @@ from pallas_kernels import ptx
 from pallas_kernels.indexing import divide
 from pallas_kernels.matmul import wgmma
 from pallas_kernels.matmul.order import Number, Order
-from pallas_kernels.matmul.tiles import TILE_K, TILE_N, Midway, Multiply, Rescale, Sums, Tiles, Windows, span
+from pallas_kernels.matmul.tiles import Midway, Multiply, Rescale, Sums, Tiles, Windows, span
 from pallas_kernels.ptx import Ref
 
 PAIRED_ROWS = 256
 _CONSUMERS = 2
 _PRODUCER_REGISTERS, _CONSUMER_REGISTERS = 40, 232
 _OUT_ROW_BYTES = 128  # a tile leaves in strips this wide, since a whole one would take the room of two stages
-_BAND = 16  # columns of tiles. The blocks that run together then make a square, which has the fewest operands
+_BAND = 2048  # columns. The blocks that run together then make a square, which has the fewest operands
 
 
 class _Scratch(NamedTuple):
@@ -49,9 +50,11 @@ class PairedTiles(Tiles):
     def own(self, rows: Ref) -> Ref:
         return rows.at[span(lax.axis_index("warpgroup"), self.own_rows)]
 
-    def order(self, rows: int, columns: int) -> Order:
-        bands = max(1, columns // _BAND)
-        return Order(rows, columns, min(self.workers, rows * columns), pl.cdiv(columns, bands))
+    def blocks(self, columns: int) -> int:
+        return self.workers
+
+    def order(self, rows: Number | int, columns: int) -> Order:
+        return Order(rows, columns, self.workers, pl.cdiv(columns, max(1, columns * self.columns // _BAND)))
 
     @property
     def _stages(self) -> int:
@@ -78,7 +81,7 @@ class PairedTiles(Tiles):
         plgpu.wait_smem_to_gmem(0)
 
     def _produce(self, scratch: _Scratch, tile: Number, windows: Windows) -> None:
-        loads, operands = self.k // TILE_K, windows(tile)
+        loads, operands = self.loads, windows(tile)
 
         def fetch(part: Number, _: None) -> None:
             lap, stage = divide(tile * loads + part, self._stages)
@@ -91,7 +94,7 @@ class PairedTiles(Tiles):
         self, scratch: _Scratch, tile: Number, midway: Midway | None = None, rescale: Rescale | None = None
     ) -> Sums:
         """A stage's product starts before the last one has ended, unless it needs that one's registers."""
-        loads, running, start = self.k // TILE_K, int(rescale is None), scratch.rings.multiplier(self, rescale)
+        loads, running, start = self.loads, int(rescale is None), scratch.rings.multiplier(self, rescale)
 
         def stage(part: Number | int) -> Number:
             return divide(tile * loads + part, self._stages)[1]
@@ -109,6 +112,6 @@ class PairedTiles(Tiles):
 
     def store(self, scratch: _Scratch, window: Ref, sums: Sums) -> None:
         strip, values = scratch.out.at[lax.axis_index("warpgroup")], sums.astype(self.dtype)
-        for start in range(0, TILE_N, strip.shape[1]):
+        for start in range(0, self.columns, strip.shape[1]):
             columns = slice(start, start + strip.shape[1])
             wgmma.send(values[:, columns], strip, self.own(window).at[:, columns])

@@ -7,22 +7,23 @@ sums of exponents.
 
 from collections.abc import Callable, Sequence
 from itertools import batched, chain
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Float, Int
 
 from pallas_kernels import ptx
 from pallas_kernels.indexing import divide
-from pallas_kernels.matmul.history import exponents, for_boxes
+from pallas_kernels.kernel import AnyRows
+from pallas_kernels.matmul.history import box_corner, exponents, for_boxes
 from pallas_kernels.matmul.order import Number
 from pallas_kernels.matmul.tiles import Block, Box, Stage, Tiles
-from pallas_kernels.ptx import WARP, Lanes, splat
+from pallas_kernels.ptx import WARP, Lanes, Ref, splat
 from pallas_kernels.scaling import exponent, power_of_two
 
-_NOTHING = -1000  # stands for the exponent of zero, which marks an operand that counts for nothing
+NOTHING = -1000  # stands for the exponent of zero, which marks an operand that counts for nothing
 _LEAST = -126  # of float32's exponents
 
 type _Biases = Sequence[Sequence[Lanes]]
@@ -40,44 +41,35 @@ class Place(NamedTuple):
 
 
 class StepScales(NamedTuple):
-    """The inverse scales of dz and of what it meets, and for x, h and the bias each group's largest term's exponent.
+    """The inverse scales of dz and of what it meets, and for x, h and the bias each group's largest term's exponent."""
 
-    A step whose `read` scales are negative is left out of the biases.
-    """
-
-    dz: Float[Array, "sets groups steps"]
-    read: Float[Array, "sets operands steps"]
+    dz: Any
+    read: Any
     largest: Sequence[Int[Array, "sets groups"]]
 
     @classmethod
-    def of(
-        cls,
-        dz: Float[Array, "sets groups steps"],
-        read: Float[Array, "sets operands steps"],
-        left_out: Bool[Array, "sets 1 steps"] | None,
-    ) -> "StepScales":
+    def of(cls, dz: Float[Array, "sets groups steps"], read: Float[Array, "sets operands steps"]) -> "StepScales":
         """The operands are x, and each direction's h."""
-        own = _or_nothing(exponent(dz.astype(jnp.float32))).reshape(len(dz), read.shape[1] - 1, -1, dz.shape[2])
-        others, for_bias = _or_nothing(exponent(read))[:, :, None], own
-        if left_out is not None:
-            read, for_bias = jnp.where(left_out, -read, read), jnp.where(left_out[:, None], _NOTHING, own)
-        terms, least = (own + others[:, :1], own + others[:, 1:], for_bias), (np.int32(_NOTHING // 2),) * 3
+        own = or_nothing(exponent(dz.astype(jnp.float32))).reshape(len(dz), read.shape[1] - 1, -1, dz.shape[2])
+        others = or_nothing(exponent(read))[:, :, None]
+        terms, least = (own + others[:, :1], own + others[:, 1:], own), (np.int32(NOTHING // 2),) * 3
         largest = lax.reduce(terms, least, lambda *both: tuple(map(jnp.maximum, *both)), [3])
-        return cls(for_boxes(dz), for_boxes(read), [each.reshape(dz.shape[:2]) for each in largest])
+        return cls(AnyRows(for_boxes(dz)), AnyRows(for_boxes(read)), [each.reshape(dz.shape[:2]) for each in largest])
 
     @staticmethod
     def box_shapes(tiles: Tiles, group_rows: int) -> tuple[tuple[int, int], ...]:
         return (tiles.rows // group_rows, tiles.stage_k), (1, tiles.stage_k)
 
-    def boxes(self, place: Place, direction: Number) -> tuple[Box, Box]:
-        return (
-            Box(self.dz, place.weight_set, lambda k: (place.group, place.step + k)),
-            Box(self.read, place.weight_set, lambda k: (place.operand * (1 + direction), place.step + k)),
-        )
+    def boxes(self, place: Place, direction: Number, directions: int, steps: Number) -> tuple[Box, Box]:
+        def box(matrices: Ref, rows: int, first: Number) -> Box:
+            return Box(matrices, place.weight_set, lambda k: box_corner(rows, steps, first, place.step + k))
+
+        operand = place.operand * (1 + direction)
+        return box(self.dz, self.largest[0].shape[1], place.group), box(self.read, 1 + directions, operand)
 
 
-def _or_nothing(exponent: Int[Array, "*steps"]) -> Int[Array, "*steps"]:
-    return jnp.where(exponent < _LEAST, _NOTHING, exponent)
+def or_nothing(exponent: Int[Array, "*steps"]) -> Int[Array, "*steps"]:
+    return jnp.where(exponent < _LEAST, NOTHING, exponent)
 
 
 class ToLargestStep:
@@ -94,7 +86,7 @@ class ToLargestStep:
         group_rows = tiles.rows // tiles.boxes[0][0]
         self._each = 1 if group_rows > 8 else 2  # the groups of a thread's two rows in a block, which are 8 apart
         self._groups = [divide(row, group_rows)[0] for row in tiles.thread_rows()[:: 2 // self._each]]
-        groups = [jnp.minimum(place.group + each, scales.dz.shape[1] - 1) for each in self._groups]
+        groups = [jnp.minimum(place.group + each, scales.largest[0].shape[1] - 1) for each in self._groups]
         by_x, by_h, self._largest_for_bias = (
             [ptx.load(largest, place.weight_set, group)[0] for group in groups] for largest in scales.largest
         )
@@ -106,18 +98,15 @@ class ToLargestStep:
     def stage(self, stage: Stage, biases: _Biases, use: Callable[[int, Block], None]) -> _Biases:
         words = self._stage_k // 2
         own = [exponents(stage.read(0, group * words + (self._lane & (words - 1)))) for group in self._groups]
-        read = stage.read(1, self._lane & (words - 1))
-        others = list(map(_or_nothing, exponents(read & 0x7FFF7FFF)))
+        others = list(map(or_nothing, exponents(stage.read(1, self._lane & (words - 1)))))
         factors = [
             _factors([a + b for a, b in zip(each, others, strict=True)], largest)
             for each, largest in zip(own, self._largest, strict=True)
         ]
 
         def add_biases() -> _Biases:
-            counted = ~((read >> 15 & 0x10001) * 0xFFFF)  # a mask of the halves that are not negative
-            by_block = batched(
-                (_factors(*each) & counted for each in zip(own, self._largest_for_bias, strict=True)), self._each
-            )
+            pairs = (list(map(or_nothing, each)) for each in own)
+            by_block = batched(map(_factors, pairs, self._largest_for_bias), self._each)
             return list(map(self._add_up, stage.blocks, by_block, biases))
 
         turn = divide(divide(stage.k, self._stage_k)[0], self._columns)[1] == self._column

@@ -19,13 +19,14 @@ from jaxtyping import Array, Bool, Float
 from pallas_kernels import ptx
 from pallas_kernels.device import Device
 from pallas_kernels.indexing import divide
+from pallas_kernels.kernel import Kernel, bind
 from pallas_kernels.matmul.order import Number, Order
 from pallas_kernels.ptx import WARP, WARPGROUP, Lanes, Ref
 
-TILE_N = 128  # the columns of a tile
+TILE_N = 128  # the columns of most tiles
 TILE_K = 64  # what the contraction is padded to: one 128-byte row of float16
 BLOCK_ROWS = 64  # those of one `wgmma`, of which a warp has 16
-PARAMS = plgpu.CompilerParams(lowering_semantics=plgpu.LoweringSemantics.Lane)
+ROW_BLOCK = 256  # every tile's rows divide it
 
 type Sums = Float[Array, "rows columns"]
 
@@ -34,6 +35,7 @@ class Window(NamedTuple):
     """An operand of a tile: its terms in device memory, where its rows or columns start, and where its sum does.
 
     With a `matrix`, each term is a stack of matrices, and the window may reach past that one's edges, into zeros.
+    The last of `AnyRows` is no such edge. So tiles are lined up with that row, and the first starts before row zero.
     """
 
     terms: Sequence[Ref]
@@ -113,7 +115,7 @@ type Vectors = Callable[[Number | int], Ref]
 
 @dataclasses.dataclass(frozen=True)
 class Tiles(abc.ABC):
-    """Tiles of `rows` by `TILE_N`, each a sum of `k` products. A subclass has one family of chips' instructions.
+    """Tiles of `rows` by `columns`, each a sum of `k` products. A subclass has one family of chips' instructions.
 
     Attributes:
         k_first: For each operand, whether it is stored as `[k, rows or columns]` and not the other way round.
@@ -132,6 +134,7 @@ class Tiles(abc.ABC):
     store_bound: bool = False
     running_total: bool = False
     boxes: tuple[tuple[int, int], ...] = ()
+    columns: int = TILE_N
     warpgroups: ClassVar[int] = 1
     stage_k: ClassVar[int] = TILE_K
 
@@ -160,11 +163,12 @@ class Tiles(abc.ABC):
     def store(self, scratch: Any, window: Ref, sums: Sums) -> None:
         window[...] = sums.astype(self.dtype)
 
-    def order(self, rows: int, columns: int) -> Order:
-        """That of a matrix of so many tiles. If they are `store_bound`, a block keeps its column."""
-        if self.store_bound:
-            return Order(rows, columns, columns * min(rows, max(1, self.workers // columns)), columns)
-        return Order(rows, columns, min(self.workers, rows * columns), columns)
+    def blocks(self, columns: int) -> int:
+        """Those for a matrix that is so many tiles wide. If they are `store_bound`, a block keeps its column."""
+        return columns * max(1, self.workers // columns) if self.store_bound else self.workers
+
+    def order(self, rows: Number | int, columns: int) -> Order:
+        return Order(rows, columns, self.blocks(columns), columns)
 
     @property
     def own_rows(self) -> int:
@@ -192,13 +196,13 @@ class Tiles(abc.ABC):
 
     def stretch(self, vector: Float[Array, " size"], axis: int) -> Sums:
         """A tile that varies only along `axis`."""
-        return plgpu.layout_cast(lax.broadcast_in_dim(vector, (self.own_rows, TILE_N), (axis,)), self.layout)
+        return plgpu.layout_cast(lax.broadcast_in_dim(vector, (self.own_rows, self.columns), (axis,)), self.layout)
 
     def by_rows(self, values: Sequence[Lanes]) -> Sums:
         """A tile with one value in each of the `thread_rows`."""
         width, blocks = self.adjacent_columns, itertools.batched(values, 2)
-        registers = [[value] * width for block in blocks for _ in range(TILE_N // (4 * width)) for value in block]
-        return ptx.as_tile(registers, (self.own_rows, TILE_N), self.layout)
+        registers = [[value] * width for block in blocks for _ in range(self.columns // (4 * width)) for value in block]
+        return ptx.as_tile(registers, (self.own_rows, self.columns), self.layout)
 
     @property
     def adjacent_columns(self) -> int:
@@ -211,8 +215,13 @@ class Tiles(abc.ABC):
         return self.resident * self.device.multiprocessors
 
     @property
+    def loads(self) -> Any:
+        """The stages of a tile. Inside a kernel, `k` may be read at run time."""
+        return divide(self.k, self.stage_k)[0]
+
+    @property
     def stage_words(self) -> int:
-        return (self.terms * (self.rows + TILE_N) * self.stage_k + sum(map(math.prod, self.boxes))) // 2
+        return (self.terms * (self.rows + self.columns) * self.stage_k + sum(map(math.prod, self.boxes))) // 2
 
     def stages(self, other_bytes: int) -> int:
         """Those that fit in a block's shared memory."""
@@ -221,23 +230,22 @@ class Tiles(abc.ABC):
         assert count >= 2, f"{self} has no room for a ring"
         return count
 
-    def launch(self, kernel: Callable[..., None], name: str, blocks: int, out_type: Any) -> Callable[..., Any]:
-        """`kernel` takes its operands, its results and the scratch memory."""
-        return plgpu.kernel(
-            kernel,
-            out_type=out_type,
-            scratch_types=[self.scratch()],
-            grid=(blocks,),
-            grid_names=("block",),
-            num_threads=self.warpgroups,
-            thread_name="warpgroup",
-            kernel_name=name,
-            compiler_params=dataclasses.replace(PARAMS, reduction_scratch_bytes=0),
-        )
+    def kernel(self, name: str, body: Callable[..., None], blocks: int) -> Kernel:
+        """The `body` takes the tiles and their scratch memory first."""
+        return Kernel(name, bind(_with_scratch, self, body), blocks, self.warpgroups * WARPGROUP, auto_barriers=True)
 
     def term_pairs(self) -> list[tuple[int, int]]:
         """Those of the left operand and of the right that are multiplied, the smallest first."""
         return [(0, 0)] if self.terms == 1 else [(1, 0), (0, 1), (0, 0)]
+
+
+def _with_scratch(tiles: Tiles, body: Callable[..., None], *arguments: Any) -> None:
+    pl.run_scoped(lambda scratch: body(tiles, scratch, *arguments), tiles.scratch(), collective_axes="warpgroup")
+
+
+def front_padding(rows: Any) -> Any:
+    """What makes whole `ROW_BLOCK`s of so many rows."""
+    return -rows & (ROW_BLOCK - 1)
 
 
 def over_stages[Carried](

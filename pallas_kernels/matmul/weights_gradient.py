@@ -10,19 +10,21 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.experimental import pallas as pl
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Float, Int
 
 from pallas_kernels import ptx
 from pallas_kernels.cell.description import Blocks
 from pallas_kernels.geometry import GROUP
 from pallas_kernels.indexing import divide
+from pallas_kernels.kernel import AnyRows, bind
 from pallas_kernels.layer import Arguments, Layer, Weights
-from pallas_kernels.matmul.chips import rows_for, tiles_for
-from pallas_kernels.matmul.history import Cotangents, StepOperands
+from pallas_kernels.matmul.chips import rescaled_shape, tiles_for
+from pallas_kernels.matmul.history import Cotangents, CutSums, StepOperands
 from pallas_kernels.matmul.operands import first_row
-from pallas_kernels.matmul.order import Number, Order
+from pallas_kernels.matmul.order import Number
+from pallas_kernels.matmul.shut_gates import add_redone
 from pallas_kernels.matmul.step_scales import Place, StepScales, ToLargestStep
-from pallas_kernels.matmul.tiles import TILE_K, TILE_N, Box, Either, Sums, Tiles, Window
+from pallas_kernels.matmul.tiles import TILE_K, Box, Either, Sums, Tiles, Window
 from pallas_kernels.ptx import Lanes, Ref
 
 _LONGEST_CHAIN = 512  # stages that the tensor cores add up, rounding towards zero
@@ -30,93 +32,61 @@ _TILE_STAGES = 8  # what a tile's store costs in stages, and again its part in t
 _SHORT_CUT = 2048  # rows: a longer sum counts as several tiles, since it can be cut
 
 
-@dataclasses.dataclass(frozen=True)
-class _Sizes:
-    """Each part of each member's batch is a *set* of rows, whose sum has `cuts`. A direction has `row_tiles`."""
-
-    layer: Layer
-    width: int
-    cuts: int
-    row_tiles: int
-
-    @property
-    def x_tiles(self) -> int:
-        return pl.cdiv(self.width, TILE_N)
-
-    @property
-    def column_tiles(self) -> int:
-        return self.x_tiles + pl.cdiv(self.layer.hidden, TILE_N)
-
-
 class _Inputs(NamedTuple):
-    dz: Sequence[Ref]
-    x: Sequence[Ref]
-    h: Sequence[Ref]
+    """Each part of each member's batch is a *set* of rows, whose sum is cut into several."""
+
+    dz: Any
+    x: Any
+    h: Any
     scales: StepScales
-
-
-class _Sums(NamedTuple):
-    """For each direction of each cut of each set. Each column of tiles has a share of the biases of all gates."""
-
-    w: Ref
-    r: Ref
-    biases: Ref
-
-
-class ExactBiases(NamedTuple):
-    """Some `sequences` bring their own float32 sums for each gate's bias. The sums of the others are garbage.
-
-    A GRU's `b_hn` needs that: it is an array of its own, and a huge h would hide its gate behind the update gate.
-    """
-
-    sequences: Bool[Array, "ensemble _ _"]
-    sums: Sequence[Float[Array, "carries hidden"]]
-
-    def totals(self, layer: Layer, parts: int) -> Float[Array, "ensemble parts directions rows"]:
-        sums = jnp.concatenate([each.reshape(layer.carry_shape) for each in self.sums], axis=3)
-        sums = jnp.where(self.sequences.reshape(layer.ensemble, 1, -1, 1), sums, 0.0)
-        return sums.reshape(*sums.shape[:2], parts, -1, sums.shape[3]).sum(3).swapaxes(1, 2)
 
 
 @functools.partial(jax.jit, static_argnames=("parts", "layer"))
 def weights_gradient(
-    dz: Cotangents, operands: StepOperands, exact: ExactBiases | None, arguments: Arguments, parts: int, layer: Layer
+    dz: Cotangents,
+    operands: StepOperands,
+    redone: Int[Array, "ensemble batch"],
+    arguments: Arguments,
+    parts: int,
+    layer: Layer,
 ) -> Weights:
     """With a sum for each of the equal `parts` of the batch."""
-    cell, device, terms, hidden = layer.options.cell, layer.options.device, layer.options.terms, layer.hidden
-    width, slots = arguments.x.shape[3], cell.slots
-    sets, rows = layer.ensemble * parts, layer.batch * layer.steps // parts
-    shape = sets * layer.directions * pl.cdiv(rows, _SHORT_CUT), slots * hidden, width + hidden
-    tile_rows = rows_for(device, terms, shape, rows, TILE_N // terms)
-    sizes = _Sizes(layer, width, 1, pl.cdiv(slots * layer.stored_hidden, tile_rows))
-    row_tiles, stages = sets * layer.directions * sizes.row_tiles, pl.cdiv(rows, TILE_K)
-    cuts = _cuts(stages, row_tiles * sizes.column_tiles, tiles_for(device, tile_rows, TILE_K, terms).workers)
-    tiles = tiles_for(device, tile_rows, pl.cdiv(stages, cuts) * TILE_K, terms, (True, True))
+    device, terms, slots, hidden = layer.options.device, layer.options.terms, layer.options.cell.slots, layer.hidden
+    widths, sets, rows = (arguments.x.shape[3], hidden), layer.ensemble * parts, layer.rows // parts
+    shape = sets * layer.directions * pl.cdiv(rows, _SHORT_CUT), slots * hidden
+    tile_rows, columns = rescaled_shape(device, terms, shape, widths, rows)
+    tiles = tiles_for(device, tile_rows, TILE_K, terms, (True, True), columns=columns)
     tiles = dataclasses.replace(tiles, boxes=StepScales.box_shapes(tiles, slots * GROUP))
-    order, sizes = tiles.order(cuts * row_tiles, sizes.column_tiles), dataclasses.replace(sizes, cuts=cuts)
+    (row_tiles, column_tiles), stages = _tile_counts(layer, tiles, widths), pl.cdiv(rows, TILE_K)
+    cuts = _cuts(stages, sets * layer.directions * row_tiles * column_tiles, tiles.workers)
 
     def by_sets(array: Array) -> Float[Array, "sets rows columns"]:
         """Only the parts of a batch that is time-major have to be moved."""
         outer = layer.steps if layer.options.time_major else 1
         return array.reshape(layer.ensemble, outer, parts, rows // outer, -1).swapaxes(1, 2).reshape(sets, rows, -1)
 
-    left, x, h = jax.tree.map(by_sets, (dz.terms, operands.x, operands.h))
-    left_out = exact and jnp.broadcast_to(exact.sequences, layer.sequence_shape)
-    by_step = dz.inv_scales.swapaxes(1, 2), operands.inv_scales(layer, arguments), left_out
-    scales = StepScales.of(*jax.tree.map(lambda each: by_sets(each).swapaxes(1, 2), by_step))
-    counts = [each.shape[2] for each in arguments.weights[:2]]
-    shapes = (counts[0], width), (counts[1], hidden), (sizes.column_tiles * slots, hidden)
-    out = [jax.ShapeDtypeStruct((sets * cuts * layer.directions * m, n), jnp.float32) for m, n in shapes]
-    launch = tiles.launch(functools.partial(_kernel, sizes, tiles, order), "lstm_dw", order.blocks, (_Sums(*out),))
-    w, r, biases = (
-        each.reshape(layer.ensemble, parts, cuts, layer.directions, -1, each.shape[1])
-        for each in launch(_Inputs(left, x, h, scales))[0]
-    )
-    biases = lax.collapse(biases.reshape(*biases.shape[:4], -1, slots, hidden).sum(axis=(2, 4)), 3)
-    if exact:
-        biases = biases[..., : len(exact.sums) * hidden] + exact.totals(layer, parts)
+    read = inv_scales = operands.inv_scales(layer, arguments)
+    if dz.gate_sizes is not None:
+        read = jnp.where(jnp.expand_dims(redone, (layer.time_axis, 3)) != 0, 0.0, read)
+    scales = StepScales.of(*(by_sets(each).swapaxes(1, 2) for each in (dz.scales_by_rows(layer).swapaxes(1, 2), read)))
+    inputs = _Inputs(*map(AnyRows, jax.tree.map(by_sets, (dz.terms, operands.x, operands.h))), scales)
+    shapes = *(each.shape[2:] for each in arguments.weights[:2]), (column_tiles * slots, hidden)
+    out = CutSums(*(jax.ShapeDtypeStruct((cuts * sets * layer.directions * m, n), jnp.float32) for m, n in shapes))
+    kernel = tiles.kernel("lstm_dw", bind(_kernel, parts), tiles.workers)
+    out = layer.launch(kernel, inputs, AnyRows(out), cuts, pl.cdiv(stages, cuts) * TILE_K)
+    if dz.gate_sizes is not None:
+        out = add_redone(layer, dz, operands, inv_scales, redone, out, parts, cuts, column_tiles)
+
+    w, r, biases = (each.reshape(cuts, layer.ensemble, parts, layer.directions, -1, each.shape[1]) for each in out)
+    biases = lax.collapse(biases.reshape(*biases.shape[:4], -1, slots, hidden).sum(axis=(0, 4)), 3)
     *pieces, _ = jnp.split(biases, np.cumsum([piece.shape[2] for piece in arguments.weights.b]), axis=3)
-    return Weights(w.sum(axis=2), r.sum(axis=2), tuple(pieces))
+    return Weights(w.sum(axis=0), r.sum(axis=0), tuple(pieces))
+
+
+def _tile_counts(layer: Layer, tiles: Tiles, widths: Sequence[int]) -> tuple[int, int]:
+    """A direction's rows and columns of tiles."""
+    gates = layer.options.cell.slots * layer.stored_hidden
+    return pl.cdiv(gates, tiles.rows), sum(pl.cdiv(width, tiles.columns) for width in widths)
 
 
 def _cuts(stages: int, count: int, workers: int) -> int:
@@ -130,31 +100,35 @@ def _cuts(stages: int, count: int, workers: int) -> int:
     return min(range(fewest, fewest + min(stages, workers)), key=cost)
 
 
-def _kernel(sizes: _Sizes, tiles: Tiles, order: Order, inputs: _Inputs, out: _Sums, scratch: Any) -> None:
-    """The order's rows go by set, cut and direction. The columns of x come first."""
-    layer, cell = sizes.layer, sizes.layer.options.cell
-    slots = cell.slots
-    gates = slots * layer.stored_hidden
+def _kernel(
+    parts: int, tiles: Tiles, scratch: Any, layer: Layer, inputs: _Inputs, out: CutSums, cuts: Number, k: int
+) -> None:
+    """The order's rows go by cut, set and direction. The columns of x come first."""
+    tiles, cell, slots = dataclasses.replace(tiles, k=k), layer.options.cell, layer.options.cell.slots
+    gates, sets, steps = slots * layer.stored_hidden, layer.ensemble * parts, layer.batch // parts * layer.steps
+    row_tiles, column_tiles = _tile_counts(layer, tiles, [out.w.shape[1], layer.hidden])
+    order = tiles.order(cuts * (sets * layer.directions * row_tiles), column_tiles)
+    x_tiles = pl.cdiv(out.w.shape[1], tiles.columns)
 
     def locate(n: Number) -> tuple[Number, Number, Number, Place]:
         """A tile's matrix in the results, its direction and its first column of that direction's dz."""
         row, column = order.locate(n)
-        matrix, row = divide(row, sizes.row_tiles)
+        matrix, row = divide(row, row_tiles)
         cut, direction = divide(matrix, layer.directions)
-        weight_set, cut = divide(cut, sizes.cuts)
+        cut, weight_set = divide(cut, sets)
         group = divide(direction * gates + row * tiles.rows, slots * GROUP)[0]
-        place = Place(weight_set, cut * tiles.k, group, column, jnp.int32(column >= sizes.x_tiles))
+        place = Place(weight_set, steps + (cut - cuts) * k, group, column, jnp.int32(column >= x_tiles))
         return matrix, direction, row * tiles.rows, place
 
     def windows(n: Number) -> tuple[Window, Either, Box, Box]:
         _, direction, first, place = locate(n)
-        steps, h_start = (place.step, place.weight_set), direction * layer.stored_hidden - sizes.x_tiles * TILE_N
+        where, h_start = (place.step, place.weight_set), direction * layer.stored_hidden - x_tiles * tiles.columns
         x, h = (
-            Window(terms, start + place.column * TILE_N, *steps)
+            Window(terms, start + place.column * tiles.columns, *where)
             for terms, start in ((inputs.x, 0), (inputs.h, h_start))
         )
-        dz = Window(inputs.dz, direction * gates + first, *steps)
-        return dz, Either(place.operand == 0, x, h), *inputs.scales.boxes(place, direction)
+        dz = Window(inputs.dz, direction * gates + first, *where)
+        return dz, Either(place.operand == 0, x, h), *inputs.scales.boxes(place, direction, layer.directions, steps)
 
     def finish(n: Number, multiply: Callable[..., Sums]) -> None:
         matrix, _, first, place = locate(n)
@@ -162,23 +136,23 @@ def _kernel(sizes: _Sizes, tiles: Tiles, order: Order, inputs: _Inputs, out: _Su
         units, gate = [2 * divide(each, 2 * slots)[0] + (each & 1) for each in rows], (rows[0] >> 1) & (slots - 1)
 
         def store_biases(biases: Sequence[Lanes]) -> None:
-            row = (matrix * sizes.column_tiles + column) * slots + gate
+            row = (matrix * column_tiles + column) * slots + gate
             for unit, bias in zip(units, biases, strict=True):
                 ptx.store(out.biases, row, unit, [bias], (unit < layer.hidden) & (pair == 0))
 
-        rescale = ToLargestStep(tiles, inputs.scales, place, sizes.column_tiles, store_biases)
+        rescale = ToLargestStep(tiles, inputs.scales, place, column_tiles, store_biases)
         sums = list(zip(ptx.from_tile(multiply(rescale=rescale)), rescale.undo(), strict=True))
 
         def store(target: Ref, blocks: Blocks, column: Number) -> None:
             start, count = first_row(gate, blocks, layer.hidden), (slots - blocks.count(None)) * layer.hidden
             for unit, row in zip(units, sums, strict=True):
                 exists = (unit < layer.hidden) & (start >= 0)
-                ptx.store_sums(target, matrix * count + start + unit, column * TILE_N + 2 * pair, *row, exists)
+                ptx.store_sums(target, matrix * count + start + unit, column * tiles.columns + 2 * pair, *row, exists)
 
         lax.cond(
-            column < sizes.x_tiles,
+            column < x_tiles,
             lambda: store(out.w, cell.input_blocks, column),
-            lambda: store(out.r, cell.recurrent_blocks, column - sizes.x_tiles),
+            lambda: store(out.r, cell.recurrent_blocks, column - x_tiles),
         )
 
     tiles.run(scratch, order.count(), windows, finish)

@@ -53,7 +53,7 @@ class Rings(NamedTuple):
     def of(cls, tiles: Tiles, stages: int) -> "Rings":
         left, right = (
             [_two_views((stages * count, size // count, TILE_K))] * tiles.terms
-            for size, count in zip((tiles.rows, TILE_N), _strips(tiles), strict=True)
+            for size, count in zip((tiles.rows, tiles.columns), _strips(tiles), strict=True)
         )
         boxes = [plgpu.SMEM((stages, *shape), jnp.bfloat16) for shape in tiles.boxes]
         copies = tiles.terms * sum(_strips(tiles)) + len(boxes)
@@ -144,7 +144,7 @@ class WgmmaTiles(Tiles):
 
     @contextlib.contextmanager
     def ring(self, scratch: _Scratch, count: Number, windows: Windows) -> Iterator[Multiply]:
-        stages, loads = self._stages, self.k // TILE_K  # `loads` for each tile
+        stages, loads = self._stages, self.loads
 
         def fetch(load: Number) -> None:
             (tile, part), stage = divide(load, loads), divide(load, stages)[1]
@@ -201,7 +201,10 @@ def _two_views(shape: tuple[int, int, int]) -> Any:
 
 def _strips(tiles: Tiles) -> list[int]:
     """Those of a stage's left operand, and of its right."""
-    return [size // TILE_K if k_first else 1 for size, k_first in zip((tiles.rows, TILE_N), tiles.k_first, strict=True)]
+    return [
+        size // TILE_K if k_first else 1
+        for size, k_first in zip((tiles.rows, tiles.columns), tiles.k_first, strict=True)
+    ]
 
 
 def chain(tiles: Tiles, add: Callable[[Ref, Number, Any], Any], midway: Midway | None, rescale: Rescale | None) -> Sums:
@@ -213,10 +216,10 @@ def chain(tiles: Tiles, add: Callable[[Ref, Number, Any], Any], midway: Midway |
             sums[...] = midway.change(sums[...])
 
         at = midway and (midway.k // TILE_K, change)
-        over_stages(tiles.k // TILE_K, lambda part, _, state: (None, add(sums, part, state)), None, at, rescale)
+        over_stages(tiles.loads, lambda part, _, state: (None, add(sums, part, state)), None, at, rescale)
         return sums[...]
 
-    return pl.run_scoped(run, plgpu.ACC((tiles.own_rows, TILE_N), jnp.float32))
+    return pl.run_scoped(run, plgpu.ACC((tiles.own_rows, tiles.columns), jnp.float32))
 
 
 def send(values: Sums, buffer: Ref, window: Ref) -> None:

@@ -30,6 +30,8 @@ _LANES = plgpu.Layout.WG_STRIDED((WARPGROUP,), vec_size=1)
 # From JAX 0.12 on, a reference counts as written unless it says otherwise, and an input must not be.
 _READ_ONLY: dict[str, Any] = {"write": False} if hasattr(plgpu.RefType, "write") else {}
 
+persistent_cache_min_compile_time_secs = config.persistent_cache_min_compile_time_secs
+
 
 def splat(value: Any, dtype: DTypeLike) -> Lanes:
     """The same scalar in every thread."""
@@ -73,6 +75,19 @@ def assemble(
         return_type=[plgpu.ShapeDtypeStruct((WARPGROUP,), jnp.dtype(dtype), layout=_LANES) for dtype in results]
         or None,
     )(Assembly(tuple(write(outputs, *inputs)), tuple(results), pure))(*registers)
+
+
+def to_scalar(_: Any, lanes: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
+    return mgpu.FragmentedArray.splat(_register(lanes), (), is_signed=True)
+
+
+def in_any_lane(condition: Lanes) -> Shaped[Array, ""]:
+    """A scalar of each warp's own, so that a warp can skip work in which no other takes part."""
+    (vote,) = assemble(
+        lambda out, own: [f"vote.sync.ballot.b32 {out[0]}, {own}, -1"], condition, results=[jnp.int32], pure=True
+    )
+    result = plgpu.ShapeDtypeStruct((), jnp.dtype(jnp.int32), layout=plgpu.Layout.WG_SPLAT(()))
+    return plgpu.inline_mgpu(arg_types=[_LANES], return_type=result)(to_scalar)(vote) != 0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -163,10 +178,7 @@ def kernel_in_place(
     body: Callable[..., None], mesh: Any, outputs: Any, aliases: Mapping[int, int], params: Any, name: str
 ) -> Callable[..., Any]:
     """A kernel some of whose outputs alias inputs. The public way is a `jax.Ref`, which `custom_jvp` refuses."""
-    interpret = config.pallas_tpu_interpret_mode_context_manager.value or False  # set by `force_gpu_interpret_mode`
-    return mpmd._mpmd_map(
-        [(mesh, body)], outputs, input_output_aliases=aliases, compiler_params=params, interpret=interpret, name=name
-    )
+    return mpmd._mpmd_map([(mesh, body)], outputs, input_output_aliases=aliases, compiler_params=params, name=name)
 
 
 def _operand_type(operand: Any) -> Any:

@@ -78,6 +78,11 @@ def largest(values: Sequence[Lanes]) -> Lanes:
     return assemble(write, list(values), results=[F32], pure=True)[0]
 
 
+def larger_packed(first: Lanes, second: Lanes) -> Lanes:
+    """For each half of two words of bfloat16."""
+    return assemble(lambda out, x, y: [f"max.bf16x2 {out[0]}, {x}, {y}"], first, second, results=[I32], pure=True)[0]
+
+
 def first_or_large(kept: Lanes, new: Lanes, limit: float | None) -> Lanes:
     """`new` where `kept` is zero or `new` passes the limit. Written with `where`, it takes an instruction more."""
 

@@ -50,6 +50,6 @@ def global_address(matrix: Ref, ref: str, row: str, column: Any) -> tuple[str, .
             ".reg .b64 a",
             ".reg .b32 e",
             f"mad.lo.s32 e, {row}, {columns}, {column}",
-            f"mad.wide.u32 a, e, {size}, {ref}",
+            f"mad.wide.s32 a, e, {size}, {ref}",
         )
-    return ".reg .b64 a", f"mad.wide.u32 a, {column}, {size}, {ref}", f"mad.wide.u32 a, {row}, {size * columns}, a"
+    return ".reg .b64 a", f"mad.wide.s32 a, {column}, {size}, {ref}", f"mad.wide.s32 a, {row}, {size * columns}, a"

@@ -10,7 +10,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from pallas_kernels import ptx, scaling
-from pallas_kernels.indexing import divide
+from pallas_kernels.indexing import divide, divide_up
 from pallas_kernels.layer import Layer, Options
 from pallas_kernels.ptx import VECTOR, WARP, Lanes, Ref, splat
 from pallas_kernels.scaling import FLOAT16_MAX, TOP
@@ -97,19 +97,19 @@ def measure(layer: Layer, evidence: Evidence, h_sizes: Ref, member: Lanes, seque
         return lambda row: ptx.load(column, member * rows + row, 0, when=row < rows)[0], rows, thread, threads
 
     ways = [range(1), range(1, 2)] if len(set(layer.options.reverse)) == 2 else [range(layer.directions)]  # or heads
-    kinds = [(of_x, layer.steps, lane, WARP), *map(of_h, ways)]
-    kinds += map(of_weights, (evidence.w, *evidence.r, *evidence.biases))
+    kinds = [*map(of_h, ways), *map(of_weights, (evidence.w, *evidence.r, *evidence.biases))]
     rounds = max(pl.cdiv(count, stride * _AT_ONCE) for _, count, _, stride in kinds)
 
     def read(number: Lanes, largest: Sequence[Lanes]) -> list[Lanes]:
-        loaded = [
+        """Past its own rounds, a kind reads again or reads nothing."""
+        loaded = [[of_x(lane + (number * _AT_ONCE + n) * WARP) for n in range(_AT_ONCE)]] + [
             [load(first + (number + rounds * n) * stride) for n in range(pl.cdiv(count, stride * rounds))]
             for load, count, first, stride in kinds
         ]
         return [ptx.largest([so_far, *values]) for so_far, values in zip(largest, loaded, strict=True)]
 
-    zero = splat(0, jnp.float32)
-    largest = iter(lax.fori_loop(jnp.int32(0), jnp.int32(rounds), read, [zero] * len(kinds)))
+    zero, stop = splat(0, jnp.float32), jnp.maximum(divide_up(layer.steps, _AT_ONCE * WARP), rounds)
+    largest = iter(lax.fori_loop(jnp.int32(0), stop, read, [zero] * (1 + len(kinds))))
     counts = 1, *[1] * len(ways), 1, len(evidence.r), len(evidence.biases)
     x, *h, w, r, bias = (scaling.largest_among(ptx.largest([zero, *islice(largest, n)]), WARP) for n in counts)
     ptx.store_shared(shared, VECTOR * warp, [w, r, bias, zero], when=lane == 0)

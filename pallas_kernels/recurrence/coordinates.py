@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from jax import lax
 from jaxtyping import Array, Int
 
 from pallas_kernels import ptx
 from pallas_kernels.indexing import divide
+from pallas_kernels.kernel import block_in_cluster, cluster_index
 from pallas_kernels.layer import Layer
 from pallas_kernels.ptx import WARP, Lanes
 
@@ -29,10 +29,10 @@ class Coordinates:
         geometry = layer.geometry
         self.layer, self.chosen, self._given = layer, chosen, (first_team, index, chosen)
         self.team_in_launch, self.block = divide(
-            one * (lax.axis_index("team") if index is None else index), 1 if geometry.clustered else geometry.blocks
+            one * (cluster_index() if index is None else index), 1 if geometry.clustered else geometry.blocks
         )
         if geometry.clustered:
-            self.block = one * lax.axis_index("block")
+            self.block = one * block_in_cluster()
         self.team = self.team_in_launch if first_team is None else first_team + self.team_in_launch
         self.weight_set, self.part = divide(self.team, geometry.teams(layer.batch))
         self.member, self.direction = divide(self.weight_set, layer.directions)

@@ -9,12 +9,12 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Int
 
 from pallas_kernels import ptx
+from pallas_kernels.kernel import AnyRows, Kernel, bind, with_shared
 from pallas_kernels.layer import Layer
-from pallas_kernels.ptx import WARPGROUP, Ref
+from pallas_kernels.ptx import Ref
 from pallas_kernels.recurrence import spin
 from pallas_kernels.recurrence.coordinates import Coordinates
 from pallas_kernels.timeline import Step
@@ -71,7 +71,7 @@ type Body[Inputs, Outputs] = Callable[[Coordinates, Memory, Inputs, Outputs], Lo
 
 
 class Work(NamedTuple):
-    """A pass on one geometry. Its `body` gets references to the `inputs`, which are a pytree of matrices."""
+    """A pass on one geometry. Its `body`, made by `bind`, gets references to the `inputs`: a pytree of matrices."""
 
     body: Body
     layer: Layer
@@ -107,56 +107,21 @@ def _teams_per_launch(layer: Layer, needs: Needs) -> int:
 def _launch(work: Work, name: str, outputs: Any, teams: int, first_team: Int[Array, "1"] | None) -> tuple[Any, Any]:
     """Runs some teams. From a `first_team` on, they write into the `outputs` that earlier ones left."""
     body, layer, needs, inputs, table_words = work
-    workspace = needs.workspace and spin.workspace(teams, *needs.workspace)
-
-    def kernel(operands: Any, results: Any) -> None:
-        (weights, inputs, first_team), (outputs, workspace) = operands, results
-
-        def run(shared: Any, table: Ref) -> None:
-            coords = Coordinates(layer, None if first_team is None else first_team[0])
-            if first_team is not None:
-                ptx.exit_warps(coords.team >= layer.teams)
-            loop = body(coords, Memory(weights, workspace, shared, table), inputs, outputs)
-            state, steps = loop.begin(), loop.steps()
-            loop.end(steps, lax.fori_loop(jnp.int32(0), steps, loop.step, state))
-
-        shared = jax.tree.map(lambda words: plgpu.SMEM((words,), jnp.int32), (needs.shared, table_words))
-        pl.run_scoped(run, *shared, collective_axes="warpgroup")
-
-    blocks = layer.geometry.blocks
-    grid = (teams, blocks) if layer.geometry.clustered else (teams * blocks, 1)
-    return run_blocks(
-        kernel, name, grid, layer.geometry.threads, (needs.weights, inputs, first_team), (outputs, workspace)
-    )
+    workspace, geometry = needs.workspace and spin.workspace(teams, *needs.workspace), layer.geometry
+    clusters, blocks = (teams, geometry.blocks) if geometry.clustered else (teams * geometry.blocks, 1)
+    kernel = Kernel(name, bind(_kernel, body, (needs.shared, table_words)), clusters, geometry.threads, blocks)
+    return layer.launch(kernel, (needs.weights, AnyRows(inputs), first_team), (AnyRows(outputs), workspace))
 
 
-def run_blocks[Operands, Results](
-    body: Callable[[Operands, Results], None],
-    name: str,
-    grid: tuple[int, int],
-    threads: int,
-    operands: Operands,
-    results: Results,
-) -> Results:
-    """One launch of so many clusters of so many blocks. Results that are arrays, not shapes, are updated in place."""
-    leaves, clustered = jax.tree.leaves(results), grid[1] > 1
-    in_place = [n for n, leaf in enumerate(leaves) if not isinstance(leaf, jax.ShapeDtypeStruct)]
-    arrays = jax.tree.leaves(operands)
+def _kernel(body: Body, shared_words: Any, layer: Layer, operands: Any, results: Any) -> None:
+    (weights, inputs, first_team), (outputs, workspace) = operands, results
 
-    def kernel(*refs: Ref) -> None:
-        used = refs[: len(arrays)] + refs[-len(leaves) :]
-        body(*jax.tree.unflatten(jax.tree.structure((operands, results)), used))
+    def run(shared: Any) -> None:
+        coords = Coordinates(layer, None if first_team is None else first_team[0])
+        if first_team is not None:
+            ptx.exit_warps(coords.team >= layer.teams)
+        loop = body(coords, Memory(weights, workspace, *shared), inputs, outputs)
+        state, steps = loop.begin(), loop.steps()
+        loop.end(steps, lax.fori_loop(jnp.int32(0), steps, loop.step, state))
 
-    mesh = plgpu.Mesh(
-        grid=grid[:1],
-        grid_names=("team",),
-        cluster=grid[1:] if clustered else (),
-        cluster_names=("block",) if clustered else (),
-        num_threads=threads // WARPGROUP,
-        thread_name="warpgroup",
-    )
-    params = plgpu.CompilerParams(unsafe_no_auto_barriers=True, lowering_semantics=plgpu.LoweringSemantics.Lane)
-    types: list[Any] = [jax.ShapeDtypeStruct(like.shape, like.dtype) for like in leaves]
-    aliases = dict(enumerate(in_place, len(arrays)))
-    flat = ptx.kernel_in_place(kernel, mesh, types, aliases, params, name)(*arrays, *(leaves[n] for n in in_place))
-    return jax.tree.unflatten(jax.tree.structure(results), flat)
+    with_shared(shared_words, run)

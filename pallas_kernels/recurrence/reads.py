@@ -13,7 +13,7 @@ from pallas_kernels import ptx
 from pallas_kernels.indexing import divide
 from pallas_kernels.layer import Arguments, Layer
 from pallas_kernels.matmul.projection import Projected
-from pallas_kernels.matmul.tiles import TILE_N
+from pallas_kernels.matmul.tiles import TILE_N, front_padding
 from pallas_kernels.ptx import VECTOR, Lanes, Ref
 from pallas_kernels.recurrence.masking import Track
 from pallas_kernels.timeline import Step
@@ -143,9 +143,9 @@ class ForwardInputs(NamedTuple):
 
     def locate(self, track: Track) -> tuple[ptx.Offset, Locate, Locate]:
         """The column of a track's first gate, and the rows of its gates and of their inverse scales."""
-        layer, rows = track.layer, self.gates.matrix.shape[0]
-        column = track.column(layer.stored_hidden, layer.options.cell.slots)
-        padding = track.timeline.coords.member * (rows // layer.ensemble - layer.batch * layer.steps)
+        layer = track.layer
+        column, front = track.column(layer.stored_hidden, layer.options.cell.slots), front_padding(layer.rows)
+        padding, rows = (track.timeline.coords.member + 1) * front, layer.ensemble * (front + layer.rows)
 
         def from_row(first: Any, step: Step) -> tuple[Lanes, Lanes]:
             row, exists = track.locate(step)

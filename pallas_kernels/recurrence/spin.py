@@ -13,6 +13,7 @@ from pallas_kernels.recurrence.coordinates import Coordinates
 
 TRIES = 1 << 18  # reads of device memory: a tenth of a second or more
 TRIES_PER_STEP = 256  # a team may have to wait for an earlier one to end and make room for its last blocks
+_MOST_STEPS = 1 << 22  # that count, so that the tries fit 32 bits
 
 
 type Report = Int[Array, "rows words"]
@@ -33,7 +34,7 @@ class SpinBudget:
 
     def __init__(self, coords: Coordinates, workspace: Ref, budgets: Ref) -> None:
         self._workspace, self._budgets, self._thread = workspace, budgets, coords.thread
-        tries = min(TRIES + TRIES_PER_STEP * coords.layer.steps, 2**31 - 1)
+        tries = TRIES + TRIES_PER_STEP * jnp.minimum(coords.layer.steps, _MOST_STEPS)
         ptx.store_shared(budgets, self._thread, [splat(tries, jnp.int32)])
 
     def tries(self) -> Lanes:

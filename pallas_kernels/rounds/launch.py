@@ -1,22 +1,21 @@
 """Launches a sweep, and after a wide team's the redo that a stall needs."""
 
-import functools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Bool, Float
 
 from pallas_kernels import ptx
 from pallas_kernels.indexing import divide
+from pallas_kernels.kernel import AnyRows, Kernel, bind, cluster_index, with_shared
 from pallas_kernels.layer import Layer
 from pallas_kernels.ptx import splat
 from pallas_kernels.recurrence import spin
 from pallas_kernels.recurrence.coordinates import Coordinates
-from pallas_kernels.recurrence.launch import Memory, Work, launch, run_blocks
+from pallas_kernels.recurrence.launch import Body, Memory, Work, launch
 from pallas_kernels.recurrence.stepwise.launch import KeptState
 from pallas_kernels.rounds import loop
 from pallas_kernels.rounds.exchange import EXCHANGES, WithoutWaiting
@@ -40,13 +39,11 @@ def launch_sweep(
     assert isinstance(geometry, RoundsGeometry)
     blocks = r.reshape(layer.ensemble * layer.directions, -1, layer.hidden, layer.hidden)
     needs = loop.needs(sweep, geometry, padded_weights(blocks.mT if backward else blocks, geometry))
-    body = functools.partial(loop.sweep_loop, sweep, backward)
-    outputs, report = launch(
-        Work(functools.partial(body, EXCHANGES[geometry.kind]), layer, needs, inputs), name, outputs
-    )
+    body = bind(loop.sweep_loop, sweep, backward)
+    outputs, report = launch(Work(bind(body, EXCHANGES[geometry.kind]), layer, needs, inputs), name, outputs)
     if report is None:
         return outputs, jnp.bool(False)
-    work = Work(functools.partial(body, WithoutWaiting), layer, needs, inputs)
+    work = Work(bind(body, WithoutWaiting), layer, needs, inputs)
     return _redo(sweep, work, f"{name}_redo", report, outputs), spin.stalled(report)
 
 
@@ -57,38 +54,34 @@ def _redo(sweep: Sweep, work: Work, name: str, report: spin.Report, outputs: Out
     step is run once more than it has rounds, and only its last state is kept.
     """
     body, layer, needs, inputs, _ = work
-    blocks, threads, runs = layer.geometry.blocks, layer.geometry.threads, len(sweep.rounds) + 1
     assert needs.workspace
-
-    def kernel(operands: Any, results: Any, shared: Any) -> None:
-        (weights, inputs, report), (outputs, workspace, states) = operands, results
-        ptx.exit_warps(splat(~spin.stalled(report), jnp.bool))
-
-        def take_turn(number: Step, block: Step) -> None:
-            coords = Coordinates(layer, index=lax.axis_index("team") * blocks + block)
-            own = body(coords, Memory(weights, workspace, shared), inputs, outputs)
-            kept, (step, run) = KeptState(coords, states, jax.eval_shape(own.begin)), divide(number, runs)
-            pl.when(number == 0)(lambda: kept.store(own.begin()))
-
-            @pl.when(step < own.steps())
-            def _() -> None:
-                state = own.step(step, kept.load())
-                pl.when(run == runs - 1)(lambda: kept.store(state))
-
-            pl.when(number == own.steps() * runs)(lambda: own.end(step, kept.load()))
-            ptx.sync_block()
-
-        def take_turns(number: Step, _: None) -> None:
-            lax.fori_loop(jnp.int32(0), jnp.int32(blocks), lambda block, _: take_turn(number, block), None)
-
-        lax.fori_loop(jnp.int32(0), jnp.int32(layer.steps * runs + 1), take_turns, None)
-
-    def with_shared(operands: Any, results: Any) -> None:
-        shared = jax.tree.map(lambda words: plgpu.SMEM((words,), jnp.int32), needs.shared)
-        pl.run_scoped(functools.partial(kernel, operands, results), shared, collective_axes="warpgroup")
-
-    rows, words = needs.workspace
+    (rows, words), threads = needs.workspace, layer.geometry.threads
+    kernel = Kernel(name, bind(_redo_kernel, body, needs.shared, len(sweep.rounds) + 1), layer.teams, threads)
     workspace = jax.ShapeDtypeStruct((layer.teams * rows + 1, words), jnp.int32)
-    states = jax.ShapeDtypeStruct((layer.teams * blocks, sweep.held * threads), jnp.float32)
-    operands = needs.weights, inputs, report
-    return run_blocks(with_shared, name, (layer.teams, 1), threads, operands, (outputs, workspace, states))[0]
+    states = jax.ShapeDtypeStruct((layer.teams * layer.geometry.blocks, sweep.held * threads), jnp.float32)
+    return layer.launch(kernel, (needs.weights, AnyRows(inputs), report), (AnyRows(outputs), workspace, states))[0]
+
+
+def _redo_kernel(body: Body, shared_words: Any, runs: int, layer: Layer, operands: Any, results: Any) -> None:
+    (weights, inputs, report), (outputs, workspace, states), blocks = operands, results, layer.geometry.blocks
+    ptx.exit_warps(splat(~spin.stalled(report), jnp.bool))
+
+    def take_turn(shared: Any, number: Step, block: Step) -> None:
+        coords = Coordinates(layer, index=cluster_index() * blocks + block)
+        own = body(coords, Memory(weights, workspace, shared), inputs, outputs)
+        kept, (step, run) = KeptState(coords, states, jax.eval_shape(own.begin)), divide(number, runs)
+        pl.when(number == 0)(lambda: kept.store(own.begin()))
+
+        @pl.when(step < own.steps())
+        def _() -> None:
+            state = own.step(step, kept.load())
+            pl.when(run == runs - 1)(lambda: kept.store(state))
+
+        pl.when(number == own.steps() * runs)(lambda: own.end(step, kept.load()))
+        ptx.sync_block()
+
+    def take_turns(shared: Any) -> None:
+        count = (layer.steps * runs + 1) * blocks
+        lax.fori_loop(jnp.int32(0), count, lambda turn, _: take_turn(shared, *divide(turn, blocks)), None)
+
+    with_shared(shared_words, take_turns)

@@ -54,7 +54,7 @@ def messages(sweep: Sweep, geometry: RoundsGeometry) -> list[Message]:
 
 def needs(sweep: Sweep, geometry: RoundsGeometry, weights: Any) -> Needs[_Shared]:
     workspace, shared = EXCHANGES[geometry.kind].needs(geometry, messages(sweep, geometry))
-    products = [products_for(geometry, each).shared_words(geometry, each) for each in sweep.rounds]
+    products = tuple(products_for(geometry, each).shared_words(geometry, each) for each in sweep.rounds)
     return Needs(weights, workspace, _Shared(shared, products))
 
 

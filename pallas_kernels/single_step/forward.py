@@ -16,9 +16,10 @@ from pallas_kernels.forward_pass import Forward
 from pallas_kernels.geometry import RedoGeometry
 from pallas_kernels.handover import ALONE
 from pallas_kernels.indexing import divide
+from pallas_kernels.kernel import bind
 from pallas_kernels.layer import Arguments, Layer, Options, in_32_bits
 from pallas_kernels.matmul.chips import rows_for, tiles_for
-from pallas_kernels.matmul.order import Number, Order
+from pallas_kernels.matmul.order import Number
 from pallas_kernels.matmul.tiles import TILE_N, Midway, Sums, Tiles, Window, span
 from pallas_kernels.ptx import Ref
 from pallas_kernels.recurrence.check import Evidence
@@ -95,18 +96,17 @@ def _launch(
         sizes, arguments.weights, arguments.x.reshape(-1, sizes.width), carry[-1], resets
     )
     tiles = tiles_for(options.device, sizes.tile_rows, sizes.halves[1].stop, options.terms)
-    order = tiles.order(sizes.row_tiles, sizes.sets * sizes.column_tiles)
     vectors = left.x_inv_scale.ravel(), right.ratio.ravel(), left.h_scale.ravel(), right.r_inv_scale.ravel()
     inputs = _Inputs(left.terms, right.terms, *vectors, CellInputs(carry, resets, *Constants.of(arguments)[:2]))
     out_type = [jax.ShapeDtypeStruct(each.shape, jnp.float32) for each in carry]
-    launch = tiles.launch(
-        functools.partial(_kernel, sizes, tiles, order), "lstm_single_step", order.blocks, (out_type,)
-    )
-    return launch(inputs)[0], Evidence(x_inv_scale, right.w_inv_scale, [right.r_inv_scale])
+    blocks = min(tiles.workers, sizes.row_tiles * sizes.sets * sizes.column_tiles)
+    out = tiles.kernel("lstm_single_step", bind(_kernel, sizes), blocks)(inputs, out_type)
+    return out, Evidence(x_inv_scale, right.w_inv_scale, [right.r_inv_scale])
 
 
-def _kernel(sizes: Sizes, tiles: Tiles, order: Order, inputs: _Inputs, out: Sequence[Ref], scratch: Any) -> None:
+def _kernel(sizes: Sizes, tiles: Tiles, scratch: Any, inputs: _Inputs, out: Sequence[Ref]) -> None:
     """The order has each set's columns beside the last one's."""
+    order = tiles.order(sizes.row_tiles, sizes.sets * sizes.column_tiles)
 
     def operands(n: Number) -> tuple[Any, Any]:
         """A tile's rows of the left operand, and of the right."""

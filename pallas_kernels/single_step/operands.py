@@ -11,8 +11,10 @@ from pallas_kernels import ptx, scaling
 from pallas_kernels.cell import MOST_GATES
 from pallas_kernels.cell.description import Blocks
 from pallas_kernels.indexing import divide
+from pallas_kernels.kernel import bind
 from pallas_kernels.layer import Options, Weights
-from pallas_kernels.matmul.operands import RowJob, convert_row, first_row, for_each_row, operand_type
+from pallas_kernels.matmul.operands import convert_row, first_row, operand_type
+from pallas_kernels.matmul.rows import Row, RowJob, for_each_row
 from pallas_kernels.matmul.tiles import TILE_K, TILE_N
 from pallas_kernels.ptx import VECTOR, WARP, Lanes, Ref
 
@@ -76,49 +78,59 @@ def prepare(
     resets: Int[Array, "carries 1"] | None,
 ) -> tuple[Left, Right, Float[Array, "sequences 1"]]:
     """Both in one launch, in which a warp converts a row. The last has the inverse scales of x, row by row."""
-    (x_half, h_half), cell, directions = sizes.halves, sizes.options.cell, len(sizes.options.reverse)
     rows, columns = sizes.row_tiles * sizes.tile_rows, sizes.column_tiles * TILE_N
 
-    def make_left(refs: Any, outputs: Any, target: Lanes, lane: Lanes) -> None:
-        (x, h, resets, *_), (out, _, by_row), (weight_set, sequence) = refs, outputs, divide(target, rows)
-        member, direction = divide(weight_set, directions)
-        x_row, h_row, exists = (
-            member * sizes.batch + sequence,
-            weight_set * sizes.batch + sequence,
-            sequence < sizes.batch,
-        )
-        linked, least = keeps_carry(resets, h_row, exists), 2.0**scaling.TOP / sizes.options.h_scale
-        x_inv_scale = convert_row(x, x_row, exists, out.terms, target, lane, WARP, x_half)
-        h_inv_scale = convert_row(h, h_row, linked, out.terms, target, lane, WARP, h_half, least)
-        ptx.store(out.x_inv_scale, target, 0, [x_inv_scale], lane == 0)
-        ptx.store(out.h_scale, target, 0, [scaling.invert(h_inv_scale)], lane == 0)
-        ptx.store(by_row, x_row, 0, [x_inv_scale], exists & (lane == 0) & (direction == 0))
-
-    def make_right(refs: Any, outputs: Any, target: Lanes, lane: Lanes) -> None:
-        (*_, w, r), out, (weight_set, column) = refs, outputs[1], divide(target, columns)
-        unit, gate = _unit_and_gate(column)
-
-        def locate(matrix: Ref, blocks: Blocks) -> tuple[Lanes, Lanes]:
-            first = first_row(gate, blocks, sizes.hidden)
-            return weight_set * (matrix.shape[0] // sizes.sets) + first + unit, (unit < sizes.hidden) & (first >= 0)
-
-        w_inv_scale = convert_row(w, *locate(w, cell.input_blocks), out.terms, target, lane, WARP, x_half)
-        r_inv_scale = convert_row(r, *locate(r, cell.recurrent_blocks), out.terms, target, lane, WARP, h_half, _LEAST_R)
-        ptx.store(out.ratio, target, 0, [w_inv_scale * scaling.invert(r_inv_scale)], lane == 0)
-        ptx.store(out.w_inv_scale, target, 0, [w_inv_scale], lane == 0)
-        ptx.store(out.r_inv_scale, target, 0, [r_inv_scale], lane == 0)
-
     (left_terms, by_row), (right_terms, by_column) = (
-        operand_type(sizes.sets * count, h_half.stop, sizes.options.terms) for count in (rows, columns)
+        operand_type(sizes.sets * count, sizes.halves[1].stop, sizes.options.terms) for count in (rows, columns)
     )
     out_type = (
         Left(left_terms, by_row, by_row),
         Right(right_terms, *[by_column] * 3),
         operand_type(len(x), 1, 1).inv_scale,
     )
-    jobs = RowJob(make_left, sizes.sets * rows, WARP), RowJob(make_right, sizes.sets * columns, WARP)
+    jobs = (
+        RowJob(bind(_make_left, sizes), sizes.sets * rows, WARP),
+        RowJob(bind(_make_right, sizes), sizes.sets * columns, WARP),
+    )
     inputs = x, h, resets, weights.w.reshape(-1, sizes.width), weights.r.reshape(-1, sizes.hidden)
     return for_each_row(jobs, "lstm_single_operands", inputs, out_type)
+
+
+def _make_left(sizes: Sizes, refs: Any, outputs: Any, row: Row) -> None:
+    (target, _, lane, _), (x_half, h_half), directions = row, sizes.halves, len(sizes.options.reverse)
+    (x, h, resets, *_), (out, _, by_row), (weight_set, sequence) = (
+        refs,
+        outputs,
+        divide(target, sizes.row_tiles * sizes.tile_rows),
+    )
+    member, direction = divide(weight_set, directions)
+    x_row, h_row, exists = (
+        member * sizes.batch + sequence,
+        weight_set * sizes.batch + sequence,
+        sequence < sizes.batch,
+    )
+    linked, least = keeps_carry(resets, h_row, exists), 2.0**scaling.TOP / sizes.options.h_scale
+    x_inv_scale = convert_row(x, x_row, exists, out.terms, target, lane, WARP, x_half)
+    h_inv_scale = convert_row(h, h_row, linked, out.terms, target, lane, WARP, h_half, least)
+    ptx.store(out.x_inv_scale, target, 0, [x_inv_scale], lane == 0)
+    ptx.store(out.h_scale, target, 0, [scaling.invert(h_inv_scale)], lane == 0)
+    ptx.store(by_row, x_row, 0, [x_inv_scale], exists & (lane == 0) & (direction == 0))
+
+
+def _make_right(sizes: Sizes, refs: Any, outputs: Any, row: Row) -> None:
+    (target, _, lane, _), (x_half, h_half), cell = row, sizes.halves, sizes.options.cell
+    (*_, w, r), out, (weight_set, column) = refs, outputs[1], divide(target, sizes.column_tiles * TILE_N)
+    unit, gate = _unit_and_gate(column)
+
+    def locate(matrix: Ref, blocks: Blocks) -> tuple[Lanes, Lanes]:
+        first = first_row(gate, blocks, sizes.hidden)
+        return weight_set * (matrix.shape[0] // sizes.sets) + first + unit, (unit < sizes.hidden) & (first >= 0)
+
+    w_inv_scale = convert_row(w, *locate(w, cell.input_blocks), out.terms, target, lane, WARP, x_half)
+    r_inv_scale = convert_row(r, *locate(r, cell.recurrent_blocks), out.terms, target, lane, WARP, h_half, _LEAST_R)
+    ptx.store(out.ratio, target, 0, [w_inv_scale * scaling.invert(r_inv_scale)], lane == 0)
+    ptx.store(out.w_inv_scale, target, 0, [w_inv_scale], lane == 0)
+    ptx.store(out.r_inv_scale, target, 0, [r_inv_scale], lane == 0)
 
 
 def keeps_carry(resets: Ref | None, row: Lanes, exists: Lanes) -> Lanes:

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import threading
 import types
+from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import jax.numpy as jnp
@@ -15,11 +16,11 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from problems import answer, outputs, problem, solve
 from tracing import no_kernels
 
-from jax_lstm._transforms import precompile
+from pallas_kernels import precompile
 from reference import relative_error
 
-FORWARD = ["forward", "forward_redo", "operands", "projection"]
-GRADIENT = ["backward", "backward_redo", "dw", "dx", *FORWARD, "small_rows"]
+FORWARD = ["forward", "forward_redo", "operands", "projection", "weights"]
+GRADIENT = sorted(["backward", "backward_redo", "dw", "dx", *FORWARD, "small_rows"])
 small = functools.partial(problem, hidden=32, direction="forward", extras=())
 
 
@@ -37,13 +38,14 @@ def recorded_compilations(monkeypatch):
     """The kernels that a process with a GPU would compile."""
     kernels = []
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    monkeypatch.setattr(precompile, "_started", {})
     monkeypatch.setattr(precompile, "_compile", kernels.append)
     return kernels
 
 
 def test_a_gradients_kernels_are_all_compiled_at_once_and_before_lowering_returns(compiled, monkeypatch):
     together = threading.Barrier(len(GRADIENT), timeout=60)
-    monkeypatch.setattr(precompile.os, "cpu_count", lambda: together.parties)
+    monkeypatch.setattr(precompile, "_threads", ThreadPoolExecutor(together.parties))
     monkeypatch.setattr(precompile, "_compile", lambda kernel: (together.wait(), compiled.append(kernel)))
     lower(solve, small())
     assert names(compiled) == GRADIENT
@@ -73,18 +75,33 @@ def test_nothing_is_compiled_for_an_export(compiled):
     assert not compiled
 
 
-def test_with_a_persistent_cache_they_are_compiled_under_the_lock_and_go_into_it(monkeypatch, tmp_path):
+def test_with_a_persistent_cache_they_go_into_it(monkeypatch):
     seen = []
-
-    def record():
-        seen.append((precompile._compiling.locked(), jax.config.jax_persistent_cache_min_compile_time_secs))
-
+    program = types.SimpleNamespace(compile=lambda: seen.append(jax.config.jax_persistent_cache_min_compile_time_secs))
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
-    monkeypatch.setattr(precompile, "_compile", precompile._compile.__wrapped__)
-    monkeypatch.setattr(precompile, "_program", lambda _: types.SimpleNamespace(compile=record))
-    with jax._src.config.compilation_cache_dir(str(tmp_path)):
-        lower(outputs, small())
-    assert seen == [(True, 0)] * len(FORWARD)
+    monkeypatch.setattr(precompile, "_started", {})
+    monkeypatch.setattr(precompile, "_program", lambda _: program)
+    lower(outputs, small())
+    assert seen == [0] * len(FORWARD)
+
+
+def test_two_threads_do_not_compile_one_kernel(compiled):
+    p = small()
+    with no_kernels():
+        programs = [jax.jit(lambda p: outputs(p)).trace(p) for _ in range(2)]
+    with ThreadPoolExecutor(2) as threads:
+        list(threads.map(lambda traced: traced.lower(lowering_platforms=("cuda",)), programs))
+    assert names(compiled) == FORWARD
+
+
+@pytest.mark.parametrize("options", [{}, {"cell": "gru", "direction": "forward"}], ids=["lstm", "gru"])
+def test_another_length_needs_no_other_kernel(compiled, monkeypatch, options):
+    monkeypatch.setattr(jax, "device_count", lambda: 1)
+    lower(solve, problem(hidden=32, steps=5, **options))
+    first = len(compiled)
+    for steps in (6, 301):
+        lower(solve, problem(hidden=32, steps=steps, **options))
+    assert len(compiled) == first >= len(GRADIENT)
 
 
 @pytest.mark.slow
@@ -113,11 +130,11 @@ def test_a_kernels_own_program_has_the_same_custom_call(compiled, monkeypatch):
 
 
 @pytest.mark.gpu
-def test_the_gpus_compiler_takes_each_kernel_alone():
-    precompile._compile.cache_clear()
+def test_the_gpus_compiler_takes_each_kernel_alone(monkeypatch):
+    monkeypatch.setattr(precompile, "_started", {})
     p = small(steps=13)
     assert relative_error(jax.jit(solve)(p), answer(p)) < 2e-3
-    assert precompile._compile.cache_info().currsize == len(GRADIENT)
+    assert [each.result() for each in precompile._started.values()] == [None] * len(GRADIENT)
 
 
 if __name__ == "__main__":

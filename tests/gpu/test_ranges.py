@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import re
 
+import gates_apart
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -87,6 +88,16 @@ def test_the_rule_holds_for_every_kind_of_extreme_and_for_random_scales(shape, s
         problem, changes = ranges.draw(seed, *sizes, **config)
         found[seed, *changes] = ranges.breaches(problem, run(*problem.arguments), ranges.scans_on_gpu)
     assert not any(found.values()), "\n".join(f"{name}: {[*each.items()][:2]}" for name, each in found.items() if each)
+
+
+@pytest.mark.parametrize("precision", ["default", "highest"])
+def test_each_gates_own_arrays_keep_the_rule(precision):
+    solve, found = jax.jit(gates_apart.gradients), {}
+    for change in gates_apart.CHANGES:
+        change(problem := gates_apart.problem())
+        with jax.default_matmul_precision(precision):
+            found[change.__name__] = gates_apart.breaches(problem, solve(problem))
+    assert not any(found.values()), found
 
 
 def test_a_nan_stays_in_its_row(problem):

@@ -165,6 +165,12 @@ def shut_gates(p, rng):
     p.gate("b", gate)[...] = sign * rng.uniform(9, 40)
 
 
+def a_bias_for_each_gate(p, rng):
+    """Each is shut in every unit, or ordinary."""
+    for gate in range(p.weights.layers[0].b.shape[1] // p.weights.config.hidden_size):
+        p.gate("b", gate)[...] -= rng.choice([0, rng.uniform(15, 45)], p=[1, 0] if gate == 2 else [0.3, 0.7])
+
+
 def long_memory(p, rng):
     p.gate("b", 1)[...] = 9
     if p.weights.config.cell == "lstm":
@@ -213,6 +219,7 @@ def ragged(p, rng):
 OF_INPUTS = [features_far_apart, an_ignored_timestamp, a_missing_value, tiny_readings, rows_far_apart, steps_far_apart]
 OF_INPUTS += [a_tiny_start, a_start_of_zeros_with_large_cotangents, tiny_input_and_large_weights]
 OF_WEIGHTS = [shut_gates, long_memory, biases_far_apart, one_huge_weight, an_initial_state_of_any_size, units_far_apart]
+OF_WEIGHTS += [a_bias_for_each_gate]
 CHANGES = [*OF_INPUTS, *OF_WEIGHTS, cotangents_far_apart, huge_cotangents, ragged]
 
 

@@ -15,6 +15,7 @@ from tracing import no_kernels
 from benchmarking.other_gpus import KNOWN
 from pallas_kernels import Arguments, Neighbours, Weights, plan
 from pallas_kernels.geometry import RegisterGeometry
+from pallas_kernels.layer import Layer
 from pallas_kernels.matmul.chips import rows_for, tiles_for
 from pallas_kernels.matmul.paired import PAIRED_ROWS, PairedTiles
 from pallas_kernels.matmul.projection import project
@@ -68,7 +69,8 @@ def test_tiles_reach_past_the_edges_of_a_member_and_not_into_the_next(card, widt
 def test_gates_are_halved_where_they_outgrow_the_cache_and_a_step_has_many(card, batch, steps, halved):
     shapes = (1, 2048, 8), (1, 2048, 512), (1, 2048), (batch, steps, 8)
     w, r, b, x = (jax.ShapeDtypeStruct((1, *shape), np.float32) for shape in shapes)
-    gates = project.eval_shape(Arguments(x, Weights(w, r, (b,)), None), Neighbours(), options(device=KNOWN[card])).gates
+    layer = Layer(1, batch, steps, 512, options(device=KNOWN[card]), BLOCK)
+    gates = project.eval_shape(layer, Arguments(x, Weights(w, r, (b,)), None), Neighbours()).gates
     assert gates.dtype == (jnp.float16 if halved else jnp.float32)
 
 
@@ -99,7 +101,9 @@ def test_paired_tiles_cover_bands_of_unequal_width(k):
     order = product.order(2, 35)
     assert order.band == 18
 
-    def kernel(left, right, out, scratch):
+    def kernel(product, scratch, operands, out):
+        left, right = operands
+
         def windows(n):
             row, column = order.locate(n)
             return Window([left], row * PAIRED_ROWS), Window([right], column * TILE_N)
@@ -110,9 +114,10 @@ def test_paired_tiles_cover_bands_of_unequal_width(k):
 
         product.run(scratch, order.count(), windows, finish)
 
-    multiply = product.launch(
-        kernel, "product", order.blocks, jax.ShapeDtypeStruct((len(left), len(right)), np.float32)
-    )
+    def multiply(*operands):
+        out = jax.ShapeDtypeStruct((len(left), len(right)), np.float32)
+        return product.kernel("product", kernel, order.blocks)(operands, out)
+
     assert relative_error(interpret(multiply, left, right), left.astype(np.float64) @ right.T) < 1e-6
 
 

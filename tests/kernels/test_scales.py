@@ -5,6 +5,7 @@ import dataclasses
 import functools
 from unittest import mock
 
+import gates_apart
 import jax
 import numpy as np
 import pytest
@@ -115,14 +116,36 @@ def a_huge_initial_state(p, rng):
     p.weights.layers[1].w[...] /= 1e12
 
 
+def a_projection_that_makes_up_for_units_of_1e_minus_25(p, rng):
+    p.gate("b", 3)[:, ::2] = -58
+    p.weights.layers[0].proj[..., ::2] *= np.float32(1e25)
+
+
+def units_that_the_projection_ignores(p, rng):
+    p.weights.layers[0].proj[..., ::2] *= np.float32(1e-30)
+
+
+def a_shut_reset_gate(p, rng):
+    p.gate("b", 0)[...] = -30
+
+
+def shut_reset_and_update_gates(p, rng):
+    p.gate("b", 0)[...] = p.gate("b", 1)[...] = -30
+
+
 @pytest.mark.parametrize(
     ("name", "change"),
     [
+        ("gru", a_shut_reset_gate),
+        ("gru", shut_reset_and_update_gates),
         ("lstm", a_tiny_segment),
         ("lstm", a_small_row_with_large_cotangents),
         ("lstm", a_huge_input_weight_for_a_tiny_cotangent),
         ("lstm", a_gate_past_float16_that_outweighs_its_bias),
         ("gru", both_parts_of_a_candidate_past_float16),
+        pytest.param("proj_size", ranges.units_far_apart, marks=slow),
+        pytest.param("proj_size", a_projection_that_makes_up_for_units_of_1e_minus_25, marks=slow),
+        pytest.param("proj_size", units_that_the_projection_ignores, marks=slow),
         pytest.param("stack", a_tiny_end_of_the_reverse_direction, marks=slow),
         pytest.param("stack", a_small_row_with_large_cotangents, marks=slow),
         pytest.param("gru", a_huge_recurrent_weight_for_a_tiny_gate, marks=slow),
@@ -131,6 +154,16 @@ def a_huge_initial_state(p, rng):
 )
 def test_extremes_that_make_up_for_each_other(name, change):
     SETTINGS[name].check(changed(SETTINGS[name], change))
+
+
+_gates_apart = interpreter(gates_apart.gradients)
+
+
+@pytest.mark.parametrize("change", gates_apart.CHANGES, ids=lambda change: change.__name__)
+def test_each_gates_own_arrays_keep_the_rule(change, monkeypatch):
+    monkeypatch.setattr(jax, "device_count", lambda: 1)
+    change(problem := gates_apart.problem())
+    assert not gates_apart.breaches(problem, _gates_apart(problem))
 
 
 @slow

@@ -4,23 +4,23 @@ Each block of the team gets a row of a matrix. It has the pieces that the block 
 then each column's inverse scale, and then the pieces that it streams.
 """
 
+import abc
 import dataclasses
 import functools
 from collections.abc import Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float, Int
 
 from pallas_kernels import ptx, scaling
 from pallas_kernels.geometry import FRAGMENT, GROUP, BulkGeometry
 from pallas_kernels.indexing import divide
+from pallas_kernels.kernel import Kernel, bind, cluster_index, with_shared
 from pallas_kernels.layer import Layer
-from pallas_kernels.matmul import tiles
 from pallas_kernels.matmul.operands import pick
 from pallas_kernels.ptx import VECTOR, WARP, WARPGROUP, Lanes, Ref, splat
 from pallas_kernels.recurrence.bulk.product import PIECE
@@ -39,28 +39,32 @@ class _Place(NamedTuple):
     pair: Lanes
 
 
-class Columns(Protocol):
+@dataclasses.dataclass(frozen=True)
+class Columns(abc.ABC):
     """Those of a block's product, as parts of R. Units that only fill up the team get zeros."""
 
+    layer: Layer
+
     @property
+    @abc.abstractmethod
     def group_accumulators(self) -> int: ...
 
     @property
+    @abc.abstractmethod
     def fragments(self) -> int:
         """Those of a block's contraction."""
 
+    @abc.abstractmethod
     def read(self, r: Ref, place: _Place, fragment: Lanes) -> list[Lanes]:
         """A thread's pair in each quarter of a fragment."""
 
+    @abc.abstractmethod
     def factor(self, place: _Place) -> Lanes | float:
         """What a column's inverse scale is multiplied by."""
 
 
-@dataclasses.dataclass(frozen=True)
-class ForwardColumns:
+class ForwardColumns(Columns):
     """Rows of R, by group and then by gate."""
-
-    layer: Layer
 
     @property
     def group_accumulators(self) -> int:
@@ -83,10 +87,9 @@ class ForwardColumns:
 
 
 @dataclasses.dataclass(frozen=True)
-class BackwardColumns:
+class BackwardColumns(Columns):
     """Columns of R, by group and then by the block of the pool that owns them. A sender has whole fragments."""
 
-    layer: Layer
     cuts: int
 
     @property
@@ -125,54 +128,45 @@ class BackwardColumns:
         return scaling.HEADROOM if self.cuts == 1 else 1.0  # cuts take R's scale off first
 
 
-def held_words(geometry: BulkGeometry, columns: Columns) -> int:
-    """Those of a block's row that it holds."""
-    fragment_words, scales = _words(geometry, columns)
-    return _held_fragments(geometry, columns) * fragment_words + scales
-
-
-def _held_fragments(geometry: BulkGeometry, columns: Columns) -> int:
-    return columns.fragments * (geometry.hidden - geometry.streamed) // geometry.hidden
-
-
-def _words(geometry: BulkGeometry, columns: Columns) -> tuple[int, int]:
+def words_of(columns: Columns) -> tuple[int, int]:
     """Those of a block's fragment, and of its inverse scales."""
-    accumulators = geometry.groups * columns.group_accumulators
-    return geometry.terms * accumulators * PIECE, accumulators * GROUP
+    accumulators = columns.layer.geometry.units // GROUP * columns.group_accumulators
+    return columns.layer.geometry.terms * accumulators * PIECE, accumulators * GROUP
 
 
-@functools.partial(jax.jit, static_argnames=("geometry", "columns", "piece_offsets"))
 def lay_out(
-    r: Float[Array, "ensemble directions rows hidden"],
-    geometry: BulkGeometry,
-    columns: Columns,
-    piece_offsets: Sequence[int],
+    r: Float[Array, "ensemble directions rows hidden"], columns: Columns, held: int, piece_offsets: Sequence[int]
 ) -> Int[Array, "blocks words"]:
-    """R is read twice: for the columns' scales, and again from the cache."""
-    (fragment_words, scales), held = _words(geometry, columns), _held_fragments(geometry, columns)
-    (ensemble, directions, rows, hidden), accumulators = r.shape, scales // GROUP
-    blocks = ensemble * directions * geometry.blocks
-    warpgroups = min(_MOST_WARPGROUPS, pl.cdiv(columns.fragments, _WARPGROUP_FRAGMENTS))
-    warps = warpgroups * WARPGROUP // WARP
+    """With so many fragments `held`. R is read twice: for the columns' scales, and again from the cache."""
+    (fragment_words, scales), layer = words_of(columns), dataclasses.replace(columns.layer, batch=0, steps=0)
+    blocks = layer.ensemble * layer.directions * layer.geometry.blocks
+    threads = WARPGROUP * min(_MOST_WARPGROUPS, pl.cdiv(columns.fragments, _WARPGROUP_FRAGMENTS))
+    body = bind(_kernel, dataclasses.replace(columns, layer=layer), held, piece_offsets, threads // WARP)
+    out = jax.ShapeDtypeStruct((blocks, columns.fragments * fragment_words + scales), jnp.int32)
+    return Kernel("lstm_layout", body, blocks * scales // GROUP, threads)(r.reshape(-1, layer.hidden), out)
 
-    def kernel(r: Ref, out: Ref, shared: Ref) -> None:
-        warp, lane = divide(ptx.thread_index(), WARP)
-        row, accumulator = divide(splat(1, jnp.int32) * lax.axis_index("block"), accumulators)
-        weight_set, block = divide(row, geometry.blocks)
-        place = _Place(weight_set * rows, block, accumulator, *divide(lane, 4))
 
-        def measure(number: Any, largest: Lanes) -> Lanes:
-            return ptx.largest([largest, *columns.read(r, place, jnp.minimum(number * warps + warp, last))])
+def _kernel(columns: Columns, held: int, piece_offsets: Sequence[int], warps: int, r: Ref, out: Ref) -> None:
+    (fragment_words, scales), layer, (warp, lane) = words_of(columns), columns.layer, divide(ptx.thread_index(), WARP)
+    accumulators, last, count = scales // GROUP, columns.fragments - 1, jnp.int32(pl.cdiv(columns.fragments, warps))
+    row, accumulator = divide(splat(1, jnp.int32) * cluster_index(), accumulators)
+    weight_set, block = divide(row, layer.geometry.blocks)
+    place = _Place(
+        weight_set * (r.shape[0] // (layer.ensemble * layer.directions)), block, accumulator, *divide(lane, 4)
+    )
 
-        def convert(number: Any, _: None) -> None:
-            fragment = number * warps + warp
-            index = fragment * fragment_words + jnp.where(fragment < held, 0, scales) + accumulator * PIECE
-            index += lane * (VECTOR // len(piece_offsets))
-            for term, words in enumerate(scaling.to_terms(columns.read(r, place, fragment), [scale], geometry.terms)):
-                offsets = [term * accumulators * PIECE + each for each in piece_offsets]
-                ptx.store(out, row, index, words, fragment <= last, offsets)
+    def measure(number: Any, largest: Lanes) -> Lanes:
+        return ptx.largest([largest, *columns.read(r, place, jnp.minimum(number * warps + warp, last))])
 
-        last, count = columns.fragments - 1, jnp.int32(pl.cdiv(columns.fragments, warps))
+    def convert(scale: Lanes, number: Any, _: None) -> None:
+        fragment = number * warps + warp
+        index = fragment * fragment_words + jnp.where(fragment < held, 0, scales) + accumulator * PIECE
+        index += lane * (VECTOR // len(piece_offsets))
+        for term, words in enumerate(scaling.to_terms(columns.read(r, place, fragment), [scale], layer.geometry.terms)):
+            offsets = [term * accumulators * PIECE + each for each in piece_offsets]
+            ptx.store(out, row, index, words, fragment <= last, offsets)
+
+    def run(shared: Ref) -> None:
         own = scaling.largest_among(lax.fori_loop(jnp.int32(0), count, measure, splat(0, jnp.float32)), 4)
         ptx.store_shared(shared, warp * GROUP + place.column, [own], when=place.pair == 0)
         ptx.sync_block()
@@ -180,16 +174,6 @@ def lay_out(
         scale, inv_scale = scaling.scales(ptx.largest(shares))
         index, leads = held * fragment_words + accumulator * GROUP + place.column, (warp | place.pair) == 0
         ptx.store(out, row, index, [inv_scale * columns.factor(place)], leads)
-        lax.fori_loop(jnp.int32(0), count, convert, None)
+        lax.fori_loop(jnp.int32(0), count, functools.partial(convert, scale), None)
 
-    return plgpu.kernel(
-        kernel,
-        out_type=jax.ShapeDtypeStruct((blocks, columns.fragments * fragment_words + scales), jnp.int32),
-        scratch_types=[plgpu.SMEM((warps * GROUP,), jnp.int32)],
-        grid=(blocks * accumulators,),
-        grid_names=("block",),
-        num_threads=warpgroups,
-        thread_name="warpgroup",
-        kernel_name="lstm_layout",
-        compiler_params=tiles.PARAMS,
-    )(r.reshape(-1, hidden))
+    with_shared(warps * GROUP, run)

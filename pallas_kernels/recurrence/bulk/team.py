@@ -15,7 +15,7 @@ from pallas_kernels.geometry import BATCH_TILE, GROUP, BulkGeometry
 from pallas_kernels.indexing import divide
 from pallas_kernels.layer import Layer
 from pallas_kernels.ptx import VECTOR, Lanes, Ref
-from pallas_kernels.recurrence.bulk.layout import Columns, held_words, lay_out
+from pallas_kernels.recurrence.bulk.layout import Columns, lay_out, words_of
 from pallas_kernels.recurrence.bulk.product import PIECE, BlockProduct, Fragment, Items, Sums
 from pallas_kernels.recurrence.bulk.wgmma import WgmmaProduct
 from pallas_kernels.recurrence.coordinates import Coordinates
@@ -38,9 +38,13 @@ def needs(layer: Layer, r: Float[Array, "ensemble directions rows hidden"], colu
     """`words` are those of a row of the workspace, besides its counter."""
     geometry = layer.geometry
     assert isinstance(geometry, BulkGeometry)
-    weights = lay_out(r, geometry, columns, _product_class(geometry).piece_offsets)
+    held, (fragment_words, scales) = (
+        columns.fragments * (geometry.hidden - geometry.streamed) // geometry.hidden,
+        words_of(columns),
+    )
+    weights = lay_out(r, columns, held, _product_class(geometry).piece_offsets)
     partial_words = geometry.partial_words(columns.group_accumulators) or None
-    shared = Shared(held_words(geometry, columns), geometry.threads, partial_words)
+    shared = Shared(held * fragment_words + scales, geometry.threads, partial_words)
     return Needs(weights, (geometry.warps, LINE + words), shared)
 
 

@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
@@ -13,6 +14,7 @@ from jaxtyping import Array, Float, Int
 from pallas_kernels import ptx, scaling
 from pallas_kernels.geometry import BATCH_TILE, GROUP
 from pallas_kernels.indexing import divide
+from pallas_kernels.kernel import bind
 from pallas_kernels.layer import Layer, Weights
 from pallas_kernels.matmul.operands import PIECE, load_piece
 from pallas_kernels.ptx import Lanes, Ref, splat
@@ -31,49 +33,54 @@ from pallas_kernels.timeline import Step, Timeline
 
 
 class _Inputs(NamedTuple):
-    redone: Ref
+    wanted: Ref
     w: Ref
     lengths: Ref | None
 
 
+class Mended(NamedTuple):
+    """Which sequences were redone, and dx with their rows."""
+
+    sequences: Int[Array, "ensemble batch"]
+    dx: Float[Array, "rows input"]
+
+
+@functools.partial(jax.jit, static_argnames="layer")
 def redo_backward(
     layer: Layer,
     weights: Weights,
     inputs: Inputs,
-    redone: Int[Array, "ensemble batch"],
+    coded: Int[Array, "ensemble batch"],
+    wanted: Int[Array, "ensemble batch"],
     out: Outputs,
     dx: Float[Array, "rows input"],
     report: spin.Report | None,
-) -> tuple[Outputs, Float[Array, "rows input"]]:
-    """Mends the outputs of a pass, for the sequences that the forward pass redid."""
-    layer, (w, r, _) = layer.for_redo, weights
+) -> tuple[Outputs, Mended]:
+    """Mends the outputs of a pass, for the sequences that are `wanted`. The forward pass redid the `coded` ones."""
+    layer, w, r = layer.for_redo, weights.w, weights.r
     lengths = inputs.lengths and inputs.lengths._replace(longest=None)
-    needs = RedoBackward.needs(layer, r, 0)._replace(weights=((r.reshape(-1, layer.hidden), redone), 0))
-    work = Work(functools.partial(backward_loop, RedoBackward), layer, needs, inputs._replace(lengths=lengths))
-    if len(weights.b) > 1:
-        out = out._replace(dbiases=[layer.per_sequence()] * len(layer.options.cell.gates))
-    own = _Inputs(redone, w.reshape(-1, w.shape[3]), lengths and lengths.each)
-    return launch_redo(work, _Backward, "lstm_backward_redo", report, own, (out, dx))
+    needs = Needs(((r.reshape(-1, layer.hidden), coded), 0), (MESSAGE_ROWS, r.shape[2] + w.shape[2]), None)
+    work = Work(bind(backward_loop, RedoBackward), layer, needs, inputs._replace(lengths=lengths))
+    own, flags = (
+        _Inputs(wanted, w.reshape(-1, w.shape[3]), lengths and lengths.each),
+        jax.ShapeDtypeStruct(wanted.shape, jnp.int32),
+    )
+    return launch_redo(work, _Backward, "lstm_backward_redo", report, own, (out, Mended(flags, dx)))
 
 
 class RedoBackward(RedoTeam):
     """A `BackwardSchedule`. A message has a cotangent for each row of R, and then for each row of W."""
 
-    @staticmethod
-    def needs(layer: Layer, r: Float[Array, "ensemble directions rows hidden"], step_words: int) -> Needs:
-        """But for the `weights`, which come with the forward pass's flags."""
-        return Needs(None, (MESSAGE_ROWS, r.shape[2] + len(layer.options.cell.input_gates) * layer.hidden), None)
-
     def __init__(self, coords: Coordinates, memory: Memory, lengths: Lengths | None, inputs: BackwardInputs) -> None:
         super().__init__(coords, memory, lengths)
-        self._inputs, (self._r, self._redone) = inputs, memory.weights
+        self._inputs, (self._r, self._coded) = inputs, memory.weights
 
     def arrivals(self, step: Step) -> Iterator[tuple[Sequence[Any], Callable[[], Sequence[Sequence[Lanes]]]]]:
         coords, timeline = self._coords, self._track.timeline
         fetched = fetch(self._inputs.reads(self._track), coords.layer.steps - 1 - step)
         if coords.layer.options.stores_float16:
-            (redone,) = ptx.load(self._redone, coords.member, timeline.sequence, when=timeline.exists)
-            fetched = fetched._replace(gates=decode_words(fetched.gates, redone != 0))
+            (coded,) = ptx.load(self._coded, coords.member, timeline.sequence, when=timeline.exists)
+            fetched = fetched._replace(gates=decode_words(fetched.gates, coded != 0))
         sums = self._collect(step)
         yield self._inputs.decode([self._track], [fetched]), lambda: sums
 
@@ -82,12 +89,17 @@ class RedoBackward(RedoTeam):
         return [_times_weights(self._coords.layer, dz, self._r, self._coords.weight_set, self._column)]
 
     def share(self, microbatch: int, step: Step, dz: Sequence[Sequence[Lanes]]) -> Sequence[Scaled]:
+        """Gates that are apart get the scales of their own sizes, and their group's says that it counts for nothing."""
         layer, cell = self._coords.layer, self._coords.layer.options.cell
         for n, unit in enumerate(self._track.units()):
             values = [dz[0][2 * gate + n] for gate in (*cell.recurrent_gates, *cell.input_gates)]
             starts = range(0, self._messages.shape[1], layer.hidden)
             ptx.store(self._messages, self._message_row(step + 1), unit.unit, values, unit.real, starts)
-        return [scaling.scale_row(dz[0], layer.geometry.terms)]
+        if not cell.gates_apart:
+            return [scaling.scale_row(dz[0], layer.geometry.terms)]
+        scales = [scaling.scales(size)[0] for size in ptx.unpack(scaling.pair_sizes(dz[0]), jnp.bfloat16)]
+        terms = scaling.to_terms(dz[0], [each for scale in scales for each in (scale, scale)], layer.geometry.terms)
+        return [Scaled(terms, splat(0, jnp.float32))]
 
     def close(self, steps: Step) -> Sequence[Sequence[Sequence[Lanes]]]:
         return [self._collect(steps)]
@@ -126,16 +138,18 @@ class _Backward(Redo):
     """It makes dx from the messages, since W may bring out a cotangent that float16 would drop."""
 
     def choose(self, stalled: Lanes, shared: Ref) -> Lanes:
-        member, sequence = self.place.member, self.place.sequence
-        return stalled | (ptx.load(self.inputs.redone, member, sequence, when=sequence < self.layer.batch)[0] != 0)
+        place, exists = self.place, self.place.sequence < self.layer.batch
+        redo = stalled | (ptx.load(self.inputs.wanted, place.member, place.sequence, when=exists)[0] != 0)
+        place.store_flag(self.out.sequences, redo)
+        return redo
 
     def between_turns(self, chosen: Lanes, number: Step, messages: Ref) -> None:
-        chunks = pl.cdiv(self.out.shape[1], self.layer.geometry.units)
+        chunks = pl.cdiv(self.out.dx.shape[1], self.layer.geometry.units)
         self.place.share_out(chunks, functools.partial(self._add_step, chosen, number, messages))
 
     def _add_step(self, chosen: Lanes, number: Step, messages: Ref, chunk: Any) -> None:
         """dz W for one block's worth of features. An element of dx has the same thread at all steps."""
-        place, layer, dx, (_, w, lengths) = self.place, self.layer, self.out, self.inputs
+        place, layer, dx, (_, w, lengths) = self.place, self.layer, self.out.dx, self.inputs
         in_tile, pair = divide(place.lane, 4)
         sequence, own = place.part * BATCH_TILE + in_tile, (chosen >> in_tile) & 1 != 0
         first = chunk * layer.geometry.units + place.warp * GROUP

@@ -7,11 +7,12 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.experimental import pallas as pl
 from jaxtyping import Array, Float, Int
 
 from pallas_kernels import ptx
 from pallas_kernels.handover import Handover, Neighbours
+from pallas_kernels.indexing import divide_up
+from pallas_kernels.kernel import AnyRows, bind
 from pallas_kernels.layer import Arguments, Layer
 from pallas_kernels.matmul.operands import convert_row, load_piece
 from pallas_kernels.ptx import WARP, Lanes, Ref, splat
@@ -79,7 +80,7 @@ def redo_forward(
     lengths = None if arguments.lengths is None else Lengths(arguments.lengths, None)
     carry = arguments.carry and [state.reshape(-1, layer.hidden) for state in arguments.carry]
     inputs = Inputs(per_step, lengths, carry, Constants.of(arguments), None)
-    body = functools.partial(forward_loop, RedoForward, False)
+    body = bind(forward_loop, RedoForward, False)
     work = Work(body, layer, RedoForward.needs(layer, arguments.weights.r, 0), inputs)
 
     h_inv_scale: Any = layer.per_step(1, jnp.float32)
@@ -89,7 +90,8 @@ def redo_forward(
     own = _Outputs(redone, out.h_sizes, out.tape.h if out.tape else [], out.ys[0] if hands_over else None)
     ys = [layer.per_step(layer.hidden, jnp.float32)] if hands_over else out.ys
     turns = Outputs(ys, out.carry, out.tape and RedoTape(*out.tape[:2], h=[]), None)
-    own_inputs = _Inputs(evidence, arguments.lengths, values.resets and values.resets.matrix)
+    evidence = evidence._replace(x=AnyRows(evidence.x))
+    own_inputs = _Inputs(evidence, arguments.lengths, AnyRows(values.resets and values.resets.matrix))
     turns, own = launch_redo(work, _Forward, "lstm_forward_redo", report, own_inputs, (turns, own))
     tape = turns.tape and Tape(*turns.tape[:2], own.h)
     return Outputs([own.y] if hands_over else turns.ys, turns.carry, tape, None), own.redone._replace(
@@ -110,10 +112,10 @@ class RedoForward(RedoTeam):
 
     def arrivals(self, step: Step) -> Iterator[Sequence[Sequence[Arrival]]]:
         (x, w, values), (row, live) = self._inputs, self._track.timeline.locate(step)
-        words = fetch(values.reads(self._track), step)
-        projected = self._multiply(self._input(x, row, live), w)
+        words, cell = fetch(values.reads(self._track), step), self._coords.layer.options.cell
+        projected = self._multiply(self._input(x, row, live), w, len(cell.input_gates))
         h = functools.partial(load_piece, self._messages, self._message_row(step), exists=live, read_only=False)
-        sums, cell = self._multiply(h, self._weights), self._coords.layer.options.cell
+        sums = self._multiply(h, self._weights, len(cell.recurrent_gates))
         by_gate = [
             [each * gain for each in projected[block or 0]]
             for block, gain in zip(cell.input_blocks, cell.gains, strict=True)
@@ -140,10 +142,10 @@ class RedoForward(RedoTeam):
 
         return load
 
-    def _multiply(self, left: Callable[[Lanes], Sequence[Lanes]], matrix: Ref) -> list[Any]:
-        """The sums with each block of a matrix of weights."""
+    def _multiply(self, left: Callable[[Lanes], Sequence[Lanes]], matrix: Ref, blocks: int) -> list[Any]:
+        """The sums with each of the `blocks` of a matrix of weights."""
         layer = self._coords.layer
-        rows, exists = matrix.shape[0] // (layer.ensemble * layer.directions), self._column < layer.hidden
+        rows, exists = blocks * layer.hidden, self._column < layer.hidden
         starts = (self._coords.weight_set * rows + start + self._column for start in range(0, rows, layer.hidden))
         return product(
             matrix.shape[1], left, [functools.partial(load_piece, matrix, row, exists=exists) for row in starts]
@@ -164,8 +166,7 @@ class _Forward(Redo):
         sizes = check.measure(layer, self.inputs.evidence, h_sizes, place.member, place.sequence, shared)
         redo = check.must_redo(layer, sizes, saves=bool(out.h)) | stalled
         writes = (place.sequence < layer.batch) & (place.rank == 0)
-        flag = jnp.where(redo, splat(1, jnp.int32), 0)
-        ptx.store(out.redone.sequences, place.member, place.sequence, [flag], writes & (place.lane == 0))
+        place.store_flag(out.redone.sequences, redo)
 
         def fill(number: Step, _: None) -> None:
             time = number * WARP + place.lane
@@ -174,7 +175,7 @@ class _Forward(Redo):
 
         if out.y is not None:
             inv_scale = jnp.where(ptx.largest(sizes.h) == 0, 0.0, splat(1 / layer.options.h_scale, jnp.float32))
-            lax.fori_loop(jnp.int32(0), jnp.int32(pl.cdiv(layer.steps, WARP)), fill, None)
+            lax.fori_loop(jnp.int32(0), divide_up(layer.steps, WARP), fill, None)
         return redo
 
     def between_turns(self, chosen: Lanes, number: Step, messages: Ref) -> None:

@@ -12,17 +12,17 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import ptx
 from pallas_kernels.device import PORTABLE_CLUSTER
 from pallas_kernels.geometry import BATCH_TILE
 from pallas_kernels.indexing import divide
+from pallas_kernels.kernel import AnyRows, Kernel, bind, block_in_cluster, cluster_index, with_shared
 from pallas_kernels.layer import Layer
 from pallas_kernels.ptx import WARP, Lanes, Ref, splat
 from pallas_kernels.recurrence import spin
 from pallas_kernels.recurrence.coordinates import Coordinates
-from pallas_kernels.recurrence.launch import Memory, Work, run_blocks
+from pallas_kernels.recurrence.launch import Body, Memory, Work
 from pallas_kernels.recurrence.stepwise.launch import kept_states, take_turn
 from pallas_kernels.timeline import Step
 
@@ -47,6 +47,11 @@ class Place(NamedTuple):
         return (self.member * self.layer.directions + direction) * self.layer.geometry.teams(
             self.layer.batch
         ) + self.part
+
+    def store_flag(self, flags: Ref, flag: Lanes) -> None:
+        """For the warp's sequence."""
+        leads = (self.sequence < self.layer.batch) & (self.rank == 0) & (self.lane == 0)
+        ptx.store(flags, self.member, self.sequence, [jnp.where(flag, splat(1, jnp.int32), 0)], leads)
 
     def share_out(self, count: int, run: Any) -> None:
         """Runs the block's share of so many numbers."""
@@ -76,27 +81,34 @@ class Redo(abc.ABC):
 def launch_redo[Outputs](
     work: Work, make: type[Redo], name: str, report: spin.Report | None, inputs: Any, outputs: Outputs
 ) -> Outputs:
-    """`outputs` is a pair: the recurrence's, as the pass left them, and those of the `Redo`."""
+    """`outputs` is a pair: the recurrence's, as the pass left them, and those of the `Redo`. Its own `inputs`
+    are marked where they have `AnyRows`.
+    """
     body, layer, needs, _, _ = work
     assert needs.workspace
-    (weights, first_step), (rows, words), blocks = needs.weights, needs.workspace, layer.geometry.blocks
-    clusters, turns = layer.teams // layer.directions, layer.directions * blocks
-    device = layer.options.device
+    (weights, first_step), (rows, words), device = needs.weights, needs.workspace, layer.options.device
+    clusters, turns = layer.teams // layer.directions, layer.directions * layer.geometry.blocks
     most = min(device.max_cluster, PORTABLE_CLUSTER, pl.next_power_of_2(turns), device.multiprocessors // clusters)
     ranks = 1 << max(0, most.bit_length() - 1)
+    kernel = Kernel(name, bind(_kernel, body, make, first_step, ranks), clusters, layer.geometry.threads, ranks)
+    results = AnyRows(outputs), jax.ShapeDtypeStruct((layer.teams * rows, words), jnp.float32), kept_states(layer)
+    return layer.launch(kernel, (weights, AnyRows(work.inputs), inputs, report), results)[0]
 
-    def kernel(operands: Any, results: Any, evidence: Ref, votes: Ref) -> None:
-        (weights, recurrence_inputs, inputs, report), ((recurrence_out, out), messages, states) = operands, results
-        member, part = divide(lax.axis_index("team"), layer.geometry.teams(layer.batch))
-        rank = lax.axis_index("block") if ranks > 1 else jnp.int32(0)
-        place = Place(layer, member, part, rank, ranks, *divide(ptx.thread_index(), WARP))
-        redo = make(place, inputs, out, recurrence_out)
 
-        stalled = splat(False if report is None else spin.stalled(report), jnp.bool)
+def _kernel(
+    body: Body, make: type[Redo], first_step: int, ranks: int, layer: Layer, operands: Any, results: Any
+) -> None:
+    (weights, recurrence_inputs, inputs, report), ((recurrence_out, out), messages, states) = operands, results
+    member, part = divide(cluster_index(), layer.geometry.teams(layer.batch))
+    rank, blocks = block_in_cluster() if ranks > 1 else jnp.int32(0), layer.geometry.blocks
+    place = Place(layer, member, part, rank, ranks, *divide(ptx.thread_index(), WARP))
+    redo = make(place, inputs, out, recurrence_out)
+
+    def run(shared: Any) -> None:
+        (evidence, votes), stalled = shared, splat(False if report is None else spin.stalled(report), jnp.bool)
         vote = redo.choose(stalled, evidence) & (place.sequence < layer.batch)
-        ptx.store_shared(
-            votes, place.warp, [jnp.where(vote, splat(1, jnp.int32) << place.warp, 0)], when=place.lane == 0
-        )
+        bit = jnp.where(vote, splat(1, jnp.int32) << place.warp, 0)
+        ptx.store_shared(votes, place.warp, [bit], when=place.lane == 0)
         ptx.sync_block()
         chosen = functools.reduce(operator.or_, ptx.load_shared(votes, 0 * place.lane, range(BATCH_TILE), 1, jnp.int32))
         ptx.exit_warps(chosen == 0)
@@ -108,21 +120,11 @@ def launch_redo[Outputs](
             take_turn(coords, loop, states, number, first_step)
 
         def run_turns(number: Step, _: None) -> None:
-            place.share_out(turns, functools.partial(run_turn, number))
+            place.share_out(layer.directions * blocks, functools.partial(run_turn, number))
             ptx.sync_cluster() if ranks > 1 else ptx.sync_block()
             redo.between_turns(chosen, number, messages)
 
         lax.fori_loop(jnp.int32(0), jnp.int32(layer.steps + 1), run_turns, None)
         redo.finish(chosen)
 
-    def with_shared(operands: Any, results: Any) -> None:
-        shared = (plgpu.SMEM((each * BATCH_TILE,), jnp.int32) for each in (4, 1))
-        pl.run_scoped(functools.partial(kernel, operands, results), *shared, collective_axes="warpgroup")
-
-    results = (
-        outputs,
-        jax.ShapeDtypeStruct((layer.teams * rows, words), jnp.float32),
-        kept_states(layer, len(layer.options.cell.gates)),
-    )
-    operands = weights, work.inputs, inputs, report
-    return run_blocks(with_shared, name, (clusters, ranks), layer.geometry.threads, operands, results)[0]
+    with_shared((4 * BATCH_TILE, BATCH_TILE), run)

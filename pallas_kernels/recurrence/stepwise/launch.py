@@ -10,10 +10,11 @@ from jaxtyping import Array, Int
 
 from pallas_kernels import ptx
 from pallas_kernels.cell import derivative
+from pallas_kernels.kernel import AnyRows, Kernel, bind
 from pallas_kernels.layer import Layer
 from pallas_kernels.ptx import Lanes, Ref, splat
 from pallas_kernels.recurrence.coordinates import Coordinates
-from pallas_kernels.recurrence.launch import Loop, Memory, Work, run_blocks
+from pallas_kernels.recurrence.launch import Body, Loop, Memory, Work
 from pallas_kernels.recurrence.stepwise.product import Left, StepProduct
 from pallas_kernels.recurrence.stepwise.team import Workspace
 
@@ -30,17 +31,11 @@ def launch_steps[Outputs](work: Work, name: str, outputs: Outputs) -> tuple[Outp
     """`launch`, as one launch more than the layer has steps. No team can stall."""
     body, layer, needs, inputs, _ = work
     product, left, first_step = needs.weights
+    kernel = Kernel(name, bind(_kernel, body, first_step), layer.teams * layer.geometry.blocks, layer.geometry.threads)
 
-    def kernel(operands: Any, results: Any) -> None:
-        (numbers, inputs, sums), (left, outputs, states) = operands, results
-        coords = Coordinates(layer)
-        loop = body(coords, Memory(None, Workspace(sums, left), None), inputs, outputs)
-        take_turn(coords, loop, states, numbers[0], first_step)
-
-    @jax.jit  # lowered once
     def run(number: Int[Array, ""], inputs: Any, sums: Array, results: Any) -> Any:
-        grid = layer.teams * layer.geometry.blocks, 1
-        return run_blocks(kernel, name, grid, layer.geometry.threads, (number[None], inputs, sums), results)
+        left, outputs, states = results
+        return layer.launch(kernel, (number[None], AnyRows(inputs), sums), (left, AnyRows(outputs), states))
 
     sums, outputs, states = jax.tree.map(
         lambda like: lax.empty(like.shape, like.dtype), (product.out_type, outputs, kept_states(layer))
@@ -52,11 +47,18 @@ def launch_steps[Outputs](work: Work, name: str, outputs: Outputs) -> tuple[Outp
     return outputs, None
 
 
-def kept_states(layer: Layer, further: int = 0) -> jax.ShapeDtypeStruct:
+def _kernel(body: Body, first_step: int, layer: Layer, operands: Any, results: Any) -> None:
+    (numbers, inputs, sums), (left, outputs, states) = operands, results
+    coords = Coordinates(layer)
+    loop = body(coords, Memory(None, Workspace(sums, left), None), inputs, outputs)
+    take_turn(coords, loop, states, numbers[0], first_step)
+
+
+def kept_states(layer: Layer) -> jax.ShapeDtypeStruct:
     """Room for what each thread carries from step to step: for a unit, the states, two more and some sums."""
     geometry, cell = layer.geometry, layer.options.cell
     moving = derivative(cell).moving_operands
-    words = geometry.units * geometry.sequences * (cell.states + 2 + len(moving.unit) + len(moving.row) + further)
+    words = geometry.units * geometry.sequences * (cell.states + 2 + len(moving.unit) + len(moving.row))
     return jax.ShapeDtypeStruct((layer.teams * geometry.blocks, words), jnp.float32)
 
 

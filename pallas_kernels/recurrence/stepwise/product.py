@@ -13,6 +13,7 @@ from jaxtyping import Array, Float
 
 from pallas_kernels import scaling
 from pallas_kernels.indexing import divide
+from pallas_kernels.kernel import bind, cluster_index
 from pallas_kernels.layer import Layer
 from pallas_kernels.matmul.chips import tiles_for
 from pallas_kernels.matmul.order import Number, share
@@ -61,34 +62,9 @@ class StepProduct:
         return jax.ShapeDtypeStruct((self._cuts * self._sets * set_rows(self.layer), self._columns), jnp.float32)
 
     def __call__(self, left: Left) -> Float[Array, "rows columns"]:
-        launch = self._tiles.launch(self._kernel, "lstm_step_product", self._cuts * self._count, self.out_type)
-        return launch(left, self.terms, self.inv_scale)
-
-    def _kernel(self, left: Any, right: Sequence[Ref], inv_scale: Ref, out: Ref, scratch: Any) -> None:
-        """A block makes one cut of a tile. Neighbours share their weights."""
-        tiles, cuts, row_tiles = self._tiles, self._cuts, set_rows(self.layer) // _TILE_ROWS
-        rest, row = divide(lax.axis_index("block"), row_tiles)
-        columns, cut = divide(rest, cuts)  # counted across the sets
-        weight_set, column = divide(columns, self._columns // TILE_N)
-        row += weight_set * row_tiles
-
-        def windows(n: Number) -> tuple[Window, Window]:
-            k = (n * cuts + cut) * tiles.k
-            return Window(left.terms, row * _TILE_ROWS, k), Window(right, columns * TILE_N, k)
-
-        def add(n: Number, total: Sums) -> Sums:
-            if left.inv_scales is None:
-                return total + multiply(n)
-            by_row = tiles.load_vector(left.inv_scales.at[n * cuts + cut, span(row, _TILE_ROWS)], 0)
-            return total + multiply(n) * tiles.stretch(by_row, 0)
-
-        panels = share(self.layer.geometry.blocks, cut, cuts)
-        with tiles.ring(scratch, panels, windows) as multiply:
-            zeros = plgpu.layout_cast(jnp.zeros((_TILE_ROWS, TILE_N), jnp.float32), tiles.layout)
-            total = lax.fori_loop(jnp.int32(0), panels, add, zeros)
-            total *= tiles.stretch(tiles.load_vector(inv_scale.at[span(columns, TILE_N)], 1), 1)
-            rows = span(cut * (self._sets * row_tiles) + row, _TILE_ROWS)
-            tiles.store(scratch, out.at[rows, span(column, TILE_N)], total)
+        body = bind(_kernel, self.layer.geometry.blocks, self._cuts, self._sets)
+        kernel = self._tiles.kernel("lstm_step_product", body, self._cuts * self._count)
+        return kernel((left, self.terms, self.inv_scale), self.out_type)
 
     @property
     def _sets(self) -> int:
@@ -115,6 +91,32 @@ class StepProduct:
     @property
     def _cuts(self) -> int:
         return min(self.layer.geometry.blocks, max(1, self._tiles.workers // self._count))
+
+
+def _kernel(panels: int, cuts: int, sets: int, tiles: Tiles, scratch: Any, operands: Any, out: Ref) -> None:
+    """A block makes one cut of a tile. Neighbours share their weights."""
+    (left, right, inv_scale), row_tiles = operands, out.shape[0] // (cuts * sets * _TILE_ROWS)
+    rest, row = divide(cluster_index(), row_tiles)
+    columns, cut = divide(rest, cuts)  # counted across the sets
+    weight_set, column = divide(columns, out.shape[1] // TILE_N)
+    row += weight_set * row_tiles
+
+    def windows(n: Number) -> tuple[Window, Window]:
+        k = (n * cuts + cut) * tiles.k
+        return Window(left.terms, row * _TILE_ROWS, k), Window(right, columns * TILE_N, k)
+
+    def add(n: Number, total: Sums) -> Sums:
+        if left.inv_scales is None:
+            return total + multiply(n)
+        by_row = tiles.load_vector(left.inv_scales.at[n * cuts + cut, span(row, _TILE_ROWS)], 0)
+        return total + multiply(n) * tiles.stretch(by_row, 0)
+
+    count = share(panels, cut, cuts)
+    with tiles.ring(scratch, count, windows) as multiply:
+        zeros = plgpu.layout_cast(jnp.zeros((_TILE_ROWS, TILE_N), jnp.float32), tiles.layout)
+        total = lax.fori_loop(jnp.int32(0), count, add, zeros)
+        total *= tiles.stretch(tiles.load_vector(inv_scale.at[span(columns, TILE_N)], 1), 1)
+        tiles.store(scratch, out.at[span(cut * (sets * row_tiles) + row, _TILE_ROWS), span(column, TILE_N)], total)
 
 
 def set_rows(layer: Layer) -> int:

@@ -42,6 +42,7 @@ class Memory:
 
     def __init__(self, offset_bits):
         self._bits, self._contents, self._addresses = offset_bits, {}, {}
+        self.endless = set()  # the arrays that a kernel takes to have more rows than they do
 
     def add(self, number, array):
         self._contents[number], self._addresses[id(array)] = array.reshape(-1).view(np.uint8), number << self._bits

@@ -143,8 +143,9 @@ class _Threads:
     # Arithmetic
 
     def compute(self, function, target, *sources):
-        if self.modifiers[-1] == "f16x2":
-            return self.set(target, function(*[self.get(each, U32).view(np.float16) for each in sources]).view(U32))
+        if self.modifiers[-1].endswith("x2"):
+            half = TYPES[self.modifiers[-1].removesuffix("x2")]
+            return self.set(target, function(*[self.get(each, U32).view(half) for each in sources]).view(U32))
         self.set(target, function(*[self.get(source, self.type) for source in sources]))
 
     def do_mad(self, target, a, b, c):
@@ -186,6 +187,9 @@ class _Threads:
     def do_shfl(self, target, source, lane, *_):
         lane = self.get(lane, S32)
         self.set(target, self.get(source, U32)[{"bfly": THREAD ^ lane, "idx": THREAD & -32 | lane}[self.modifiers[1]]])
+
+    def do_vote(self, target, condition, _):
+        self.set(target, np.packbits(self.get(condition, PRED), bitorder="little").view(U32).repeat(32))
 
     def do_mma(self, targets, left, right, start):
         if self.modifiers[2:] == ["m16n8k8", "row", "col", "f32", "tf32", "tf32", "f32"]:

@@ -21,6 +21,7 @@ def launch(kernel, shapes, resident, rounds, *operands):
     for number, array in enumerate(refs := inputs + outputs, 1):
         array.flags.writeable = any(array is output for output in outputs)
         memory.add(number, array)
+    memory.endless = {id(array) for array, ref in zip(refs, jaxpr.invars, strict=True) if array.shape != ref.aval.shape}
 
     grid = {position: Cluster(memory, mesh.cluster) for position in np.ndindex(*mesh.grid)}
 

@@ -11,7 +11,14 @@ from scipy import special
 
 from interpreter import instructions
 from interpreter.hardware import Barrier, Wait, spoil, until
-from pallas_kernels.ptx.assembly import AsTile, MathFunction, join_fragments, split_fragments, split_registers
+from pallas_kernels.ptx.assembly import (
+    AsTile,
+    MathFunction,
+    join_fragments,
+    split_fragments,
+    split_registers,
+    to_scalar,
+)
 
 
 def _broadcast(x, *, shape, broadcast_dimensions, **_):
@@ -158,6 +165,8 @@ def do_inline_mgpu(warpgroup, *operands, mgpu_fn, **_):
         # Axes: 64 rows, columns, a thread's two rows, its adjacent columns, warp, its row, its place in the row.
         registers = np.reshape(operands, (mgpu_fn.shape[0] // 64, -1, 2, mgpu_fn.width, 4, 8, 4))
         return [registers.transpose(0, 4, 2, 5, 1, 6, 3).reshape(mgpu_fn.shape)]
+    if mgpu_fn is to_scalar:  # the warps run in step, so all do what one has to
+        return [np.bitwise_or.reduce(*operands)]
     if mgpu_fn is split_registers:
         (tile,) = operands
         return list(tile.reshape(len(tile) // 64, 4, 2, 8, -1, 4, 2).transpose(0, 4, 2, 6, 1, 3, 5).reshape(-1, 128))
@@ -174,18 +183,13 @@ def do_inline_mgpu(warpgroup, *operands, mgpu_fn, **_):
 # References
 
 
-def _views(refs, trees, leaves, clipped=False):
-    """The part of each reference that its transforms pick. Tiling and swizzling are the compiler's business.
-
-    A `clipped` slice of the first may reach past its end, and gives what there is.
-    """
+def _views(refs, trees, leaves):
+    """The part of each reference that its transforms pick. Tiling and swizzling are the compiler's business."""
     leaves, views = iter(leaves), []
     for view, tree in zip(refs, trees, strict=True):
         for transform in tree.unflatten([next(leaves) for _ in range(tree.num_leaves)]) if tree else ():
             if hasattr(transform, "indices"):
-                view = view[
-                    (*map(functools.partial(_index, clipped and not views), transform.indices, view.shape), ...)
-                ]
+                view = view[(*map(_index, transform.indices, view.shape), ...)]
             elif hasattr(transform, "permutation"):
                 view = view.transpose(transform.permutation)
             elif hasattr(transform, "offset"):  # one member of a union
@@ -199,11 +203,9 @@ def _views(refs, trees, leaves, clipped=False):
     return views
 
 
-def _index(clipped, index, size):
+def _index(index, size):
     start, count = (index.start, index.size) if isinstance(index, pl.Slice) else (index, 1)
-    assert start >= 0 and (start + count <= size or (clipped and count > 1)), (
-        f"{index} is out of bounds for {size} elements"
-    )
+    assert 0 <= start <= size - count, f"{index} is out of bounds for {size} elements"
     return slice(start, start + count) if isinstance(index, pl.Slice) else index
 
 
@@ -232,11 +234,26 @@ class _TmaBarrier(Barrier):
         self.copies, self.awaited = collections.defaultdict(list), collections.Counter()
 
 
-def do_copy_gmem_to_smem(_, source, target, barrier, *leaves, **parameters):
-    trees = [parameters[f"{name}_transforms_treedef"] for name in ("src", "dst", "barrier")]
-    source, target, barrier = _views([source, target, barrier], trees, leaves, clipped=True)
-    assert source.strides[0] % 16 == source.ctypes.data % 16 == 0, "TMA needs rows that start at multiples of 16 bytes"
-    source = np.pad(source, [(0, missing) for missing in np.subtract(target.shape, source.shape)])
+def _window(array, indices, endless):
+    """What TMA reads: zeros outside the matrix, unless it does not know where that ends."""
+    matrix, (rows, columns) = array[*map(_index, indices[:-2], array.shape)], indices[-2:]
+    assert matrix.strides[0] % 16 == columns.start * matrix.itemsize % 16 == 0, "TMA needs multiples of 16 bytes"
+    assert not endless or rows.start + rows.size <= len(matrix), "TMA reads past the last row"
+    down, across = np.ogrid[rows.start : rows.start + rows.size, columns.start : columns.start + columns.size]
+    inside = (down >= 0) & (down < len(matrix)) & (across >= 0) & (across < matrix.shape[1])
+    return np.where(inside, matrix[down * inside, across * inside], np.zeros((), matrix.dtype))
+
+
+def do_copy_gmem_to_smem(warpgroup, source, target, barrier, *leaves, src_transforms_treedef, **parameters):
+    trees, count = (
+        [parameters[f"{name}_transforms_treedef"] for name in ("dst", "barrier")],
+        src_transforms_treedef.num_leaves,
+    )
+    (indexer,), (target, barrier) = (
+        src_transforms_treedef.unflatten(leaves[:count]),
+        _views([target, barrier], trees, leaves[count:]),
+    )
+    source = _window(source, indexer.indices, id(source) in warpgroup.cluster.device_memory.endless)
     barrier.item().copies[barrier.item().phase].append((spoil(target), source))
     barrier.item().count(arrivals=1)
 
