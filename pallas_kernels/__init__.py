@@ -8,6 +8,7 @@ from pallas_kernels.forward_pass import Forward
 from pallas_kernels.geometry import Geometry
 from pallas_kernels.handover import Handover, Neighbours
 from pallas_kernels.layer import Arguments, Options, Weights
+from pallas_kernels.wavefront.plan import Wavefront, plan_stack
 
 __all__ = [
     "Arguments",
@@ -23,12 +24,14 @@ __all__ = [
     "Rounds",
     "Saved",
     "Total",
+    "Wavefront",
     "Weights",
     "backward",
     "device",
     "forward",
     "pays",
     "plan",
+    "plan_stack",
     "refusal",
     "single_step",
 ]

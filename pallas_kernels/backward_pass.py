@@ -2,10 +2,10 @@
 
 import functools
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jaxtyping import Array, Float, Int
 
 from pallas_kernels import operand_gradients
@@ -47,29 +47,73 @@ def backward(
     The weights and the units' operands get an axis after the ensemble's, with a sum over each of the batch's `parts`.
     """
     layer = Layer.of(arguments, options, lambda *sizes: geometry or plan(*sizes, options, "backward"))
-    (x, weights, *_), lengths, dh = arguments, arguments.lengths, None
+    lengths, dh = arguments.lengths, None
     if lengths is not None and last_h_is_in_output(layer, True, dys[0].dtype):
         dcarry, dh = dcarry[:-1], dcarry[-1]
         dys = _add_at_last_step(layer, dys[0], dh, lengths), *dys[1:]
 
-    inputs = _inputs(layer, arguments, saved, dys, dcarry)
-    out, report = _recur(inputs, weights.r, layer)
-    coded = wanted = saved.redone.reshape(layer.ensemble, -1)
+    work, shapes = recurrence(layer, arguments, saved, [dy.reshape(-1, dy.shape[3]) for dy in dys], dcarry)
+    out, report = RUNNERS[type(layer.geometry)].launch(work, "lstm_backward", shapes)
+    gradients, _ = finish(layer, arguments, saved, work.inputs, out, report, parts)
+    if dh is None or lengths is None or gradients.carry is None:
+        return gradients
+    *others, dh0 = gradients.carry
+    return gradients._replace(carry=(*others, jnp.where(lengths[:, None, :, None] == 0, dh, dh0)))
+
+
+def recurrence(
+    layer: Layer, arguments: Arguments, saved: Saved, dys: Sequence[Any], dcarry: Carry
+) -> tuple[Work, Outputs]:
+    """The work of the loop over the steps, and the shapes of its outputs. The `dys` are matrices."""
+    cell, schedule = layer.options.cell, RUNNERS[type(layer.geometry)].backward
+    shapes = *[layer.per_sequence()] * 2, *[layer.per_step(layer.hidden, jnp.float32)] * 2
+    doperands = ([shape] * len(kind) for shape, kind in zip(shapes, derivative(cell).moving_operands, strict=True))
+    outputs = Outputs(Cotangents.shapes(layer), [layer.per_sequence()] * cell.states, Operands(*doperands))
+    inputs = inputs_of(layer, arguments, saved, dys, dcarry)
+    needs = schedule.needs(layer, arguments.weights.r, step_words(inputs.per_step))
+    return Work(bind(backward_loop, schedule), layer, needs, inputs, constants.table_words(layer, True)), outputs
+
+
+def inputs_of(layer: Layer, arguments: Arguments, saved: Saved, dys: Sequence[Any], dcarry: Carry) -> Inputs:
+    def by_step(array: Array, each: int = 1) -> StepInput:
+        return StepInput(array.reshape(-1, array.shape[3]), 2 * each)
+
+    if layer.hidden % 2:  # a thread copies whole words, which odd rows of 16-bit elements would not align
+        dys = [dy.astype(jnp.float32) for dy in dys]
+    gates, values = by_step(saved.gates, layer.options.cell.slots), StepValues.of(layer, arguments)
+    per_step = StepInputs(list(map(by_step, saved.states)), [StepInput(dy, 2) for dy in dys], gates, values)
+    states = [state.reshape(-1, layer.hidden) for state in dcarry]
+    return Inputs(per_step, Lengths.of(layer, arguments.lengths), states, Constants.of(arguments))
+
+
+@functools.partial(jax.jit, static_argnames=("layer", "parts"))  # a stack's layers share a trace
+def finish(
+    layer: Layer,
+    arguments: Arguments,
+    saved: Saved,
+    inputs: Inputs,
+    out: Outputs,
+    report: spin.Report | None,
+    parts: int,
+    dx: Float[Array, "rows input"] | None = None,
+    stale: Int[Array, "ensemble batch"] | None = None,
+) -> tuple[Arguments, Int[Array, "ensemble batch"]]:
+    """After the recurrence, which may have made `dx`: the gradients, and which sequences were redone for them."""
+    (x, weights, *_), coded = arguments, saved.redone.reshape(layer.ensemble, -1)
+    wanted = coded if stale is None else coded | stale
     if out.dz.gate_sizes is not None:
-        wanted |= lost_sequences(
-            layer, out.dz.gate_sizes, saved.operands.inv_scales(layer, arguments), coded != 0, parts
-        )
-    dx = lax.empty((layer.ensemble * layer.rows, x.shape[3]), x.dtype)
-    out, (redone, dx) = redo_backward(layer, weights, inputs, coded, wanted, out, dx, report)
-    dx = input_gradient(out.dz, weights.w, dx, redone, layer)
+        read = saved.operands.inv_scales(layer, arguments)
+        wanted |= lost_sequences(layer, out.dz.gate_sizes, read, wanted != 0, parts)
+    target = jax.ShapeDtypeStruct((layer.ensemble * layer.rows, x.shape[3]), x.dtype) if dx is None else dx
+    out, (redone, mended) = redo_backward(layer, weights, inputs, coded, wanted, out, target, report)
+    if dx is None:
+        mended = input_gradient(out.dz, weights.w, mended, redone, layer)
     dweights = weights_gradient(out.dz, saved.operands, redone, arguments, parts, layer)
 
-    dstates = [state.reshape(layer.carry_shape) for state in out.dcarry]
-    if dh is not None and lengths is not None:
-        dstates[-1] = jnp.where(lengths[:, None, :, None] == 0, dh, dstates[-1])
-    moving = derivative(options.cell).moving_operands
+    dstates = tuple(state.reshape(layer.carry_shape) for state in out.dcarry)
+    moving = derivative(layer.options.cell).moving_operands
     doperands = operand_gradients.add_up(layer, arguments.operands, moving, out.doperands, parts)
-    return Arguments(dx.reshape(x.shape), dweights, tuple(dstates), doperands)
+    return Arguments(mended.reshape(x.shape), dweights, dstates, doperands), redone
 
 
 def _add_at_last_step(layer: Layer, dy: Array, dh: Array, lengths: Int[Array, "ensemble batch"]) -> Array:
@@ -77,26 +121,3 @@ def _add_at_last_step(layer: Layer, dy: Array, dh: Array, lengths: Int[Array, "e
     timeline, step = every_step(layer, lengths)
     dh = jnp.expand_dims(dh.swapaxes(1, 2), layer.time_axis)
     return dy + jnp.where((step == timeline.last_step)[..., None], dh, 0.0).reshape(dy.shape)
-
-
-def _inputs(layer: Layer, arguments: Arguments, saved: Saved, dys: Sequence[Array], dcarry: Carry) -> Inputs:
-    def by_step(array: Array, each: int = 1) -> StepInput:
-        return StepInput(array.reshape(-1, array.shape[3]), 2 * each)
-
-    if layer.hidden % 2:  # a thread copies whole words, which odd rows of 16-bit elements would not align
-        dys = [dy.astype(jnp.float32) for dy in dys]
-    gates, values = by_step(saved.gates, layer.options.cell.slots), StepValues.of(layer, arguments)
-    per_step = StepInputs(list(map(by_step, saved.states)), list(map(by_step, dys)), gates, values)
-    states = [state.reshape(-1, layer.hidden) for state in dcarry]
-    return Inputs(per_step, Lengths.of(layer, arguments.lengths), states, Constants.of(arguments))
-
-
-@functools.partial(jax.jit, static_argnames="layer")  # a stack's layers share one trace
-def _recur(inputs: Inputs, r: Array, layer: Layer) -> tuple[Outputs, spin.Report | None]:
-    cell, runner = layer.options.cell, RUNNERS[type(layer.geometry)]
-    shapes = *[layer.per_sequence()] * 2, *[layer.per_step(layer.hidden, jnp.float32)] * 2
-    doperands = ([shape] * len(kind) for shape, kind in zip(shapes, derivative(cell).moving_operands, strict=True))
-    outputs = Outputs(Cotangents.shapes(layer), [layer.per_sequence()] * cell.states, Operands(*doperands))
-    body = bind(backward_loop, runner.backward)
-    needs = runner.backward.needs(layer, r, step_words(inputs.per_step))
-    return runner.launch(Work(body, layer, needs, inputs, constants.table_words(layer, True)), "lstm_backward", outputs)

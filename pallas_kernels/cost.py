@@ -109,12 +109,15 @@ def _product_cycles(geometry: BulkGeometry, costs: _Cycles) -> float:
     return waits + _PRODUCT * products + _BYTE * operand_bytes + costs.group * geometry.own_groups
 
 
+def multiprocessors(geometry: RegisterGeometry, device: Device) -> int:
+    """Those that its teams can use. A cluster lies within one GPC, so larger ones leave some idle."""
+    return device.multiprocessors * 11 // 12 if geometry.clustered and geometry.blocks > 2 else device.multiprocessors
+
+
 def _register_cycles(geometry: RegisterGeometry, teams: int, costs: _Cycles, device: Device) -> float:
-    # A cluster lies within one GPC, so larger ones leave some of its multiprocessors idle.
-    large_cluster = geometry.kind == "cluster" and geometry.blocks > 2
-    multiprocessors = device.multiprocessors * 11 // 12 if large_cluster else device.multiprocessors
+    usable = multiprocessors(geometry, device)
     resident = 2 if geometry.warpgroups == 1 else 1
-    capacity = max(1, multiprocessors * resident // geometry.blocks)
+    capacity = max(1, usable * resident // geometry.blocks)
 
     products = costs.register * geometry.weight_registers * (1.5 if geometry.terms == 2 else 1)
     work = geometry.warpgroups * (costs.cell * (1 + geometry.thread_sequences) / 3 + products)
@@ -127,7 +130,7 @@ def _register_cycles(geometry: RegisterGeometry, teams: int, costs: _Cycles, dev
         work += geometry.hidden * (costs.posted if geometry.kind == "wide" else costs.sent)
 
     def wave(teams: int) -> float:
-        sharing = -(-teams * geometry.blocks // multiprocessors)
+        sharing = -(-teams * geometry.blocks // usable)
         crowded = costs.interleaved if sharing == geometry.microbatches == 2 else 1.0
         return crowded * sharing * geometry.microbatches * work + latency / geometry.microbatches**2
 

@@ -1,6 +1,6 @@
 """Sends each call to the kernels for its cell: those for one product with h, or those for several rounds."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from pallas_kernels import backward_pass, forward_pass
@@ -11,8 +11,9 @@ from pallas_kernels.geometry import Geometry
 from pallas_kernels.layer import Arguments, Options
 from pallas_kernels.rounds import passes
 from pallas_kernels.rounds import plan as rounds
+from pallas_kernels.wavefront import passes as wavefront
 
-type Saved = forward_pass.Saved | passes.Saved
+type Saved = forward_pass.Saved | passes.Saved | Sequence[forward_pass.Saved]
 
 
 class _Family(NamedTuple):
@@ -45,11 +46,13 @@ def plan(hidden: int, batch: int, sets: int, options: Options, task: Task = "for
     return _family(options).plan(hidden, batch, sets, options, task)
 
 
-def forward(*arguments: Any, options: Options, **keywords: Any) -> Forward[Saved]:
-    """`forward_pass.forward`, for any cell."""
-    return _family(options).forward(*arguments, options=options, **keywords)
+def forward(arguments: Arguments, *others: Any, options: Options, **keywords: Any) -> Forward[Saved]:
+    """`forward_pass.forward`, for any cell and for several layers."""
+    run: Any = wavefront.forward if arguments.weights.above else _family(options).forward
+    return run(arguments, *others, options=options, **keywords)
 
 
-def backward(*arguments: Any, options: Options, **keywords: Any) -> Arguments:
-    """`backward_pass.backward`, for any cell."""
-    return _family(options).backward(*arguments, options=options, **keywords)
+def backward(arguments: Arguments, *others: Any, options: Options, **keywords: Any) -> Arguments:
+    """`backward_pass.backward`, for any cell and for several layers."""
+    run: Any = wavefront.backward if arguments.weights.above else _family(options).backward
+    return run(arguments, *others, options=options, **keywords)

@@ -16,7 +16,7 @@ from pallas_kernels.kernel import bind
 from pallas_kernels.layer import Arguments, Carry, Layer, Options, in_32_bits
 from pallas_kernels.matmul import operands
 from pallas_kernels.matmul.history import StepOperands
-from pallas_kernels.matmul.operands import Operand
+from pallas_kernels.matmul.operands import Operand, Prepared
 from pallas_kernels.matmul.projection import project
 from pallas_kernels.matmul.small_rows import Rows, rescale
 from pallas_kernels.plan import plan
@@ -70,29 +70,69 @@ def forward(
     task: Any = "saving" if save else "forward"
     layer = Layer.of(arguments, options, lambda *sizes: geometry or plan(*sizes, options, task))
     width, values = arguments.x.shape[3], StepValues.of(layer, arguments)
-    hands_over = neighbours.next_w is not None
     per_step: ForwardInputs | Unprojected
     if fusion.pays(layer, width):
         columns = pl.cdiv(layer.directions * layer.stored_hidden * options.cell.slots, WARP) * WARP
-        x, w, measured = operands.prepare(layer, arguments, neighbours, columns, operands.stored_width(width))
-        per_step = Unprojected(x, w, values.resets and values.resets.matrix)
+        prepared = operands.prepare(layer, arguments, neighbours, columns, operands.stored_width(width))
+        per_step = Unprojected(prepared.x, prepared.w, values.resets and values.resets.matrix)
     else:
         projected = project(layer, arguments, neighbours)
-        (x, w, measured), per_step = projected.operands, ForwardInputs.of(layer, projected, values)
+        prepared, per_step = projected.operands, ForwardInputs.of(layer, projected, values)
+    work, shapes = recurrence(layer, arguments, per_step, out_dtype, neighbours.next_w is not None, save)
+    out, report = RUNNERS[type(layer.geometry)].launch(work, "lstm_forward", shapes)
+    return finish(layer, arguments, neighbours, prepared, out, report, out_dtype)
 
-    y_dtype = jnp.dtype(jnp.float16 if hands_over else out_dtype)
-    without_input = arguments._replace(x=None, weights=arguments.weights._replace(w=None))  # type: ignore[arg-type]
-    out, report = _recur(per_step, without_input, layer, y_dtype, hands_over, save)
-    biases = [each.reshape(-1, 1) for each in arguments.weights.b if save and options.stores_float16]
-    evidence = Evidence(x.inv_scale, w.inv_scale, measured, biases)
-    out, redone = _redo(layer, arguments, neighbours, evidence, out, report)
+
+def recurrence(
+    layer: Layer,
+    arguments: Arguments,
+    per_step: ForwardInputs | Unprojected,
+    out_dtype: DTypeLike,
+    hands_over: bool,
+    save: bool,
+) -> tuple[Work, Outputs]:
+    """The work of the loop over the steps, and the shapes of its outputs."""
+    cell = layer.options.cell
+    schedule = ProjectingForward if isinstance(per_step, Unprojected) else RUNNERS[type(layer.geometry)].forward
+    carry = arguments.carry and [state.reshape(-1, layer.hidden) for state in arguments.carry]
+    resets = StepValues.of(layer, arguments).resets if carry else None
+    lengths = Lengths.of(layer, arguments.lengths)
+    inputs = Inputs(per_step, lengths, carry, Constants.of(arguments), resets and resets.matrix)
+    outputs = Outputs(
+        [layer.per_step(layer.hidden, jnp.float16 if hands_over else out_dtype)] * len(cell.outputs),
+        [layer.per_sequence()] * cell.states,
+        Tape.shapes(layer) if save else None,
+        layer.per_sequence(),
+    )
+    body, needs = (
+        bind(forward_loop, schedule, hands_over),
+        schedule.needs(layer, arguments.weights.r, per_step.step_words),
+    )
+    return Work(body, layer, needs, inputs, constants.table_words(layer, False)), outputs
+
+
+def finish(
+    layer: Layer,
+    arguments: Arguments,
+    neighbours: Neighbours,
+    prepared: Prepared,
+    out: Outputs,
+    report: spin.Report | None,
+    out_dtype: DTypeLike,
+    stale: Int[Array, "ensemble batch"] | None = None,
+) -> Forward[Saved]:
+    """After the recurrence: redoes the sequences that need it, and the `stale` ones."""
+    (x, w, measured), options = prepared, layer.options
+    biases = [each.reshape(-1, 1) for each in arguments.weights.b if out.tape and options.stores_float16]
+    evidence = Evidence(x.inv_scale, w.inv_scale, measured, biases, stale)
+    out, redone = redo_forward(layer, arguments, neighbours, evidence, out, report)
 
     def by_step(matrix: Array) -> Array:
         return matrix.reshape(*layer.sequence_shape, -1)
 
     ys, handover, saved = tuple(map(by_step, out.ys)), None, None
     sequences = jnp.expand_dims(redone.sequences, layer.time_axis)
-    if hands_over:
+    if neighbours.next_w is not None:
         handover = Handover(ys[0], by_step(redone.y_inv_scale), by_step(redone.y), sequences[..., None])
         ys = (handover.values.astype(out_dtype),)
     if out.tape:
@@ -116,34 +156,3 @@ def _step_operands(
         x = Operand(handed[0].terms, x.inv_scale * handed[0].inv_scale)
     x, own = jax.tree.map(lambda matrix: matrix.reshape(*layer.sequence_shape, -1), (x, own))
     return StepOperands(tuple(x.terms), x.inv_scale[..., 0], tuple(own.terms), h_inv_scale * own.inv_scale)
-
-
-_redo = jax.jit(redo_forward, static_argnames="layer")
-
-
-@functools.partial(jax.jit, static_argnames=("layer", "y_dtype", "scaled", "save"))  # a stack's layers share a trace
-def _recur(
-    per_step: ForwardInputs | Unprojected,
-    arguments: Arguments,
-    layer: Layer,
-    y_dtype: DTypeLike,
-    scaled: bool,
-    save: bool,
-) -> tuple[Outputs, spin.Report | None]:
-    cell, runner = layer.options.cell, RUNNERS[type(layer.geometry)]
-    schedule = ProjectingForward if isinstance(per_step, Unprojected) else runner.forward
-    carry = arguments.carry and [state.reshape(-1, layer.hidden) for state in arguments.carry]
-    resets = StepValues.of(layer, arguments).resets if carry else None
-    lengths = Lengths.of(layer, arguments.lengths)
-    inputs = Inputs(per_step, lengths, carry, Constants.of(arguments), resets and resets.matrix)
-    outputs = Outputs(
-        [layer.per_step(layer.hidden, y_dtype)] * len(cell.outputs),
-        [layer.per_sequence()] * cell.states,
-        Tape.shapes(layer) if save else None,
-        layer.per_sequence(),
-    )
-    body, needs = (
-        bind(forward_loop, schedule, scaled),
-        schedule.needs(layer, arguments.weights.r, per_step.step_words),
-    )
-    return runner.launch(Work(body, layer, needs, inputs, constants.table_words(layer, False)), "lstm_forward", outputs)

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -31,11 +31,15 @@ def in_32_bits[**P, Result](function: Callable[P, Result]) -> Callable[P, Result
 
 
 class Weights(NamedTuple):
-    """Blocks of `hidden` rows, in the order of the cell's gates. The biases, one for each gate, may come in pieces."""
+    """Blocks of `hidden` rows, in the order of the cell's gates. The biases, one for each gate, may come in pieces.
+
+    A layer of one direction may bring the layers `above` it, so that they can run at once.
+    """
 
     w: Float[Array, "*ensemble directions rows input"]
     r: Float[Array, "*ensemble directions rows hidden"]
     b: tuple[Float[Array, "*ensemble directions rows"], ...]
+    above: tuple["Weights", ...] = ()
 
 
 class Arguments(NamedTuple):
@@ -45,6 +49,8 @@ class Arguments(NamedTuple):
         carry: `None` stands for zeros.
         operands: Each is `[directions, hidden]` for a unit, `[directions, batch, hidden]` for a row, `[batch, time]`
             for a step and `[batch, time, directions * hidden]` for an element, after the ensemble's axis.
+
+    With layers above, the carry and the units' operands have the layers in the place of the directions.
     """
 
     x: Float[Array, "*ensemble batch time input"]
@@ -53,6 +59,37 @@ class Arguments(NamedTuple):
     operands: Operands[tuple[Array, ...]] = Operands((), (), (), ())
     lengths: Int[Array, "*ensemble batch"] | None = None
     resets: Bool[Array, "*ensemble batch time"] | None = None
+
+    @property
+    def layers(self) -> list["Arguments"]:
+        """Each layer's own. All have the first one's x."""
+        weights = self.weights._replace(above=()), *self.weights.above
+
+        def pick(number: int, arrays: Any, axis: int) -> Any:
+            return jax.tree.map(lambda array: jnp.split(array, len(weights), axis)[number], arrays)
+
+        return [
+            self._replace(
+                weights=own,
+                carry=pick(n, self.carry, -3),
+                operands=self.operands._replace(unit=pick(n, self.operands.unit, -2)),
+            )
+            for n, own in enumerate(weights)
+        ]
+
+    @classmethod
+    def of_layers(cls, layers: Sequence["Arguments"]) -> "Arguments":
+        """The inverse of `layers`."""
+
+        def join(arrays: Iterable[Any], axis: int) -> Any:
+            return jax.tree.map(lambda *each: jnp.concatenate(each, axis), *arrays)
+
+        first, *above = layers
+        return first._replace(
+            weights=first.weights._replace(above=tuple(each.weights for each in above)),
+            carry=join((each.carry for each in layers), -3),
+            operands=first.operands._replace(unit=join((each.operands.unit for each in layers), -2)),
+        )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -80,10 +117,13 @@ class Options:
         """What h is multiplied by to become float16."""
         return scaling.BOUNDED_SCALE if self.cell.saturates else scaling.UNBOUNDED_SCALE
 
+    def sum_factor(self, gate: int) -> float:
+        """What takes a product with h from h's scale to a gate's gain."""
+        return self.cell.gains[gate] / self.h_scale
+
     @property
     def sum_factors(self) -> list[float]:
-        """For each recurrent gate, what takes R h from h's scale to the gate's gain."""
-        return [self.cell.gains[gate] / self.h_scale for gate in self.cell.recurrent_gates]
+        return list(map(self.sum_factor, self.cell.recurrent_gates))
 
     def cell_registers(self, backward: bool) -> int:
         """What the cell costs a thread beyond an LSTM."""

@@ -42,22 +42,25 @@ class Call:
         seq_lengths, resets, positions = self.seq_lengths, self.resets, None
         if self.mask is not None:
             y, seq_lengths, resets, positions = packing.pack(y, self.mask, seq_lengths, resets, self.batch_axis)
-        carries, last, handover = [], config.num_layers - 1, None
-        for index, layer in enumerate(self.weights.layers):
-            sets = slice(index * config.directions, (index + 1) * config.directions)
-            y = between_layers(y) if index and between_layers else y
-            with jax.named_scope(self.choice.scope):
-                carry, y, handover = dispatch.run_layer(
-                    self.choice,
-                    layer,
+        carries, layers, handover, choice = [], self.weights.layers, None, self.choice
+        if between_layers and isinstance(choice, dispatch.Kernels):
+            choice = dataclasses.replace(choice, wavefront=None)
+        for start in range(0, len(layers), choice.layers_at_once):
+            stop = min(start + choice.layers_at_once, len(layers))
+            sets = slice(start * config.directions, stop * config.directions)
+            y = between_layers(y) if start and between_layers else y
+            with jax.named_scope(choice.scope):
+                carry, y, handover = dispatch.run_layers(
+                    choice,
+                    layers[start:stop],
                     config,
                     y,
                     None if self.carry is None else tuple(state[sets] for state in self.carry),
                     seq_lengths,
                     resets,
-                    out_dtype=out_dtype if index == last else dtype,
+                    out_dtype=out_dtype if stop == len(layers) else dtype,
                     handed=handover,
-                    next_layer=self.weights.layers[index + 1] if index < last and not between_layers else None,
+                    next_layer=layers[stop] if stop < len(layers) and not between_layers else None,
                     regularizers=self.regularizers,
                 )
             carries.append(carry)

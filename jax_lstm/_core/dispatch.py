@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -31,6 +32,10 @@ SCOPE = "jax_lstm "
 
 class _Choice:
     @property
+    def layers_at_once(self) -> int:
+        return 1
+
+    @property
     def scope(self) -> str:
         """The name scope to run under, which is how `explain` and `fuse` find a choice in a jaxpr."""
         return f"{SCOPE}{self}"
@@ -59,13 +64,19 @@ class Kernels(_Choice):
     options: pallas_kernels.Options
     geometry: pallas_kernels.Geometry | None
     portable: bool
+    wavefront: pallas_kernels.Wavefront | None = None
+
+    @property
+    def layers_at_once(self) -> int:
+        return self.wavefront.layers if self.wavefront else 1
 
     @property
     def time_major(self) -> bool:
         return self.options.time_major
 
     def __str__(self) -> str:
-        return f"mosaic: {self.geometry or 'one product for the single step, with the cell as its epilogue'}"
+        single_step = "one product for the single step, with the cell as its epilogue"
+        return f"mosaic: {self.wavefront or self.geometry or single_step}"
 
 
 type Choice = Scan | Kernels
@@ -98,7 +109,10 @@ def choose(
         if implementation is None and not pallas_kernels.pays(config.hidden_size, batch, config.directions, options):
             return scan(LARGE_BATCH)
         geometry = None if single_step else pallas_kernels.plan(config.hidden_size, batch, config.directions, options)
-        return Kernels(options, geometry, portable=implementation is None)
+        wavefront = None
+        if is_plain and config.state_sizes[-1] == config.hidden_size:
+            wavefront = pallas_kernels.plan_stack(config.hidden_size, batch, config.num_layers, steps, options)
+        return Kernels(options, geometry, implementation is None, wavefront)
     if implementation is None:
         return scan(options, warns=not single_step)
     raise cannot_run(options)
@@ -131,9 +145,9 @@ def options_for(
     return pallas_kernels.refusal(hidden, options) or options
 
 
-def run_layer(
+def run_layers(
     choice: Choice,
-    layer: LayerWeights,
+    layers: Sequence[LayerWeights],
     config: Config,
     x: Float[Array, "batch time input"],
     carry: Carry | None,
@@ -145,12 +159,15 @@ def run_layer(
     next_layer: LayerWeights | None,
     regularizers: Regularizers,
 ) -> tuple[Carry, Float[Array, "batch time output"], Handover]:
-    """Runs one layer, in all its directions, as `choice` says.
+    """Runs one layer in all its directions, or the layers of a wavefront, as `choice` says.
 
     If it feeds a `next_layer`, with nothing in between, it may also return what that layer should be `handed`.
     """
-    weights, operands = cell_arrays(config, layer)
-    arguments, out_dtype = Arguments(x, weights, carry, operands, seq_lengths, resets), jnp.dtype(out_dtype)
+    arrays = (cell_arrays(config, layer) for layer in layers)
+    arguments = Arguments.of_layers(
+        [Arguments(x, weights, None, operands, seq_lengths, resets) for weights, operands in arrays]
+    )
+    arguments, layer, out_dtype = arguments._replace(carry=carry), layers[0], jnp.dtype(out_dtype)
     if not regularizers:
         return _run(choice, config, cell_of(config), arguments, layer.proj, out_dtype, handed, next_layer)
     arguments = regularizers.arguments(config, arguments, layer.proj, choice.time_major)

@@ -99,7 +99,7 @@ def in_rounds(lstm: Cell) -> Cell:
 
 def padded(arguments: Arguments, proj: Float[Array, "directions h hidden"]) -> Arguments:
     """Those of a cell `in_rounds`, whose h is filled up with zeros."""
-    (w, r, biases), carry = arguments.weights, arguments.carry
+    (w, r, biases, _), carry = arguments.weights, arguments.carry
 
     def pad(array: Array) -> Array:
         return jnp.pad(array, ((0, 0), (0, 0), (0, proj.shape[2] - proj.shape[1])))

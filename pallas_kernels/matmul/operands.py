@@ -49,7 +49,7 @@ def prepare(layer: Layer, arguments: Arguments, neighbours: Neighbours, columns:
     The rows of W are reordered so that a unit's gates lie side by side, and take the cell's gains. Those of x
     are zeros past the lengths.
     """
-    (w, r, _), (handed, next_w), width = arguments.weights, neighbours, arguments.x.shape[3]
+    (w, r, *_), (handed, next_w), width = arguments.weights, neighbours, arguments.x.shape[3]
     measured = [each.reshape(-1, each.shape[3]) for each in (r, next_w) if each is not None]
     sizes, terms = (layer.options.cell, layer.directions, layer.hidden), layer.options.terms
     jobs = [RowJob(bind(_convert_w, *sizes, columns), layer.ensemble * columns, _lanes(k))]

@@ -182,12 +182,12 @@ def poll(
     return words, missing
 
 
-def signal(matrix: Ref, row: Index, column: Column, when: Lanes) -> None:
-    """Adds one to a counter. Whoever sees that also sees what the warp stored before."""
+def signal(matrix: Ref, row: Index, column: Column, when: Lanes, count: int = 1) -> None:
+    """Adds to a counter. Whoever sees that also sees what the warp stored before."""
 
     def write(_: list[str], ref: str, row: str, column: str, when: str) -> Iterator[str]:
         yield from global_address(matrix, ref, row, column)
-        yield from ("bar.warp.sync -1", f"@{when} red.release.gpu.global.add.s32 [a], 1")
+        yield from ("bar.warp.sync -1", f"@{when} red.release.gpu.global.add.s32 [a], {count}")
 
     assemble(write, matrix, row, column, when)
 

@@ -27,13 +27,15 @@ _AT_ONCE = 8  # loads of each kind that a thread has on their way
 class Evidence(NamedTuple):
     """The inverse scales of the rows of x and of W, and of the weights that multiply its h.
 
-    The `biases` are given, as columns, if gates are saved as float16.
+    The `biases` are given, as columns, if gates are saved as float16. Sequences that are `stale` ran on an input
+    that has been redone since.
     """
 
     x: Ref
     w: Ref
     r: Sequence[Ref]
     biases: Sequence[Ref] = ()
+    stale: Ref = None
 
 
 class Sizes(NamedTuple):

@@ -141,7 +141,8 @@ class ForwardInputs(NamedTuple):
     def step_words(self) -> int:
         return step_words(self)
 
-    def locate(self, track: Track) -> tuple[ptx.Offset, Locate, Locate]:
+    @staticmethod
+    def locate(track: Track) -> tuple[ptx.Offset, Locate, Locate]:
         """The column of a track's first gate, and the rows of its gates and of their inverse scales."""
         layer = track.layer
         column, front = track.column(layer.stored_hidden, layer.options.cell.slots), front_padding(layer.rows)

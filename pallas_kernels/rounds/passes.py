@@ -133,7 +133,7 @@ def _pull_back_products(
     layer: Layer, arguments: Arguments, vectors: Sequence[Array], dz: Float[Array, "rows columns"], parts: int
 ) -> tuple[Array, Weights]:
     """The gradients of x and of the weights. A part of the batch is `p`, within a time-major batch's steps `a`."""
-    cell, (w, _, biases) = layer.options.cell, arguments.weights
+    cell, (w, _, biases, _) = layer.options.cell, arguments.weights
     product = functools.partial(_product, layer.options)
     assert cell.rounds
     outer = layer.steps if layer.options.time_major else 1

@@ -45,7 +45,6 @@ class Mended(NamedTuple):
     dx: Float[Array, "rows input"]
 
 
-@functools.partial(jax.jit, static_argnames="layer")
 def redo_backward(
     layer: Layer,
     weights: Weights,
@@ -53,10 +52,13 @@ def redo_backward(
     coded: Int[Array, "ensemble batch"],
     wanted: Int[Array, "ensemble batch"],
     out: Outputs,
-    dx: Float[Array, "rows input"],
+    dx: Any,
     report: spin.Report | None,
 ) -> tuple[Outputs, Mended]:
-    """Mends the outputs of a pass, for the sequences that are `wanted`. The forward pass redid the `coded` ones."""
+    """Mends the outputs of a pass, for the sequences that are `wanted`. The forward pass redid the `coded` ones.
+
+    `dx` is an array to mend too, or the shape of a new one.
+    """
     layer, w, r = layer.for_redo, weights.w, weights.r
     lengths = inputs.lengths and inputs.lengths._replace(longest=None)
     needs = Needs(((r.reshape(-1, layer.hidden), coded), 0), (MESSAGE_ROWS, r.shape[2] + w.shape[2]), None)
@@ -138,9 +140,7 @@ class _Backward(Redo):
     """It makes dx from the messages, since W may bring out a cotangent that float16 would drop."""
 
     def choose(self, stalled: Lanes, shared: Ref) -> Lanes:
-        place, exists = self.place, self.place.sequence < self.layer.batch
-        redo = stalled | (ptx.load(self.inputs.wanted, place.member, place.sequence, when=exists)[0] != 0)
-        place.store_flag(self.out.sequences, redo)
+        self.place.store_flag(self.out.sequences, redo := stalled | self.place.load_flag(self.inputs.wanted))
         return redo
 
     def between_turns(self, chosen: Lanes, number: Step, messages: Ref) -> None:

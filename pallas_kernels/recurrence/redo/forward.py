@@ -63,6 +63,7 @@ class _Outputs(NamedTuple):
     y: Ref | None
 
 
+@functools.partial(jax.jit, static_argnames="layer")
 def redo_forward(
     layer: Layer,
     arguments: Arguments,
@@ -165,6 +166,8 @@ class _Forward(Redo):
         h_sizes = self.recurrence_out.carry[-1] if out.h_sizes is None else out.h_sizes
         sizes = check.measure(layer, self.inputs.evidence, h_sizes, place.member, place.sequence, shared)
         redo = check.must_redo(layer, sizes, saves=bool(out.h)) | stalled
+        if self.inputs.evidence.stale is not None:
+            redo |= place.load_flag(self.inputs.evidence.stale)
         writes = (place.sequence < layer.batch) & (place.rank == 0)
         place.store_flag(out.redone.sequences, redo)
 

@@ -48,8 +48,11 @@ class Place(NamedTuple):
             self.layer.batch
         ) + self.part
 
+    def load_flag(self, flags: Ref) -> Lanes:
+        """That of the warp's sequence."""
+        return ptx.load(flags, self.member, self.sequence, when=self.sequence < self.layer.batch)[0] != 0
+
     def store_flag(self, flags: Ref, flag: Lanes) -> None:
-        """For the warp's sequence."""
         leads = (self.sequence < self.layer.batch) & (self.rank == 0) & (self.lane == 0)
         ptx.store(flags, self.member, self.sequence, [jnp.where(flag, splat(1, jnp.int32), 0)], leads)
 
