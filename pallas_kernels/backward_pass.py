@@ -106,9 +106,10 @@ def finish(
         wanted |= lost_sequences(layer, out.dz.gate_sizes, read, wanted != 0, parts)
     target = jax.ShapeDtypeStruct((layer.ensemble * layer.rows, x.shape[3]), x.dtype) if dx is None else dx
     out, (redone, mended) = redo_backward(layer, weights, inputs, coded, wanted, out, target, report)
+    inv_scales = out.dz.scales_by_rows(layer)
     if dx is None:
-        mended = input_gradient(out.dz, weights.w, mended, redone, layer)
-    dweights = weights_gradient(out.dz, saved.operands, redone, arguments, parts, layer)
+        mended = input_gradient(out.dz, inv_scales, weights.w, mended, redone, layer)
+    dweights = weights_gradient(out.dz, inv_scales, saved.operands, redone, arguments, parts, layer)
 
     dstates = tuple(state.reshape(layer.carry_shape) for state in out.dcarry)
     moving = derivative(layer.options.cell).moving_operands

@@ -27,6 +27,7 @@ class Geometry:
 
     blocks: int
     terms: int
+    cluster: int = 1
 
     @property
     def threads(self) -> int:
@@ -233,6 +234,51 @@ class CutGeometry(BulkGeometry):
     """
 
     cuts = CUTS
+
+
+@dataclasses.dataclass(frozen=True)
+class SpecializedGeometry(Geometry):
+    """The weights are in one warpgroup's registers and in shared memory, and other warpgroups run the cell.
+
+    Attributes:
+        groups: A block's groups of units.
+        microbatches: They take turns at the tensor cores.
+        tiles: The batch tiles of each, up to eight. Each has a warp to run its cell.
+    """
+
+    blocks: int
+    groups: int
+    microbatches: int
+    tiles: int
+    cluster: int = 1
+
+    terms = 1
+    threads = 4 * WARPGROUP
+
+    @property
+    def cell_threads(self) -> int:
+        """Those of a microbatch. Where that is one warpgroup, a second microbatch has the other."""
+        return WARPGROUP * -(-self.tiles // 4)
+
+    @property
+    def own_microbatches(self) -> int:
+        """Those of a thread that runs the cell."""
+        return self.microbatches if self.cell_threads > WARPGROUP else 1
+
+    @property
+    def cell_warpgroups(self) -> int:
+        return self.microbatches // self.own_microbatches * self.cell_threads // WARPGROUP
+
+    @property
+    def units(self) -> int:
+        return GROUP * self.groups
+
+    @property
+    def sequences(self) -> int:
+        return BATCH_TILE * self.tiles * self.microbatches
+
+    def __str__(self) -> str:
+        return f"a warp-specialized team of {self.blocks} blocks for every {self.sequences} sequences"
 
 
 @dataclasses.dataclass(frozen=True)

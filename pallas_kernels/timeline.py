@@ -21,11 +21,11 @@ class Timeline:
 
     def __init__(self, layer: Layer, member: Any, direction: Any, sequence: Any, length: Any, exists: Any) -> None:
         self.carry_row = (member * layer.directions + direction) * layer.batch + sequence
-        self._live_steps = jnp.where(exists, length, 0).astype(jnp.uint32)
+        self._live_steps = jnp.multiply(exists, length).astype(jnp.uint32)
         self._stride, spacing = (layer.batch, 1) if layer.options.time_major else (1, layer.steps)
         self._first = member * layer.rows + sequence * spacing
-        first, last = (jnp.int32(layer.options.reverse[each]) for each in (0, -1))
-        self._reverse = jnp.where(direction == 0, first, last)
+        first, last = (int(layer.options.reverse[each]) for each in (0, -1))
+        self._reverse = jnp.int32(first) if first == last else direction ^ first
         self._start = self._first + self._reverse * ((length - 1) * self._stride)
         self._delta = (1 - 2 * self._reverse) * self._stride
 

@@ -19,8 +19,6 @@ from pallas_kernels.matmul.tiles import ROW_BLOCK, front_padding
 from pallas_kernels.ptx import Lanes
 from pallas_kernels.timeline import every_step
 
-_SPARE_ROWS = ROW_BLOCK // GROUP  # the most of a box
-
 
 class Cotangents(NamedTuple):
     """Those of the gates, with zeros in the padding. Each group of units has a scale of its own at each step.
@@ -47,7 +45,8 @@ class Cotangents(NamedTuple):
     def scales_by_rows(self, layer: Layer) -> Float[Array, "ensemble groups rows"]:
         shape = layer.steps, layer.ensemble, groups_of(layer), layer.batch
         by_time = self.inv_scales[:, : math.prod(shape[1:])].reshape(shape)
-        return lax.collapse(jnp.moveaxis(by_time, 0, layer.time_axis + 1), 2)
+        # XLA would transpose again for each use.
+        return lax.optimization_barrier(lax.collapse(jnp.moveaxis(by_time, 0, layer.time_axis + 1), 2))
 
 
 def groups_of(layer: Layer) -> int:
@@ -61,12 +60,17 @@ def largest_group(sizes: Float[Array, "outer groups inner"]) -> Float[Array, "ou
     return functools.reduce(jnp.maximum, parts).astype(jnp.float32).max(axis=1)
 
 
-def for_boxes(inv_scales: Float[Array, "stack groups steps"]) -> Float[Array, "stack rows block"]:
-    """As the matrices of a `Box`, whose width must not depend on the length: a block of steps below the last."""
-    stack, _, steps = inv_scales.shape
-    padded = jnp.pad(inv_scales.astype(jnp.bfloat16), ((0, 0), (0, 0), (front_padding(steps), 0)))
-    blocks = padded.reshape(*padded.shape[:2], -1, ROW_BLOCK).swapaxes(1, 2).reshape(stack, -1, ROW_BLOCK)
-    return jnp.pad(blocks, ((0, 0), (0, _SPARE_ROWS), (0, 0)))
+def for_boxes(
+    inv_scales: Float[Array, "stack groups steps"], spare: int = ROW_BLOCK // GROUP
+) -> Float[Array, "stack rows block"]:
+    """As the matrices of a `Box`, whose width must not depend on the length: a block of steps below the last.
+
+    A box may reach so many `spare` rows past the last group.
+    """
+    (stack, groups, steps), size = inv_scales.shape, ROW_BLOCK
+    padding = front_padding(steps), -(-spare // groups) * size
+    padded = jnp.pad(inv_scales.astype(jnp.bfloat16), ((0, 0), (0, 0), padding))
+    return padded.reshape(stack, groups, -1, size).swapaxes(1, 2).reshape(stack, -1, size)
 
 
 def box_corner(groups: int, steps: Number, group: Number, step: Number) -> tuple[Number, Number]:

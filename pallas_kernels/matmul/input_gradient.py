@@ -6,7 +6,6 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jaxtyping import Array, Float, Int
@@ -33,9 +32,9 @@ class _Inputs(NamedTuple):
     w_inv_scales: Ref
 
 
-@functools.partial(jax.jit, static_argnames="layer")
 def input_gradient(
     dz: Cotangents,
+    inv_scales: Float[Array, "ensemble groups rows"],
     w: Float[Array, "ensemble directions rows input"],
     dx: Float[Array, "steps input"],
     redone: Int[Array, "ensemble batch"],
@@ -57,7 +56,6 @@ def input_gradient(
         term = jnp.pad(term, ((0, 0), (0, 0), (0, layer.stored_hidden - layer.hidden), (0, -width % columns)))
         return term.reshape(len(term), slots, -1, 2, term.shape[3]).swapaxes(1, 2).reshape(ensemble, k, -1)
 
-    inv_scales = dz.scales_by_rows(layer)
     largest = largest_group(inv_scales).reshape(layer.sequence_shape)
     largest = jnp.where(jnp.expand_dims(redone, layer.time_axis) != 0, -1.0, largest).reshape(-1, 1)
     terms = [term.reshape(ensemble, layer.rows, k) for term in dz.terms]

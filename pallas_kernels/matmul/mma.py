@@ -73,7 +73,7 @@ class _Operand:
         row, column = row + first_row, chunk * _CHUNK + first_column
         rows, columns = window.terms[0].shape[-2:]
         if window.matrix is not None:
-            within, row = (row, jnp.where(exists & (column < columns), rows, 0)), window.matrix * rows + row
+            within, row = (row, (exists & (column < columns)) * rows), window.matrix * rows + row
         for n in range(self.words // (WARPGROUP * VECTOR)):
             down = n * (WARPGROUP // self._row_chunks)
             inside = exists if window.matrix is None else _is_within(within[0] + down, within[1])

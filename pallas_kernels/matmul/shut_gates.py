@@ -47,7 +47,9 @@ def lost_sequences(
     *largest, cut_off = lax.reduce(terms, (jnp.int32(NOTHING),) * 4, lambda *both: tuple(map(jnp.maximum, *both)), [0])
 
     by_set = jnp.stack(largest).reshape(3, layer.ensemble, layer.directions, parts, -1, cell.slots)
-    in_set = (_is_lost(by_set.max(axis=4, keepdims=True)) & (by_set > NOTHING // 2)).any(axis=0)
+    in_set = (lax.optimization_barrier(_is_lost(by_set.max(axis=4, keepdims=True))) & (by_set > NOTHING // 2)).any(
+        axis=0
+    )
     return (in_set.reshape(cut_off.shape) | _is_lost(largest[0]) | (cut_off > _MOST_SPREAD)).any(axis=(1, 3))
 
 
@@ -129,4 +131,4 @@ def _kernel(blocks: int, parts: int, shares: int, layer: Layer, inputs: Any, out
                 when &= own < layer.hidden
                 ptx.store(*place, [ptx.load(*place, when=when, read_only=False)[0] + total], when)
 
-    lax.fori_loop(jnp.int32(0), jnp.where(ptx.in_any_lane(flags != 0), count, 0), add_block, None)
+    pl.when(ptx.in_any_lane(flags != 0))(lambda: lax.fori_loop(jnp.int32(0), count, add_block, None))

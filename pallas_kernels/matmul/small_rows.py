@@ -18,7 +18,7 @@ from pallas_kernels.kernel import bind
 from pallas_kernels.layer import Layer
 from pallas_kernels.matmul.operands import PIECE, Operand, load_piece, operand_type
 from pallas_kernels.matmul.rows import Row, RowJob, for_each_step
-from pallas_kernels.ptx import Lanes
+from pallas_kernels.ptx import Lanes, splat
 
 _LANES = 4  # that share a row
 # As float16. A row that shows such an element in its first bytes is left alone, as those of freshly drawn layers are.
@@ -67,8 +67,11 @@ def _rescale_row(number: int, width: int, _layer: Layer, _: Any, results: Sequen
 
     first = scaling.largest_among(size(0, exists), _LANES)
     may_be_small = exists & (first < _LARGE_ENOUGH)
-    pieces = jnp.where(ptx.in_any_lane(may_be_small), pieces, 0)
-    largest = scaling.largest_among(lax.fori_loop(jnp.int32(1), pieces, read_on, first), _LANES)
-    (scale, inv_scale), is_small = scaling.scales(largest), (largest > 0) & (largest < _LARGE_ENOUGH)
-    ptx.store(out.inv_scale, row, 0, [jnp.where(largest < _LARGE_ENOUGH, inv_scale, 1.0)], exists & (lane == 0))
-    lax.fori_loop(jnp.int32(0), pieces, functools.partial(multiply, scale, is_small), None)
+    ptx.store(out.inv_scale, row, 0, [splat(1, jnp.float32)], exists & (lane == 0))
+
+    @pl.when(ptx.in_any_lane(may_be_small))
+    def _rescale() -> None:
+        largest = scaling.largest_among(lax.fori_loop(jnp.int32(1), pieces, read_on, first), _LANES)
+        (scale, inv_scale), is_small = scaling.scales(largest), largest < _LARGE_ENOUGH
+        ptx.store(out.inv_scale, row, 0, [inv_scale], exists & is_small & (lane == 0))
+        lax.fori_loop(jnp.int32(0), pieces, functools.partial(multiply, scale, is_small & (largest > 0)), None)

@@ -54,7 +54,9 @@ class StepScales(NamedTuple):
         others = or_nothing(exponent(read))[:, :, None]
         terms, least = (own + others[:, :1], own + others[:, 1:], own), (np.int32(NOTHING // 2),) * 3
         largest = lax.reduce(terms, least, lambda *both: tuple(map(jnp.maximum, *both)), [3])
-        return cls(AnyRows(for_boxes(dz)), AnyRows(for_boxes(read)), [each.reshape(dz.shape[:2]) for each in largest])
+        return cls(
+            AnyRows(for_boxes(dz)), AnyRows(for_boxes(read, spare=0)), [each.reshape(dz.shape[:2]) for each in largest]
+        )
 
     @staticmethod
     def box_shapes(tiles: Tiles, group_rows: int) -> tuple[tuple[int, int], ...]:
@@ -69,7 +71,7 @@ class StepScales(NamedTuple):
 
 
 def or_nothing(exponent: Int[Array, "*steps"]) -> Int[Array, "*steps"]:
-    return jnp.where(exponent < _LEAST, NOTHING, exponent)
+    return jnp.where(exponent >= _LEAST, exponent, NOTHING)
 
 
 class ToLargestStep:

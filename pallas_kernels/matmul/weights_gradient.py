@@ -1,7 +1,6 @@
 """The gradients of a layer's weights: dz transposed, times the x and the h that the steps read."""
 
 import dataclasses
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -41,9 +40,9 @@ class _Inputs(NamedTuple):
     scales: StepScales
 
 
-@functools.partial(jax.jit, static_argnames=("parts", "layer"))
 def weights_gradient(
     dz: Cotangents,
+    dz_inv_scales: Float[Array, "ensemble groups rows"],
     operands: StepOperands,
     redone: Int[Array, "ensemble batch"],
     arguments: Arguments,
@@ -68,7 +67,7 @@ def weights_gradient(
     read = inv_scales = operands.inv_scales(layer, arguments)
     if dz.gate_sizes is not None:
         read = jnp.where(jnp.expand_dims(redone, (layer.time_axis, 3)) != 0, 0.0, read)
-    scales = StepScales.of(*(by_sets(each).swapaxes(1, 2) for each in (dz.scales_by_rows(layer).swapaxes(1, 2), read)))
+    scales = StepScales.of(*(by_sets(each).swapaxes(1, 2) for each in (dz_inv_scales.swapaxes(1, 2), read)))
     inputs = _Inputs(*map(AnyRows, jax.tree.map(by_sets, (dz.terms, operands.x, operands.h))), scales)
     shapes = *(each.shape[2:] for each in arguments.weights[:2]), (column_tiles * slots, hidden)
     out = CutSums(*(jax.ShapeDtypeStruct((cuts * sets * layer.directions * m, n), jnp.float32) for m, n in shapes))

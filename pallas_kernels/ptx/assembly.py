@@ -81,13 +81,10 @@ def to_scalar(_: Any, lanes: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
     return mgpu.FragmentedArray.splat(_register(lanes), (), is_signed=True)
 
 
-def in_any_lane(condition: Lanes) -> Shaped[Array, ""]:
-    """A scalar of each warp's own, so that a warp can skip work in which no other takes part."""
-    (vote,) = assemble(
-        lambda out, own: [f"vote.sync.ballot.b32 {out[0]}, {own}, -1"], condition, results=[jnp.int32], pure=True
-    )
+def of_warp(value: Lanes) -> Shaped[Array, ""]:
+    """An integer that a warp's threads share, as a scalar. So each warp can take its own branch."""
     result = plgpu.ShapeDtypeStruct((), jnp.dtype(jnp.int32), layout=plgpu.Layout.WG_SPLAT(()))
-    return plgpu.inline_mgpu(arg_types=[_LANES], return_type=result)(to_scalar)(vote) != 0
+    return plgpu.inline_mgpu(arg_types=[_LANES], return_type=result)(to_scalar)(value)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -119,6 +119,35 @@ def start_copy(
     assemble(write, matrix, row, column, shared, index, exists, when)
 
 
+def copy_bulk(
+    matrix: Ref,
+    row: Index,
+    column: Column,
+    shared: Ref,
+    index: Index,
+    words: int,
+    barriers: Ref,
+    barrier: int,
+    when: Lanes,
+    multicast: bool,
+) -> None:
+    """Has TMA copy adjacent words to shared memory, and count them at a barrier."""
+
+    def write(
+        _: list[str], ref: str, row: str, column: str, shared: str, index: str, barriers: str, when: str
+    ) -> Iterator[str]:
+        yield from (*global_address(matrix, ref, row, column), *shared_address(shared, index))
+        copy = "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes" + ".multicast::cluster" * multicast
+        yield f"@{when} {copy} [s], [a], {4 * words}, [{barriers}+{4 * barrier}]" + ", 3" * multicast
+
+    assemble(write, matrix, row, column, shared, index, barriers, when)
+
+
+def show_to_tma() -> None:
+    """Lets TMA see in device memory what the thread sees."""
+    assemble(lambda _: ["fence.proxy.async.global"])
+
+
 def commit_copies() -> None:
     """Closes the thread's current group of copies."""
     assemble(lambda _: ["cp.async.commit_group"])

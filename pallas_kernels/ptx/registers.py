@@ -5,8 +5,9 @@ from itertools import batched
 
 import jax.numpy as jnp
 from jax.typing import DTypeLike
+from jaxtyping import Array, Bool
 
-from pallas_kernels.ptx.assembly import Lanes, assemble, splat
+from pallas_kernels.ptx.assembly import Lanes, assemble, of_warp, splat
 from pallas_kernels.ptx.syntax import F32, I32, Index
 
 type Chain = Sequence[tuple[Sequence[Lanes], Sequence[Lanes]]]
@@ -50,6 +51,14 @@ def sync_warp() -> None:
 def exit_warps(when: Lanes) -> None:
     """Ends whole warps early."""
     assemble(lambda _, when: [f"@{when} exit"], when)
+
+
+def in_any_lane(condition: Lanes) -> Bool[Array, ""]:
+    """For each warp."""
+    votes = assemble(
+        lambda out, own: [f"vote.sync.ballot.b32 {out[0]}, {own}, -1"], condition, results=[I32], pure=True
+    )
+    return of_warp(*votes) != 0
 
 
 def shuffle_xor(value: Lanes, distance: int) -> Lanes:

@@ -104,16 +104,16 @@ def arrive_named(barrier: Index, threads: int, when: Lanes | None = None) -> Non
     assemble(lambda _, name, when: [f"{guard(when)}bar.arrive {name}, {threads}"], barrier, when)
 
 
-def open_barriers(barriers: Ref, count: int, when: Lanes) -> None:
-    """Sets up `count` barriers of two words, each for one arrival, and waits for the whole cluster."""
+def set_up_barriers(barriers: Ref, arrivals: Sequence[int], when: Lanes) -> None:
+    """Barriers of two words, each for so many arrivals. They can be used after the next `sync_block` or
+    `sync_cluster`.
+    """
 
     def write(_: list[str], ref: str, when: str) -> Iterator[str]:
-        yield from (f"@{when} mbarrier.init.shared::cta.b64 [{ref}+{8 * n}], 1" for n in range(count))
         yield from (
-            "fence.mbarrier_init.release.cluster",
-            "barrier.cluster.arrive.aligned",
-            "barrier.cluster.wait.aligned",
+            f"@{when} mbarrier.init.shared::cta.b64 [{ref}+{8 * n}], {count}" for n, count in enumerate(arrivals)
         )
+        yield "fence.mbarrier_init.release.cluster"
 
     assemble(write, barriers, when)
 

@@ -9,7 +9,7 @@ from jax.experimental import pallas as pl
 
 from pallas_kernels import ptx
 from pallas_kernels.cell import Operands
-from pallas_kernels.geometry import GROUP, BulkGeometry, RegisterGeometry
+from pallas_kernels.geometry import GROUP, BulkGeometry, RegisterGeometry, SpecializedGeometry
 from pallas_kernels.layer import Arguments, Layer
 from pallas_kernels.ptx import VECTOR, Lanes, Ref
 from pallas_kernels.recurrence.masking import Track
@@ -44,7 +44,7 @@ def table_words(layer: Layer, backward: bool) -> int | None:
     full = isinstance(geometry, RegisterGeometry) and (
         geometry.short_of_registers if backward else geometry.warps == 16
     )
-    return table_size(layer) if full or isinstance(geometry, BulkGeometry) else None
+    return table_size(layer) if full or isinstance(geometry, BulkGeometry | SpecializedGeometry) else None
 
 
 def load(

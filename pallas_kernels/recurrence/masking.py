@@ -61,7 +61,7 @@ class ThreadTimeline(Timeline):
     def time(self, step: Step) -> Step:
         if self._ragged:
             return super().time(step)
-        return jnp.where(self._reverse != 0, self.coords.layer.steps - 1 - step, step)
+        return self._reverse * (self.coords.layer.steps - 1) + step * (1 - 2 * self._reverse)
 
     def if_live(self, step: Step, value: Lanes, otherwise: Lanes | float) -> Lanes:
         """Selects, and never multiplies, so that a NaN in the padding goes nowhere."""

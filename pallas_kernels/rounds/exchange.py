@@ -103,7 +103,8 @@ class InCluster(InBlock):
 
     def __init__(self, place: Place, messages: Sequence[Message], workspace: Ref, shared: Shared) -> None:
         super().__init__(place, messages, workspace, shared)
-        ptx.open_barriers(shared.barriers, 2 * len(messages), self.coords.thread == 0)
+        ptx.set_up_barriers(shared.barriers, [1] * (2 * len(messages)), self.coords.thread == 0)
+        ptx.sync_cluster()
 
     def send_element(self, number: int, step: Step, index: ptx.Offset, value: Lanes) -> None:
         """The slices of one half tile serve a share of the blocks each: a send under a predicate takes a branch."""

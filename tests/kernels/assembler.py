@@ -19,7 +19,7 @@ from unittest import mock
 import jax
 import jax.extend
 import pytest
-from jax.experimental.mosaic.gpu import core, utils
+from jax.experimental.mosaic.gpu import FragmentedArray, core, utils
 from tracing import only_kernels
 
 # Without a GPU, `make test` puts the plugin and ptxas in the first of these, where JAX does not try to start them.
@@ -74,10 +74,17 @@ def _launches(jaxpr):
                 yield from _launches(inner)
 
 
+def _select(condition, if_true, if_false, select=FragmentedArray.select):
+    """Mosaic makes `jnp.where(lanes, scalar, ...)` unsigned, which the interpreter does not."""
+    result = select(condition, if_true, if_false)
+    assert result.is_signed == if_true.is_signed, "a `where` loses its sign: `splat` its first choice"
+    return result
+
+
 def _lower(equation):
     shapes = [jax.ShapeDtypeStruct(operand.aval.shape, operand.aval.dtype) for operand in equation.invars]
     launch = jax.jit(functools.partial(equation.primitive.bind, **equation.params))
-    with mock.patch.dict(core.KNOWN_KERNELS, clear=True):
+    with mock.patch.dict(core.KNOWN_KERNELS, clear=True), mock.patch.object(FragmentedArray, "select", _select):
         launch.trace(*shapes).lower(lowering_platforms=("cuda",))
         (module,) = core.KNOWN_KERNELS.values()
     return module
@@ -104,4 +111,5 @@ def _compile(module, capability):
     report = re.search(pattern.format(*capability), log, re.DOTALL)
     if not report or f"Using {PTXAS} " not in log:
         raise RuntimeError(f"The kernel was not assembled:\n{log[-3000:]}")
+    assert "instructions are serialized" not in log, f"each `wgmma` of {report[1]} would wait for the last one's end"
     return Kernel(report[1], int(report[3]), int(report[2]))

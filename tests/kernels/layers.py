@@ -146,7 +146,7 @@ class Case:
             for part in range(self.parts)
         ]
         (dweights, doperands), dx, dcarry = _stack([(_for_kernels(dweights), *rest) for dweights, *rest in parts], np)
-        pairs = {f"d{name}": (getattr(back.weights, name), value) for name, value in dweights._asdict().items()}
+        pairs = {f"d{name}": (getattr(back.weights, name), value) for name, value in zip("wrb", dweights, strict=False)}
         pairs |= {"dx": (back.x, dx.sum(axis=0)), "dcarry": (back.carry, jax.tree.map(sum, dcarry))}
         if weights.layers[0].p is not None:
             pairs["dp"] = back.operands.unit[:3], doperands.unit[:3]

@@ -45,7 +45,7 @@ class BulkBackward(BulkTeam):
     @classmethod
     def needs(cls, layer: Layer, r: Float[Array, "ensemble directions rows hidden"], step_words: int) -> Needs:
         assert isinstance(layer.geometry, BulkGeometry) and not layer.geometry.wgmma
-        return team.needs(layer, r, BackwardColumns(layer, 1), 2 * cls.buffer_words(layer))
+        return team.needs(layer, r, BackwardColumns(layer, 1, layer.geometry.own_groups), 2 * cls.buffer_words(layer))
 
     def __init__(self, coords: Coordinates, memory: Memory, lengths: Lengths | None, inputs: BackwardInputs) -> None:
         super().__init__(coords, memory, lengths, self._cuts)

@@ -45,7 +45,7 @@ class CutBackward(BulkBackward):
         geometry = layer.geometry
         assert isinstance(geometry, BulkGeometry)
         words = 2 * cls.buffer_words(layer) + geometry.senders * _inbox_words(geometry)
-        return team.needs(layer, r, BackwardColumns(layer, CUTS), words)
+        return team.needs(layer, r, BackwardColumns(layer, CUTS, geometry.own_groups), words)
 
     def __init__(self, coords: Coordinates, memory: Memory, lengths: Lengths | None, inputs: BackwardInputs) -> None:
         super().__init__(coords, memory, lengths, inputs)

@@ -39,9 +39,7 @@ class BulkForward(BulkTeam):
     def __init__(self, coords: Coordinates, memory: Memory, lengths: Lengths | None, inputs: ForwardInputs) -> None:
         self._gates = len(coords.layer.options.cell.recurrent_gates)
         super().__init__(coords, memory, lengths, self._gates)
-        self._reads = reads = list(map(inputs.reads, self.microbatches[0]))
-        if _has_one_tile(coords.layer):
-            self._reads = [each._replace(inv_scales=reads[n % 2].inv_scales) for n, each in enumerate(reads)]
+        self._reads = with_one_scale(coords.layer, list(map(inputs.reads, self.microbatches[0])), sequences=2)
         self._ahead = min(AHEAD, (18 if lengths is None else 15) // self._geometry.groups)  # as registers are left
         self._fragments = 1
         if self._geometry.wgmma:
@@ -82,9 +80,9 @@ class BulkForward(BulkTeam):
         self._product.close()
 
 
-def _has_one_tile(layer: Layer) -> bool:
-    """Whether all of a block's gates come from one tile of the projection, and so share their scale."""
+def with_one_scale(layer: Layer, reads: Sequence[ForwardInputs], sequences: int = 1) -> Sequence[ForwardInputs]:
+    """If a block's gates come from one tile of the projection, the tracks of each of the `sequences` share a scale."""
     units = layer.geometry.units
-    return TILE_N % (layer.options.cell.slots * units) == 0 and (
-        layer.directions == 1 or layer.stored_hidden % units == 0
-    )
+    if TILE_N % (layer.options.cell.slots * units) or (layer.directions > 1 and layer.stored_hidden % units):
+        return reads
+    return [each._replace(inv_scales=reads[n % sequences].inv_scales) for n, each in enumerate(reads)]

@@ -17,19 +17,20 @@ from jax.experimental import pallas as pl
 from jaxtyping import Array, Float, Int
 
 from pallas_kernels import ptx, scaling
-from pallas_kernels.geometry import FRAGMENT, GROUP, BulkGeometry
+from pallas_kernels.geometry import FRAGMENT, GROUP
 from pallas_kernels.indexing import divide
 from pallas_kernels.kernel import Kernel, bind, cluster_index, with_shared
 from pallas_kernels.layer import Layer
 from pallas_kernels.matmul.operands import pick
 from pallas_kernels.ptx import VECTOR, WARP, WARPGROUP, Lanes, Ref, splat
-from pallas_kernels.recurrence.bulk.product import PIECE
+from pallas_kernels.recurrence.coordinates import Coordinates
 
+PIECE = WARP * VECTOR  # a 16x16 left operand, or 32x8 weights, in words
 _MOST_WARPGROUPS = 4
 _WARPGROUP_FRAGMENTS = 16  # four for each warp, which waits for them one after another
 
 
-class _Place(NamedTuple):
+class Place(NamedTuple):
     """The first row of a set of R, a block of its team and an accumulator, and a thread's column and pair of that."""
 
     first_row: Lanes
@@ -55,11 +56,11 @@ class Columns(abc.ABC):
         """Those of a block's contraction."""
 
     @abc.abstractmethod
-    def read(self, r: Ref, place: _Place, fragment: Lanes) -> list[Lanes]:
+    def read(self, r: Ref, place: Place, fragment: Lanes) -> list[Lanes]:
         """A thread's pair in each quarter of a fragment."""
 
     @abc.abstractmethod
-    def factor(self, place: _Place) -> Lanes | float:
+    def factor(self, place: Place) -> Lanes | float:
         """What a column's inverse scale is multiplied by."""
 
 
@@ -74,7 +75,7 @@ class ForwardColumns(Columns):
     def fragments(self) -> int:
         return self.layer.geometry.hidden // FRAGMENT
 
-    def read(self, r: Ref, place: _Place, fragment: Lanes) -> list[Lanes]:
+    def read(self, r: Ref, place: Place, fragment: Lanes) -> list[Lanes]:
         hidden, (group, gate) = self.layer.hidden, divide(place.accumulator, self.group_accumulators)
         unit = place.block * self.layer.geometry.units + group * GROUP + place.column
         row, k, width = place.first_row + gate * hidden + unit, fragment * FRAGMENT + 2 * place.pair, 2 - hidden % 2
@@ -82,7 +83,7 @@ class ForwardColumns(Columns):
         offsets = (quarter + n for quarter in range(0, FRAGMENT, GROUP) for n in range(0, 2, width))
         return [value for at in offsets for value in ptx.load(r, row, k, [at], width, left > at)]
 
-    def factor(self, place: _Place) -> Lanes:
+    def factor(self, place: Place) -> Lanes:
         return pick(divide(place.accumulator, self.group_accumulators)[1], self.layer.options.sum_factors, jnp.float32)
 
 
@@ -91,6 +92,7 @@ class BackwardColumns(Columns):
     """Columns of R, by group and then by the block of the pool that owns them. A sender has whole fragments."""
 
     cuts: int
+    sender_groups: int
 
     @property
     def group_accumulators(self) -> int:
@@ -98,19 +100,26 @@ class BackwardColumns(Columns):
 
     @property
     def fragments(self) -> int:
-        return self._geometry.senders * self._geometry.sender_fragments(self.layer.options.cell.slots) // self.cuts
+        return self.layer.geometry.hidden // (GROUP * self.sender_groups) * self._sender_fragments // self.cuts
 
     @property
-    def _geometry(self) -> BulkGeometry:
-        assert isinstance(self.layer.geometry, BulkGeometry)
-        return self.layer.geometry
+    def _sender_fragments(self) -> int:
+        return pl.cdiv(self.sender_groups * GROUP * self.layer.options.cell.slots, FRAGMENT)
 
-    def read(self, r: Ref, place: _Place, fragment: Lanes) -> list[Lanes]:
-        hidden, (group, owner) = self.layer.hidden, divide(place.accumulator, self.cuts)
-        cut = divide(place.block, self.cuts)[1]
-        unit = (place.block - cut + owner) * self.layer.geometry.units + group * GROUP + place.column
-        cell, own = self.layer.options.cell, self._geometry.own_groups
-        sender, number = divide(cut * self.fragments + fragment, self._geometry.sender_fragments(cell.slots))
+    def locate(self, place: Place) -> tuple[Lanes, Lanes, Lanes]:
+        """The block's cut, and the block and group that own the accumulator."""
+        (group, owner), cut = divide(place.accumulator, self.cuts), divide(place.block, self.cuts)[1]
+        return cut, place.block - cut + owner, group
+
+    def read(self, r: Ref, place: Place, fragment: Lanes) -> list[Lanes]:
+        hidden, cell, own, (cut, owner, group) = (
+            self.layer.hidden,
+            self.layer.options.cell,
+            self.sender_groups,
+            self.locate(place),
+        )
+        unit = owner * self.layer.geometry.units + group * GROUP + place.column
+        sender, number = divide(cut * self.fragments + fragment, self._sender_fragments)
         in_sender = number * (FRAGMENT // cell.slots)
         first = sender * (own * GROUP) + in_sender + 2 * place.pair
         left = jnp.where(unit < hidden, jnp.minimum(hidden - first, own * GROUP - in_sender), 0)
@@ -124,7 +133,7 @@ class BackwardColumns(Columns):
 
         return [load(quarter, n) for quarter in range(FRAGMENT // GROUP) for n in range(2)]
 
-    def factor(self, place: _Place) -> float:
+    def factor(self, place: Place) -> float:
         return scaling.HEADROOM if self.cuts == 1 else 1.0  # cuts take R's scale off first
 
 
@@ -146,12 +155,28 @@ def lay_out(
     return Kernel("lstm_layout", body, blocks * scales // GROUP, threads)(r.reshape(-1, layer.hidden), out)
 
 
+def copy_to_shared(coords: Coordinates, matrix: Ref, held: Ref) -> None:
+    """As much of the block's row as `held` has room for. The block must synchronize before it reads that."""
+    geometry, words = coords.layer.geometry, min(held.shape[0], matrix.shape[1])
+
+    def copy(number: Any, _: None) -> None:
+        word = (number * geometry.threads + coords.thread) * VECTOR
+        inside = word < words
+        ptx.start_copy(
+            matrix, coords.weight_set * geometry.blocks + coords.block, word, held, word, VECTOR, inside, inside
+        )
+
+    lax.fori_loop(jnp.int32(0), jnp.int32(pl.cdiv(words, geometry.threads * VECTOR)), copy, None)
+    ptx.commit_copies()
+    ptx.await_copies(0)
+
+
 def _kernel(columns: Columns, held: int, piece_offsets: Sequence[int], warps: int, r: Ref, out: Ref) -> None:
     (fragment_words, scales), layer, (warp, lane) = words_of(columns), columns.layer, divide(ptx.thread_index(), WARP)
     accumulators, last, count = scales // GROUP, columns.fragments - 1, jnp.int32(pl.cdiv(columns.fragments, warps))
     row, accumulator = divide(splat(1, jnp.int32) * cluster_index(), accumulators)
     weight_set, block = divide(row, layer.geometry.blocks)
-    place = _Place(
+    place = Place(
         weight_set * (r.shape[0] // (layer.ensemble * layer.directions)), block, accumulator, *divide(lane, 4)
     )
 
@@ -160,7 +185,7 @@ def _kernel(columns: Columns, held: int, piece_offsets: Sequence[int], warps: in
 
     def convert(scale: Lanes, number: Any, _: None) -> None:
         fragment = number * warps + warp
-        index = fragment * fragment_words + jnp.where(fragment < held, 0, scales) + accumulator * PIECE
+        index = fragment * fragment_words + (fragment >= held) * scales + accumulator * PIECE
         index += lane * (VECTOR // len(piece_offsets))
         for term, words in enumerate(scaling.to_terms(columns.read(r, place, fragment), [scale], layer.geometry.terms)):
             offsets = [term * accumulators * PIECE + each for each in piece_offsets]

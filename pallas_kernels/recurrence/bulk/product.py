@@ -7,15 +7,14 @@ from itertools import batched
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
-from jax import lax
 
 from pallas_kernels import ptx
 from pallas_kernels.geometry import GROUP, BulkGeometry
-from pallas_kernels.ptx import VECTOR, WARP, Lanes, Ref, splat
+from pallas_kernels.ptx import VECTOR, Lanes, Ref, splat
+from pallas_kernels.recurrence.bulk.layout import PIECE, copy_to_shared
 from pallas_kernels.recurrence.bulk.pipeline import pipelined_sum
 from pallas_kernels.recurrence.coordinates import Coordinates
 
-PIECE = WARP * VECTOR  # a 16x16 left operand, or 32x8 weights, in words
 AHEAD = 12  # fragments on their way at once, which hides most of the L2 cache's latency
 _STREAM_REGISTERS = {1: 128, 2: 96}  # by terms: for the sums, and for streamed fragments on their way
 
@@ -58,16 +57,7 @@ class BlockProduct:
         self._zeros: Sums = [(splat(0, jnp.float32),) * 4] * accumulators
         self._coords, self._matrix, self._held, self._scales = coords, matrix, held, accumulators * GROUP
         self._pieces, self._row = accumulators * geometry.terms, coords.weight_set * geometry.blocks + coords.block
-
-        def copy(number: Any, _: None) -> None:
-            word = number * stride + coords.thread * VECTOR
-            inside = word < held.shape[0]
-            ptx.start_copy(matrix, self._row, word, held, word, VECTOR, inside, inside)
-
-        stride = geometry.threads * VECTOR
-        lax.fori_loop(jnp.int32(0), jnp.int32(-(-held.shape[0] // stride)), copy, None)
-        ptx.commit_copies()
-        ptx.await_copies(0)
+        copy_to_shared(coords, matrix, held)
         ptx.sync_block()
 
     def sum[Item, Result](self, items: Items[Item], ahead: int, then: Callable[[], Result]) -> tuple[Sums, Result]:

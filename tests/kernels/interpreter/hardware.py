@@ -1,6 +1,7 @@
 """The state of a GPU: memories, barriers, and the warpgroups, blocks and clusters that own them."""
 
 import collections
+import copy
 import math
 from typing import NamedTuple
 
@@ -78,6 +79,7 @@ class Barrier:
 
     def __init__(self, arrivals):
         self.phase, self._arrivals, self._missing, self._bytes = 0, arrivals, arrivals, 0
+        self.landings = []
 
     def count(self, arrivals=0, expected_bytes=0):
         self._missing -= arrivals
@@ -151,6 +153,13 @@ class Warpgroup:
     def ended(self):
         return not np.count_nonzero(self.running)
 
+    def split(self):
+        """Each running warp, as a warpgroup of its own."""
+        for warp in np.unique(np.flatnonzero(self.running) // WARP):
+            part = copy.copy(self)
+            part.running, part.arrivals = np.arange(THREADS) // WARP == warp, self.arrivals.copy()
+            yield part
+
     def warps(self, threads):
         """The block's number for each thread's warp."""
         return (THREADS * self.number + threads) // WARP
@@ -166,13 +175,16 @@ class Warpgroup:
         self.block.races.acquire(self.warps(np.arange(0, THREADS, WARP)), (barrier, count))
 
     def meet(self, name, threads, waits):
-        """Comes to a named barrier, which orders no memory here."""
-        barrier = self.block.named_barriers.setdefault(name, Barrier(threads // THREADS))
+        """Comes to a named barrier."""
+        barrier = self.block.named_barriers.setdefault(name, Barrier(threads))
         phase = barrier.phase
         assert self.arrivals[name] <= phase, "a warpgroup comes to a named barrier twice at once"
         self.arrivals[name] += 1
-        barrier.count(1)
-        yield from until(lambda: not waits or barrier.phase > phase, f"the named barrier {name}")
+        self.block.races.release(warps := self.warps(np.flatnonzero(self.running)[::WARP]), (name, phase))
+        barrier.count(np.count_nonzero(self.running))
+        if waits:
+            yield from until(lambda: barrier.phase > phase, f"the named barrier {name}")
+            self.block.races.acquire(warps, (name, phase))
 
     def touch(self, threads, addresses, size, writes):
         """Reports some threads' access to their block's shared memory."""

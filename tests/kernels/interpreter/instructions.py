@@ -2,7 +2,6 @@
 
 import collections
 import functools
-import itertools
 import operator
 import re
 
@@ -96,7 +95,7 @@ class _Threads:
     def __init__(self, warpgroup, operands):
         self.warpgroup, self.cluster, self.modifiers = warpgroup, warpgroup.cluster, []
         self.registers = {f"${number}": self._register(operand) for number, operand in operands.items()}
-        self.references = set(filter(None, map(self.cluster.shared_memory.address, operands.values())))
+        self.references = list(filter(None, map(self.cluster.shared_memory.address, operands.values())))
         self.active = self.live = None if warpgroup.running.all() else warpgroup.running  # None stands for all
 
     def _register(self, operand):
@@ -202,30 +201,50 @@ class _Threads:
         self.multiply(targets, left, self.halves(right).reshape(-1, 4, 8, 8).transpose(1, 0, 3, 2), start)
 
     def do_wgmma(self, *arguments):
-        """It ends at once, since the one piece of assembly that starts it also waits for it."""
-        if "mma_async" not in self.modifiers:
-            return
-        targets, left, descriptor, *options = arguments
-        assert self.modifiers[3:] == [f"m64n{2 * len(targets)}k16", "f32", "f16", "f16"] and self.active is None
-        assert options == ["1", "1", "1", "0"]
-        assert all(each.arrivals["fence.proxy"] for each in self.warpgroup.block.warpgroups), "a missing proxy fence"
-        (descriptor,) = set(self.get(descriptor, S64).tolist())
-        start, along_k, along_n = ((descriptor >> bit & 0x3FFF) << 4 for bit in (0, 16, 32))
-        k, n, column = np.indices((2, len(targets) // 4, 8)).reshape(3, -1)
-        (allocation,) = self.references
-        addresses = allocation + start + k * along_k + n * along_n + 16 * column  # the descriptor has only low bits
-        b = self.cluster.shared_memory.read(addresses, 16).view(np.float16).reshape(2, -1, 8).swapaxes(1, 2)
-        for names, columns in zip(itertools.batched(targets, 4), np.split(b, len(targets) // 4, axis=2), strict=True):
-            self.multiply(list(names), left, np.stack([columns] * 4), list(names))
+        """It reads shared memory and gives its sums as late as it may."""
+        products = self.warpgroup.products
+        if "commit_group" in self.modifiers:
+            products.commit()
+        elif "wait_group" in self.modifiers:
+            products.wait(int(arguments[0]))
+        elif "mma_async" in self.modifiers:
+            targets, left, right, adds, *options = arguments
+            assert self.modifiers[3:] == [f"m64n{2 * len(targets)}k16", "f32", "f16", "f16"] and self.active is None
+            assert options == ["1", "1", "0", *["0"] * isinstance(left, str)]
+            assert all(each.arrivals["fence.proxy"] for each in self.warpgroup.block.warpgroups), (
+                "a missing proxy fence"
+            )
+            left, right = (
+                each if isinstance(each, list) else set(self.get(each, S64).tolist()).pop() for each in (left, right)
+            )
+            products.start(functools.partial(self.finish_wgmma, targets, left, right, adds == "1"))
+
+    def finish_wgmma(self, targets, left, right, adds):
+        lefts, rights = self.references[0], self.references[min(1, len(self.references) - 1)]
+        a = self.rows(left).reshape(64, 16) if isinstance(left, list) else self.matrices(lefts, left, 64)
+        sums = (a @ self.matrices(rights, right, 2 * len(targets)).T).reshape(4, 2, 8, -1, 4, 2)
+        sums = sums.transpose(0, 2, 4, 3, 1, 5).reshape(THREADS, -1)
+        self.scatter(targets, (sums + (self.gather(targets, F32) if adds else 0)).astype(F32))
+
+    def matrices(self, allocation, descriptor, rows):
+        """`[rows, 16]`. A descriptor has only an address's low bits."""
+        start, along_k, across = ((descriptor >> bit & 0x3FFF) << 4 for bit in (0, 16, 32))
+        matrix, row, k = np.indices((rows // 8, 8, 2)).reshape(3, -1)
+        data = self.cluster.shared_memory.read(allocation + start + matrix * across + 16 * row + k * along_k, 16)
+        return data.view(np.float16).astype(np.float64).reshape(rows, 16)
+
+    def rows(self, left):
+        """Each warp's 16. The axes are the halves of k and of m, the warp, a row of four threads, and k in its half."""
+        return self.halves(left).reshape(-1, 2, 4, 8, 8).transpose(2, 1, 3, 0, 4).reshape(4, 16, -1)
 
     def halves(self, names):
         return np.array([self.get(name, U32) for name in names]).view(np.float16).astype(np.float64)
 
     def multiply(self, targets, left, right, start):
         """Each warp's 16 rows times its eight columns."""
-        # Axes: the halves of k and of m, the warp, the row that four threads share, and k in its half.
-        a = self.halves(left).reshape(-1, 2, 4, 8, 8).transpose(2, 1, 3, 0, 4).reshape(4, 16, -1)
-        sums = (a @ right.reshape(4, -1, 8)).reshape(4, 2, 32, 2).transpose(0, 2, 1, 3).reshape(THREADS, 4)
+        sums = (
+            (self.rows(left) @ right.reshape(4, -1, 8)).reshape(4, 2, 32, 2).transpose(0, 2, 1, 3).reshape(THREADS, 4)
+        )
         self.scatter(targets, (sums + self.gather(start, F32)).astype(F32))
 
     # Memory
@@ -293,6 +312,8 @@ class _Threads:
             loads.commit()
         elif "wait_group" in self.modifiers:
             loads.wait(int(arguments[0]))
+        elif "bulk" in self.modifiers:
+            self.copy_bulk(*arguments)
         else:
             target, source, size, *skip = arguments
             reading = self.warpgroup.running if self.active is None else self.active
@@ -301,6 +322,17 @@ class _Threads:
             write = functools.partial(self.write_shared, self.of_active(THREAD), self.addresses(target))
             write(garbage(data.view(U32)).view(data.dtype))
             loads.start(functools.partial(write, data))
+
+    def copy_bulk(self, target, source, size, barrier):
+        """It spoils its target at once, and lands when its barrier is awaited."""
+        assert self.warpgroup.arrivals["fence.proxy"] > 1, "a missing proxy fence"
+        (target,), (source,), (barrier,) = map(self.addresses, (target, source, barrier))
+        offsets, barrier = np.arange(0, int(size), 16), self.cluster.barriers[barrier]
+        data = self.cluster.device_memory.read(source + offsets, 16)
+        write = functools.partial(self.cluster.shared_memory.write, target + offsets)
+        write(garbage(data.view(U32)).view(data.dtype))
+        barrier.landings.append(functools.partial(write, data))
+        barrier.count(expected_bytes=-int(size))
 
     def write_shared(self, threads, addresses, data):
         self.cluster.shared_memory.write(addresses, data)
@@ -328,7 +360,9 @@ class _Threads:
 
     def do_bar(self, name, threads=None):
         if threads:
-            yield from self.warpgroup.meet(int(self.get(name, S32)[0]), int(threads), waits="sync" in self.modifiers)
+            yield from self.warpgroup.meet(
+                int(self.of_active(self.get(name, S32))[0]), int(threads), waits="sync" in self.modifiers
+            )
         elif "warp" not in self.modifiers:
             self.warpgroup.arrive("bar.sync")
             yield from self.warpgroup.await_others(self.warpgroup.block.warpgroups, "bar.sync")
@@ -341,7 +375,7 @@ class _Threads:
 
     def do_mbarrier(self, *arguments):
         addresses = self.addresses(next(argument for argument in arguments if argument[0] == "["))
-        barriers, values = self.cluster.barriers, self.of_active(self.get(arguments[-1], S32))
+        barriers, values = self.cluster.barriers, self.of_active(self.get(arguments[-1].partition("[")[0] or "0", S32))
         address, value = int(addresses[0]), int(values[0])
         assert self.cluster.shared_memory.locate(addresses, 8) and np.ptp(addresses) == np.ptp(values) == 0
         if "init" in self.modifiers:
@@ -350,4 +384,6 @@ class _Threads:
             barriers[address].count(len(values), value * len(values))
         else:
             yield from until(lambda: barriers[address].phase % 2 != value, "mbarrier.try_wait")
+            while barriers[address].landings:
+                barriers[address].landings.pop()()
             self.set(arguments[0], THREAD >= 0)

@@ -131,7 +131,18 @@ def do_custom_jvp_call(warpgroup, *operands, call_jaxpr, **_):
 
 
 def do_cond(warpgroup, index, *operands, branches, **_):
-    return do_jit(warpgroup, *operands, jaxpr=branches[index])
+    if not np.ndim(index):
+        return do_jit(warpgroup, *operands, jaxpr=branches[index])
+    return _warp_by_warp(
+        [do_jit(each, *operands, jaxpr=branches[index[each.running][0]]) for each in warpgroup.split()]
+    )
+
+
+def _warp_by_warp(warps):
+    """Runs them side by side. They have no results."""
+    while waits := {steps: wait for steps in warps if (wait := next(steps, None))}:
+        yield Wait(" and ".join(wait.what for wait in waits.values()), all(wait.again for wait in waits.values()))
+        warps = list(waits)
 
 
 def do_while(warpgroup, *operands, cond_jaxpr, cond_nconsts, body_jaxpr, body_nconsts):
@@ -165,8 +176,8 @@ def do_inline_mgpu(warpgroup, *operands, mgpu_fn, **_):
         # Axes: 64 rows, columns, a thread's two rows, its adjacent columns, warp, its row, its place in the row.
         registers = np.reshape(operands, (mgpu_fn.shape[0] // 64, -1, 2, mgpu_fn.width, 4, 8, 4))
         return [registers.transpose(0, 4, 2, 5, 1, 6, 3).reshape(mgpu_fn.shape)]
-    if mgpu_fn is to_scalar:  # the warps run in step, so all do what one has to
-        return [np.bitwise_or.reduce(*operands)]
+    if mgpu_fn is to_scalar:  # it keeps a value for each thread
+        return list(operands)
     if mgpu_fn is split_registers:
         (tile,) = operands
         return list(tile.reshape(len(tile) // 64, 4, 2, 8, -1, 4, 2).transpose(0, 4, 2, 6, 1, 3, 5).reshape(-1, 128))

@@ -34,7 +34,8 @@ class OnChip(Exchange):
         self._buffer_words = shared.buffers.shape[0] // (2 * self.geometry.microbatches)
         self._clustered, self._leader = self.geometry.clustered, self.coords.thread == 0
         if self._clustered:
-            ptx.open_barriers(shared.barriers, 2 * self.geometry.microbatches, self._leader)
+            ptx.set_up_barriers(shared.barriers, [1] * (2 * self.geometry.microbatches), self._leader)
+            ptx.sync_cluster()
 
     def _store(self, buffer: Any, index: ptx.Offset, words: Sequence[Lanes], blocks: Sequence[ptx.Index]) -> None:
         index = ptx.Offset(index.base + buffer * self._buffer_words, index.offset)
