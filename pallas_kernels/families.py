@@ -4,11 +4,12 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from pallas_kernels import backward_pass, forward_pass
-from pallas_kernels import plan as one_round
 from pallas_kernels.cost import Task
 from pallas_kernels.forward_pass import Forward
 from pallas_kernels.geometry import Geometry
 from pallas_kernels.layer import Arguments, Options
+from pallas_kernels.plan import plan as plan_one_round
+from pallas_kernels.plan import refusal as refuse_one_round
 from pallas_kernels.rounds import passes
 from pallas_kernels.rounds import plan as rounds
 from pallas_kernels.wavefront import passes as wavefront
@@ -23,7 +24,7 @@ class _Family(NamedTuple):
     backward: Callable[..., Arguments]
 
 
-_ONE_ROUND = _Family(one_round.refusal, one_round.plan, forward_pass.forward, backward_pass.backward)
+_ONE_ROUND = _Family(refuse_one_round, plan_one_round, forward_pass.forward, backward_pass.backward)
 _ROUNDS = _Family(rounds.refusal, rounds.plan, passes.forward, passes.backward)
 
 

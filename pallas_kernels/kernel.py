@@ -17,7 +17,7 @@ import numpy as np
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
-from jax.extend.core import ClosedJaxpr, Primitive, jaxpr_as_fun
+from jax.extend.core import ClosedJaxpr, Primitive
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import mlir, xla
@@ -28,6 +28,7 @@ from pallas_kernels.ptx import WARPGROUP, Ref
 
 _MOST_ROWS = 2**31 - 256
 _WHOLE_TILES = -256  # a mask
+_NO_MESH = jax.sharding.AbstractMesh((), ())
 
 
 @dataclasses.dataclass(frozen=True)
@@ -77,12 +78,40 @@ class Kernel(NamedTuple):
         flat = launch_p.bind(
             *inputs,
             *(outputs[n] for n in in_place),
-            jaxpr=_call.trace(self, (tree, out_tree), types, in_place, len(sizes)).jaxpr,
+            call=Call(self, (tree, out_tree), types, in_place, len(sizes)),
             sizes=sizes,
             out_types=tuple(map(_type, outputs)),
-            aliases=tuple(enumerate(in_place, len(inputs))),
         )
         return jax.tree.unflatten(out_tree, flat)
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Call:
+    """A kernel with the types that it is compiled for: those of its operands, and then those of its results."""
+
+    kernel: Kernel
+    trees: tuple[Any, Any]
+    types: tuple[jax.ShapeDtypeStruct, ...]
+    in_place: tuple[int, ...]
+    sizes: int
+
+    def __repr__(self) -> str:
+        return self.kernel.name
+
+    @property
+    def aliases(self) -> dict[int, int]:
+        return dict(enumerate(self.in_place, self.trees[0].num_leaves))
+
+    def trace(self) -> jax.stages.Traced:
+        """A program of this kernel alone. It waits until lowering, which a gradient's plain forward pass never sees."""
+        with (
+            jax.enable_x64(False),
+            jax.disable_jit(False),
+            ptx.check_vma(False),
+            jax.numpy_dtype_promotion("standard"),
+            jax.sharding.use_abstract_mesh(_NO_MESH),
+        ):
+            return _alone.trace(self)
 
 
 def cluster_index() -> Int[Array, ""]:
@@ -124,9 +153,10 @@ def _with_most_rows(like: Any) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct((*stack, rows if like.shape[len(stack)] <= rows else _MOST_ROWS, *columns), like.dtype)
 
 
-@functools.partial(jax.jit, static_argnums=range(5))
-def _call(kernel: Kernel, trees: Any, types: Sequence[Any], in_place: Sequence[int], sizes: int) -> Any:
-    """A program that is only traced and lowered. The kernel's operands end with the sizes."""
+@functools.partial(jax.jit, static_argnums=0)
+def _alone(call: Call) -> Any:
+    """It never runs. The kernel's operands end with the sizes, and a spare word for a kernel that has none."""
+    kernel, trees, types, in_place, sizes = call.kernel, call.trees, call.types, call.in_place, call.sizes
     count, clustered = trees[0].num_leaves, kernel.blocks > 1
 
     def body(*refs: Ref) -> None:
@@ -146,40 +176,37 @@ def _call(kernel: Kernel, trees: Any, types: Sequence[Any], in_place: Sequence[i
         reduction_scratch_bytes=0,
         lowering_semantics=plgpu.LoweringSemantics.Lane,
     )
-    call = ptx.kernel_in_place(body, mesh, list(types[count:]), dict(enumerate(in_place, count)), params, kernel.name)
+    run = ptx.kernel_in_place(body, mesh, list(types[count:]), call.aliases, params, kernel.name)
     inputs = *types[:count], *(types[count + n] for n in in_place), jax.ShapeDtypeStruct((sizes + 1,), jnp.int32)
-    return call(*(jnp.zeros(like.shape, like.dtype) for like in inputs))
+    return run(*(jnp.zeros(like.shape, like.dtype) for like in inputs))
 
 
 _lowered: weakref.WeakKeyDictionary[ClosedJaxpr, precompile.Attributes] = weakref.WeakKeyDictionary()
 
 
-def _attributes(jaxpr: ClosedJaxpr) -> precompile.Attributes:
-    def visit(call: Any) -> ir.WalkResult:
-        if call.attributes["call_target_name"].value == precompile.TARGET:
-            _lowered[jaxpr] = frozenset(
-                (each.name, _value(each.attr)) for each in call.attributes["mhlo.backend_config"]
-            )
+def _attributes(call: Call) -> precompile.Attributes:
+    def visit(custom_call: Any) -> ir.WalkResult:
+        if custom_call.attributes["call_target_name"].value == precompile.TARGET:
+            config = custom_call.attributes["mhlo.backend_config"]
+            _lowered[traced.jaxpr] = frozenset((each.name, _value(each.attr)) for each in config)
         return ir.WalkResult.ADVANCE
 
-    if jaxpr not in _lowered:
-        with jax.enable_x64(False):
-            module: Any = precompile.lower_alone(jax.jit(jaxpr_as_fun(jaxpr)).trace()).compiler_ir()
+    if (traced := call.trace()).jaxpr not in _lowered:
+        with jax.enable_x64(False), jax.disable_jit(False):
+            module: Any = precompile.lower_alone(traced).compiler_ir()
         module.operation.walk(visit, op_class=stablehlo.CustomCallOp)
-    return _lowered[jaxpr]
+    return _lowered[traced.jaxpr]
 
 
 def _value(attribute: Any) -> Any:
     return attribute.value_bytes if isinstance(attribute, ir.StringAttr) else attribute.value
 
 
-def _lower(
-    ctx: mlir.LoweringRuleContext, *operands: Any, jaxpr: ClosedJaxpr, sizes: Sequence[int], aliases: Any, **_: Any
-) -> Any:
-    attributes, given = _attributes(jaxpr), np.array([*sizes, 0], np.int32)
+def _lower(ctx: mlir.LoweringRuleContext, *operands: Any, call: Call, sizes: Sequence[int], **_: Any) -> Any:
+    attributes, given = _attributes(call), np.array([*sizes, 0], np.int32)
     if jax.default_backend() == "gpu" and not ctx.module_context.lowering_parameters.for_export:
         precompile.start(attributes)
-    rule = jax.ffi.ffi_lowering(precompile.TARGET, operand_output_aliases=dict(aliases))
+    rule = jax.ffi.ffi_lowering(precompile.TARGET, operand_output_aliases=call.aliases)
     ctx = ctx.replace(avals_in=[*ctx.avals_in, jax.typeof(given)])
     return rule(ctx, *operands, mlir.ir_constant(given), **dict(sorted(attributes)))
 

@@ -18,6 +18,8 @@ from pallas_kernels.kernel import Kernel, bind
 type Carry = tuple[Float[Array, "ensemble directions batch hidden"], ...]
 """The cell's states, with h last."""
 
+_NO_TEAM = Geometry()
+
 
 def in_32_bits[**P, Result](function: Callable[P, Result]) -> Callable[P, Result]:
     """Keeps `jax_enable_x64` from widening the Python numbers in a function that launches kernels."""
@@ -162,6 +164,11 @@ class Layer:
     def for_redo(self) -> "Layer":
         geometry = RedoGeometry(-(-self.hidden // RedoGeometry.units), self.options.terms)
         return dataclasses.replace(self, geometry=geometry)
+
+    @property
+    def without_team(self) -> "Layer":
+        """For a kernel that is the same for every geometry, so that all passes share it."""
+        return dataclasses.replace(self, geometry=_NO_TEAM)
 
     def launch(self, kernel: Kernel, operands: Any, results: Any, *sizes: int) -> Any:
         """Calls a kernel whose body takes the layer first, and has the same code for any number of steps."""

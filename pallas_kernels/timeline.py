@@ -66,5 +66,5 @@ def every_step(layer: Layer, lengths: Int[Array, "ensemble batch"] | None) -> tu
         for axis in (0, layer.time_axis, 3 - layer.time_axis, 3)
     )
     length = jnp.int32(layer.steps) if lengths is None else jnp.expand_dims(lengths, (layer.time_axis, 3))
-    timeline = Timeline(layer, member, direction, sequence, length, exists=True)
+    timeline = Timeline(layer, member, direction, sequence, length, exists=1)
     return timeline, timeline.step_at(time)

@@ -40,7 +40,8 @@ class Cotangents(NamedTuple):
         cell, scales = layer.options.cell, layer.ensemble * groups_of(layer) * layer.batch
         words: Any = jax.ShapeDtypeStruct((layer.steps, scales + scales % 2), jnp.bfloat16)
         sizes = words.update(shape=(layer.steps, scales * cell.slots)) if cell.gates_apart else None
-        return cls([layer.per_step(cell.slots * layer.stored_hidden, jnp.float16)] * layer.options.terms, words, sizes)
+        term: Any = layer.per_step(cell.slots * layer.stored_hidden, jnp.float16)
+        return cls([term] * layer.options.terms, words, sizes)
 
     def scales_by_rows(self, layer: Layer) -> Float[Array, "ensemble groups rows"]:
         shape = layer.steps, layer.ensemble, groups_of(layer), layer.batch
@@ -73,7 +74,7 @@ def for_boxes(
     return padded.reshape(stack, groups, -1, size).swapaxes(1, 2).reshape(stack, -1, size)
 
 
-def box_corner(groups: int, steps: Number, group: Number, step: Number) -> tuple[Number, Number]:
+def box_corner(groups: int, steps: Number | int, group: Number, step: Number) -> tuple[Number, Number]:
     """Where `for_boxes` puts a scale. Rows past the last group hold those of other steps."""
     block, column = divide(step + front_padding(steps), ROW_BLOCK)
     return block * groups + group, column

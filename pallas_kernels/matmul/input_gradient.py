@@ -60,8 +60,8 @@ def input_gradient(
     largest = jnp.where(jnp.expand_dims(redone, layer.time_axis) != 0, -1.0, largest).reshape(-1, 1)
     terms = [term.reshape(ensemble, layer.rows, k) for term in dz.terms]
     weights = list(map(as_columns_of_dz, w_terms)), jnp.pad(w_inv_scale, ((0, 0), (0, -width % columns)))
-    inputs = _Inputs(*map(AnyRows, (terms, for_boxes(inv_scales), largest)), *weights)
-    return layer.launch(tiles.kernel("lstm_dx", _kernel, tiles.workers), inputs, AnyRows(dx))
+    inputs = _Inputs._make((*map(AnyRows, (terms, for_boxes(inv_scales), largest)), *weights))
+    return layer.without_team.launch(tiles.kernel("lstm_dx", _kernel, tiles.workers), inputs, AnyRows(dx))
 
 
 def _kernel(tiles: Tiles, scratch: Any, layer: Layer, inputs: _Inputs, out: Ref) -> None:

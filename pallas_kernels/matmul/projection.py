@@ -52,7 +52,7 @@ def project(layer: Layer, arguments: Arguments, neighbours: Neighbours) -> Proje
 
     x = AnyRows(([term.reshape(ensemble, rows, -1) for term in left.terms], left.inv_scale))
     scales = [jax.ShapeDtypeStruct((column_tiles * padded,), jnp.float32)] * halve
-    values, scales = layer.launch(
+    values, scales = layer.without_team.launch(
         product.kernel("lstm_projection", _kernel, product.blocks(ensemble * column_tiles)),
         (x, right.terms, right.inv_scale.ravel()),
         AnyRows((jax.ShapeDtypeStruct((padded, columns), dtype), scales)),

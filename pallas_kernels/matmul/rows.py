@@ -45,7 +45,7 @@ def for_each_row[Results](jobs: Sequence[RowJob], name: str, operands: Any, resu
 def for_each_step[Results](layer: Layer, jobs: Sequence[RowJob], name: str, operands: Any, results: Results) -> Results:
     """The same, for jobs that have their `rows` at each step, and take the layer first."""
     blocks = _RESIDENT * layer.options.device.multiprocessors
-    return layer.launch(
+    return layer.without_team.launch(
         Kernel(name, bind(_run_steps, tuple(jobs), blocks), blocks), AnyRows(operands), AnyRows(results)
     )
 

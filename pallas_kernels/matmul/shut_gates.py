@@ -72,7 +72,9 @@ def add_redone(
     blocks = _RESIDENT * layer.options.device.multiprocessors
     x, h, read = jax.tree.map(lambda each: each.reshape(-1, each.shape[3]), (operands.x, operands.h, read))
     kernel = Kernel("lstm_dw_redo", bind(_kernel, blocks, parts, shares), blocks)
-    return layer.launch(kernel, (AnyRows((dz.terms, dz.gate_sizes, x, h, read)), redone), AnyRows(sums), cuts)
+    return layer.without_team.launch(
+        kernel, (AnyRows((dz.terms, dz.gate_sizes, x, h, read)), redone), AnyRows(sums), cuts
+    )
 
 
 def _kernel(blocks: int, parts: int, shares: int, layer: Layer, inputs: Any, out: CutSums, cuts: Number) -> None:
@@ -127,8 +129,8 @@ def _kernel(blocks: int, parts: int, shares: int, layer: Layer, inputs: Any, out
                     places.append(
                         (target, (matrix * (cell.slots - numbers.count(None)) + first) * layer.hidden + own, at, when)
                     )
-            for *place, when in places:
+            for target, row, at, when in places:
                 when &= own < layer.hidden
-                ptx.store(*place, [ptx.load(*place, when=when, read_only=False)[0] + total], when)
+                ptx.store(target, row, at, [ptx.load(target, row, at, when=when, read_only=False)[0] + total], when)
 
     pl.when(ptx.in_any_lane(flags != 0))(lambda: lax.fori_loop(jnp.int32(0), count, add_block, None))

@@ -62,7 +62,7 @@ class StepScales(NamedTuple):
     def box_shapes(tiles: Tiles, group_rows: int) -> tuple[tuple[int, int], ...]:
         return (tiles.rows // group_rows, tiles.stage_k), (1, tiles.stage_k)
 
-    def boxes(self, place: Place, direction: Number, directions: int, steps: Number) -> tuple[Box, Box]:
+    def boxes(self, place: Place, direction: Number, directions: int, steps: Number | int) -> tuple[Box, Box]:
         def box(matrices: Ref, rows: int, first: Number) -> Box:
             return Box(matrices, place.weight_set, lambda k: box_corner(rows, steps, first, place.step + k))
 

@@ -68,11 +68,11 @@ def weights_gradient(
     if dz.gate_sizes is not None:
         read = jnp.where(jnp.expand_dims(redone, (layer.time_axis, 3)) != 0, 0.0, read)
     scales = StepScales.of(*(by_sets(each).swapaxes(1, 2) for each in (dz_inv_scales.swapaxes(1, 2), read)))
-    inputs = _Inputs(*map(AnyRows, jax.tree.map(by_sets, (dz.terms, operands.x, operands.h))), scales)
+    inputs = _Inputs._make((*map(AnyRows, jax.tree.map(by_sets, (dz.terms, operands.x, operands.h))), scales))
     shapes = *(each.shape[2:] for each in arguments.weights[:2]), (column_tiles * slots, hidden)
     out = CutSums(*(jax.ShapeDtypeStruct((cuts * sets * layer.directions * m, n), jnp.float32) for m, n in shapes))
     kernel = tiles.kernel("lstm_dw", bind(_kernel, parts), tiles.workers)
-    out = layer.launch(kernel, inputs, AnyRows(out), cuts, pl.cdiv(stages, cuts) * TILE_K)
+    out = layer.without_team.launch(kernel, inputs, AnyRows(out), cuts, pl.cdiv(stages, cuts) * TILE_K)
     if dz.gate_sizes is not None:
         out = add_redone(layer, dz, operands, inv_scales, redone, out, parts, cuts, column_tiles)
 

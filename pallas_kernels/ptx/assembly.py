@@ -30,6 +30,7 @@ _LANES = plgpu.Layout.WG_STRIDED((WARPGROUP,), vec_size=1)
 # From JAX 0.12 on, a reference counts as written unless it says otherwise, and an input must not be.
 _READ_ONLY: dict[str, Any] = {"write": False} if hasattr(plgpu.RefType, "write") else {}
 
+check_vma = config._check_vma
 persistent_cache_min_compile_time_secs = config.persistent_cache_min_compile_time_secs
 
 

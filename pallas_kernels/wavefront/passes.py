@@ -29,7 +29,7 @@ def _plan(arguments: Arguments, options: Options, task: Any, geometry: Geometry 
     layer = Layer.of(arguments, options, lambda *_: Geometry())
     sizes = layer.hidden, layer.batch, layer.ensemble, 1 + len(arguments.weights.above), layer.steps
     geometry = geometry or plan(*sizes, options, task)
-    return geometry and dataclasses.replace(layer, geometry=geometry)
+    return dataclasses.replace(layer, geometry=geometry) if geometry else None
 
 
 @functools.partial(jax.jit, static_argnames=("options", "out_dtype", "save", "geometry"), inline=True)

@@ -6,11 +6,12 @@ from typing import NamedTuple
 from jax.experimental import pallas as pl
 
 from pallas_kernels import cost
-from pallas_kernels import plan as alone
 from pallas_kernels.cost import Task
 from pallas_kernels.geometry import RegisterGeometry
 from pallas_kernels.handover import Handover
 from pallas_kernels.layer import Options
+from pallas_kernels.plan import candidates
+from pallas_kernels.plan import plan as plan_layer
 from pallas_kernels.wavefront.launch import CHUNK, LEAD
 
 _MOST_LAYERS = 4  # each has its own code, which takes time to compile
@@ -29,17 +30,17 @@ def plan(
 
     def fits(geometry: RegisterGeometry) -> bool:
         blocks = stages * ensemble * geometry.teams(batch) * geometry.blocks
-        return not geometry.stalls and geometry.microbatches == 1 and blocks <= cost.multiprocessors(geometry, device)
+        plain = not geometry.stalls and geometry.microbatches == 1 and geometry.warpgroups < 4  # four would spill
+        return plain and blocks <= cost.multiprocessors(geometry, device)
 
     def cycles(geometry: RegisterGeometry) -> float:
         step = cost.cycles(geometry, batch, ensemble, task, options)
         return step * _SIGNALS * (steps + (stages - 1) * (CHUNK + LEAD))
 
-    geometries = (each for each in alone.candidates(hidden, options, task) if isinstance(each, RegisterGeometry))
+    geometries = (each for each in candidates(hidden, options, task) if isinstance(each, RegisterGeometry))
     best = min(filter(fits, geometries), key=cycles, default=None)
-    in_turn = (
-        layers * steps * cost.cycles(alone.plan(hidden, batch, ensemble, options, task), batch, ensemble, task, options)
-    )
+    alone = plan_layer(hidden, batch, ensemble, options, task)
+    in_turn = layers * steps * cost.cycles(alone, batch, ensemble, task, options)
     return best if best and _LEAST_GAIN * cycles(best) < in_turn else None
 
 

@@ -13,7 +13,6 @@ from flax import nnx
 from interpreter import interpret
 from schedules import DEVICE
 from stand_in import stand_in  # noqa: F401
-from tracing import no_kernels
 
 from jax_lstm._transforms import passes
 from libraries import NNX, Linen, both, run, with_gradients
@@ -203,6 +202,5 @@ def test_the_carry_at_the_lengths_keeps_the_fused_projection_and_two_microbatche
     x, lengths = random_array(16, 32, 5), np.arange(16) * 2
     variables = jax.tree.map(lambda array: array / 3, Linen.init(theirs, x))
     call = functools.partial(ours.apply, seq_lengths=lengths)
-    with no_kernels():
-        assert "lstm_projection" not in str(jax.make_jaxpr(call)(variables, x))
+    assert "lstm_projection" not in str(jax.make_jaxpr(call)(variables, x))
     assert relative_error(interpret(call, variables, x), run(Linen, theirs, variables, x, seq_lengths=lengths)) < 2e-3

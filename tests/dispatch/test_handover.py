@@ -5,12 +5,11 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 import pytest
-from assembler import _launches
 from flax import nnx
 from interpreter import interpret
 from problems import answer, outputs, problem, solve
 from stand_in import forget_layers
-from tracing import empty_redos, no_kernels
+from tracing import empty_redos, launches
 
 import jax_lstm
 from jax_lstm._transforms import passes
@@ -26,11 +25,9 @@ def on_the_cpu(monkeypatch):
 
 def handed_over(function, *arguments):
     """For each layer, whether its input is float16, and whether its output is."""
-    with no_kernels():
-        launches = list(_launches(jax.make_jaxpr(function)(*arguments).jaxpr))
-    redos = [each for each in launches if each.params["name"] == "lstm_forward_redo"]
-    takes = [each.invars[1].aval.dtype == jnp.float16 for each in redos]
-    gives = [each.outvars[0].aval.dtype == jnp.float16 for each in launches if each.params["name"] == "lstm_forward"]
+    named = [(each.params["call"].kernel.name, each) for each in launches(function, *arguments)]
+    takes = [each.invars[1].aval.dtype == jnp.float16 for name, each in named if name == "lstm_forward_redo"]
+    gives = [each.outvars[0].aval.dtype == jnp.float16 for name, each in named if name == "lstm_forward"]
     return list(zip(takes, gives, strict=True))
 
 

@@ -87,8 +87,7 @@ def test_with_a_persistent_cache_they_go_into_it(monkeypatch):
 
 def test_two_threads_do_not_compile_one_kernel(compiled):
     p = small()
-    with no_kernels():
-        programs = [jax.jit(lambda p: outputs(p)).trace(p) for _ in range(2)]
+    programs = [jax.jit(lambda p: outputs(p)).trace(p) for _ in range(2)]
     with ThreadPoolExecutor(2) as threads:
         list(threads.map(lambda traced: traced.lower(lowering_platforms=("cuda",)), programs))
     assert names(compiled) == FORWARD

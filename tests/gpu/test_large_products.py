@@ -3,8 +3,8 @@
 import jax
 import jax.numpy as jnp
 import pytest
-from assembler import _launches
 from calls import TF32, gradients
+from tracing import kernels_of
 
 from devices import card
 from pallas_kernels.matmul.paired import PairedTiles
@@ -15,8 +15,9 @@ PRODUCTS = {"lstm_projection", "lstm_dx", "lstm_dw"}
 
 
 def paired_products(function, *arguments):
-    launches = [each.params for each in _launches(jax.make_jaxpr(function)(*arguments).jaxpr)]
-    return PRODUCTS & {each["name"] for each in launches if each["meshes"][0].num_threads == PairedTiles.warpgroups}
+    return PRODUCTS & {
+        each.name for each in kernels_of(function, *arguments) if each.threads == 128 * PairedTiles.warpgroups
+    }
 
 
 @pytest.fixture(autouse=True)

@@ -11,9 +11,9 @@ from calls import TF32, gradients, run, shape_of
 from jax._src import xla_bridge
 from layers import Case
 from schedules import for_both_passes
+from tracing import giving_up_after
 
 from devices import card
-from pallas_kernels.recurrence import spin
 from reference import random_array, random_carry, random_weights, reference_gradients, reference_lstm, relative_error
 
 pytestmark = pytest.mark.gpu
@@ -73,16 +73,7 @@ def test_an_ensemble_with_more_teams_than_fit(shape):
     assert relative_error(jax.vmap(gradients)(*stack(problems)), stack([answer(*each) for each in problems])) < TF32
 
 
-@pytest.fixture
-def impatient(monkeypatch):
-    monkeypatch.setattr(spin, "TRIES", 1)
-    monkeypatch.setattr(spin, "TRIES_PER_STEP", 0)
-    jax.clear_caches()
-    yield
-    jax.clear_caches()
-
-
-@pytest.mark.usefixtures("impatient")
+@giving_up_after(1)
 def test_a_team_that_gives_up_is_redone_in_silence(shape, capfd):
     hidden, batch, geometry = shape
     case = Case(for_both_passes(geometry), hidden, batch, STEPS, device=card())

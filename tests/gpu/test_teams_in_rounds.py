@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 from calls import TF32, another_kernel_running
 from in_rounds import families, padded
+from tracing import giving_up_after
 
 from benchmarking import other_gpus
 from devices import card
-from pallas_kernels.recurrence import spin
 from pallas_kernels.rounds.geometry import RoundsGeometry
 
 pytestmark = pytest.mark.gpu
@@ -52,9 +52,7 @@ def test_results_match_float64_and_repeat_bit_for_bit(label, case, pytestconfig,
     ],
     ids=str,
 )
-def test_a_team_that_gives_up_is_redone(case, monkeypatch):
-    """No other test has these sizes, so no trace with the usual patience is at hand."""
-    monkeypatch.setattr(spin, "TRIES", 1)
-    monkeypatch.setattr(spin, "TRIES_PER_STEP", 0)
+@giving_up_after(1)
+def test_a_team_that_gives_up_is_redone(case):
     problem = case.problem()
     check(case, jax.jit(case.run)(*problem), problem, redone=True)

@@ -20,7 +20,7 @@ import jax
 import jax.extend
 import pytest
 from jax.experimental.mosaic.gpu import FragmentedArray, core, utils
-from tracing import only_kernels
+from tracing import launches
 
 # Without a GPU, `make test` puts the plugin and ptxas in the first of these, where JAX does not try to start them.
 ROOTS = [Path(sys.prefix, "assembler"), *map(Path, sys.path)]
@@ -49,9 +49,9 @@ class Kernel(NamedTuple):
 
 def assemble(device, function, *arguments, named=""):
     """The kernels of `function(*arguments)` whose names match. Raises if one is refused or needs too much memory."""
-    with _targeting(device), only_kernels(named):
-        equations = _launches(jax.make_jaxpr(function)(*arguments).jaxpr)
-        modules = [_lower(each) for each in equations if re.search(named, each.params["name"])]
+    calls = [each.params["call"] for each in launches(function, *arguments)]
+    with _targeting(device):
+        modules = [_lower(call) for call in calls if re.search(named, call.kernel.name)]
     return [_compile(module, device.capability) for module in modules]
 
 
@@ -65,15 +65,6 @@ def _targeting(device):
         yield
 
 
-def _launches(jaxpr):
-    for equation in jaxpr.eqns:
-        if equation.primitive.name == "mpmd_map":
-            yield equation
-        else:
-            for inner in jax.extend.core.jaxprs_in_params(equation.params):
-                yield from _launches(inner)
-
-
 def _select(condition, if_true, if_false, select=FragmentedArray.select):
     """Mosaic makes `jnp.where(lanes, scalar, ...)` unsigned, which the interpreter does not."""
     result = select(condition, if_true, if_false)
@@ -81,11 +72,9 @@ def _select(condition, if_true, if_false, select=FragmentedArray.select):
     return result
 
 
-def _lower(equation):
-    shapes = [jax.ShapeDtypeStruct(operand.aval.shape, operand.aval.dtype) for operand in equation.invars]
-    launch = jax.jit(functools.partial(equation.primitive.bind, **equation.params))
+def _lower(call):
     with mock.patch.dict(core.KNOWN_KERNELS, clear=True), mock.patch.object(FragmentedArray, "select", _select):
-        launch.trace(*shapes).lower(lowering_platforms=("cuda",))
+        jax.jit(jax.extend.core.jaxpr_as_fun(call.trace().jaxpr)).trace().lower(lowering_platforms=("cuda",))
         (module,) = core.KNOWN_KERNELS.values()
     return module
 

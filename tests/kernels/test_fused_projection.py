@@ -11,7 +11,6 @@ import pytest
 from assembler import assemble, needs_assembler
 from layers import Case, check
 from narrow import is_fused, narrow, widest
-from tracing import no_kernels
 
 from benchmarking.other_gpus import KNOWN
 from pallas_kernels.geometry import BulkGeometry, RegisterGeometry
@@ -22,8 +21,7 @@ CLUSTER = narrow(RegisterGeometry("cluster", 2, 2, microbatches=2), 33, batch=16
 
 
 def projects_apart(case):
-    with no_kernels():
-        return "lstm_projection" in str(jax.make_jaxpr(case.infer)(*case.problem()))
+    return "lstm_projection" in str(jax.make_jaxpr(case.infer)(*case.problem()))
 
 
 @pytest.mark.parametrize(

@@ -120,7 +120,7 @@ def test_the_plan_knows_which_kernels_can_give_up(hidden, batch, highest, stalls
     """Those are the ones that meet in a workspace, where they leave a flag for their redo."""
     geometry = plan(hidden, batch, 1, options(highest), "backward")
     case = Case(geometry, hidden, batch=2, steps=2, direction="forward", masked=False)
-    with no_kernels(), mock.patch.object(spin, "workspace", wraps=spin.workspace) as workspace:
+    with mock.patch.object(spin, "workspace", wraps=spin.workspace) as workspace:
         jax.eval_shape(case.run, *case.problem())
     assert workspace.call_count == 2 * stalls
     assert geometry.stalls == stalls

@@ -6,11 +6,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from assembler import _launches, assemble, needs_assembler
+from assembler import assemble, needs_assembler
 from interpreter import interpret
 from layers import Case, check, interpreted
 from schedules import options
-from tracing import no_kernels
+from tracing import kernels_of
 
 from benchmarking.other_gpus import KNOWN
 from pallas_kernels import Arguments, Neighbours, Weights, plan
@@ -75,9 +75,9 @@ def test_gates_are_halved_where_they_outgrow_the_cache_and_a_step_has_many(card,
 
 
 def check_paired(case):
-    with no_kernels():
-        launches = [each.params for each in _launches(jax.make_jaxpr(case.run)(*case.problem()).jaxpr)]
-    assert {each["name"] for each in launches if each["meshes"][0].num_threads == PairedTiles.warpgroups} >= PRODUCTS
+    assert {
+        each.name for each in kernels_of(case.run, *case.problem()) if each.threads == 128 * PairedTiles.warpgroups
+    } >= PRODUCTS
     check(case)
 
 

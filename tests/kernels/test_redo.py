@@ -9,24 +9,17 @@ import pytest
 from layers import Case, check, interpreted
 from schedules import DEVICE, name
 from single_step import SingleStep
+from tracing import giving_up_after
 
 from benchmarking.other_gpus import KNOWN
 from pallas_kernels.geometry import BulkGeometry, CutGeometry, RegisterGeometry
-from pallas_kernels.recurrence import spin
 from reference import reference_lstm, relative_error
 
 slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 BLOCK = RegisterGeometry("block", 1, 1)
 
 
-@pytest.fixture
-def eighty_tries(monkeypatch):
-    """No cache of traces knows about these constants, so the tests that use them have sizes of their own."""
-    monkeypatch.setattr(spin, "TRIES", 80)
-    monkeypatch.setattr(spin, "TRIES_PER_STEP", 0)
-
-
-@pytest.mark.usefixtures("eighty_tries")
+@giving_up_after(80)
 @pytest.mark.parametrize(
     "geometry",
     [slow(RegisterGeometry("wide", 4, 1, slices=2)), BulkGeometry(2, 1, 2), slow(CutGeometry(4, 1, 2))],
@@ -40,7 +33,7 @@ def test_a_team_that_cannot_run_together_ends_and_is_redone_in_silence(geometry,
 
 
 @pytest.mark.slow
-@pytest.mark.usefixtures("eighty_tries")
+@giving_up_after(80)
 def test_a_stall_of_the_backward_pass_alone_is_redone():
     case = Case(BulkGeometry(2, 1, 2), hidden=31, batch=3, steps=7, direction="reverse")
     problem = case.problem()
@@ -49,7 +42,7 @@ def test_a_stall_of_the_backward_pass_alone_is_redone():
 
 
 @pytest.mark.slow
-@pytest.mark.usefixtures("eighty_tries")
+@giving_up_after(80)
 def test_a_stall_in_the_first_of_several_launches_is_redone():
     device, rooms = dataclasses.replace(DEVICE, multiprocessors=2, l2_bytes=0), [2, 1]
     case = Case(BulkGeometry(2, 1, 2), hidden=32, batch=1, steps=7, masked=False, device=device)

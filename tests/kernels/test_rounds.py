@@ -13,10 +13,10 @@ from in_rounds import families, padded
 from layers import check, interpreted
 from schedules import options
 from steps import IN_ROUNDS
+from tracing import giving_up_after
 
 from benchmarking.other_gpus import KNOWN
 from pallas_kernels import plan, refusal
-from pallas_kernels.recurrence import spin
 from pallas_kernels.rounds import steps
 from pallas_kernels.rounds.geometry import RoundsGeometry
 from pallas_kernels.rounds.plan import _sweep, spilled
@@ -80,9 +80,8 @@ def test_each_part_of_a_batch_has_its_own_gradients(time_major):
     ],
     ids=str,
 )
-def test_a_stalled_pass_is_redone(case, stalling, monkeypatch):
-    monkeypatch.setattr(spin, "TRIES", 80)
-    monkeypatch.setattr(spin, "TRIES_PER_STEP", 0)
+@giving_up_after(80)
+def test_a_stalled_pass_is_redone(case, stalling):
     check(case, redone=stalling == "forward", resident=lambda name: 1 if name.endswith(stalling) else None)
 
 

@@ -5,16 +5,15 @@ import functools
 
 import jax
 import pytest
-from assembler import _launches, assemble, needs_assembler
+from assembler import assemble, needs_assembler
 from interpreter import interpret
 from schedules import options
 from stacks import Stack
-from tracing import empty_redos, no_kernels
+from tracing import empty_redos, giving_up_after, kernels_of, with_constants
 
 from benchmarking.other_gpus import KNOWN
 from pallas_kernels import plan_stack
 from pallas_kernels.geometry import RegisterGeometry
-from pallas_kernels.recurrence import spin
 from pallas_kernels.wavefront import launch
 
 slow = functools.partial(pytest.param, marks=pytest.mark.slow)
@@ -26,18 +25,12 @@ def one_device(monkeypatch):
     monkeypatch.setattr(jax, "device_count", lambda: 1)
 
 
-@pytest.fixture
-def short_chunks(monkeypatch):
-    """No cache of traces knows about this constant, so the tests that use it have batches of their own."""
-    monkeypatch.setattr(launch, "CHUNK", 2)
-
-
 def check(stack, problem=None, **limits):
     problem = problem or stack.problem()
     assert stack.error(problem, interpret(stack.run, *problem, **limits)) < 1.5e-3
 
 
-@pytest.mark.usefixtures("short_chunks")
+@with_constants(launch, CHUNK=2)
 @pytest.mark.parametrize(
     "stack",
     [
@@ -74,9 +67,8 @@ def test_what_follows_from_a_redone_sequence_is_redone_too(layer):
 
 
 @pytest.mark.slow
-def test_a_stage_that_gives_up_is_redone(monkeypatch):
-    monkeypatch.setattr(spin, "TRIES", 2)
-    monkeypatch.setattr(spin, "TRIES_PER_STEP", 0)
+@giving_up_after(2)
+def test_a_stage_that_gives_up_is_redone():
     check(Stack(BLOCK, 32, batch=4, steps=4))
 
 
@@ -85,8 +77,7 @@ def test_layers_without_a_wavefront_hand_their_output_over():
     stack = Stack(BLOCK, 32, batch=3, steps=3)
     with pytest.MonkeyPatch.context() as patch, empty_redos():
         patch.setattr("pallas_kernels.wavefront.passes._plan", lambda *_: None)
-        with no_kernels():
-            names = [each.params["name"] for each in _launches(jax.make_jaxpr(stack.run)(*stack.problem()).jaxpr)]
+        names = [each.name for each in kernels_of(stack.run, *stack.problem())]
         assert names.count("lstm_backward") == 2 and names.count("lstm_operands") == 1
         check(stack)
 
@@ -113,7 +104,7 @@ def test_which_stacks_get_one(hidden, batch, layers, steps, expected):
         slow("H100", "lstm", 512),
         *(
             pytest.param(*each, marks=pytest.mark.sweep)
-            for each in [("H100", "gru", 256), ("H100", "onnx", 480), ("A100", "lstm", 128), ("RTX5090", "lstm", 256)]
+            for each in [("H100", "gru", 256), ("H100", "onnx", 480), ("A100", "lstm", 96), ("RTX5090", "lstm", 256)]
         ),
     ],
 )

@@ -63,10 +63,8 @@ def redo_backward(
     lengths = inputs.lengths and inputs.lengths._replace(longest=None)
     needs = Needs(((r.reshape(-1, layer.hidden), coded), 0), (MESSAGE_ROWS, r.shape[2] + w.shape[2]), None)
     work = Work(bind(backward_loop, RedoBackward), layer, needs, inputs._replace(lengths=lengths))
-    own, flags = (
-        _Inputs(wanted, w.reshape(-1, w.shape[3]), lengths and lengths.each),
-        jax.ShapeDtypeStruct(wanted.shape, jnp.int32),
-    )
+    own = _Inputs(wanted, w.reshape(-1, w.shape[3]), lengths and lengths.each)
+    flags: Any = jax.ShapeDtypeStruct(wanted.shape, jnp.int32)
     return launch_redo(work, _Backward, "lstm_backward_redo", report, own, (out, Mended(flags, dx)))
 
 
