@@ -4,7 +4,7 @@ from typing import Literal, NamedTuple
 
 from pallas_kernels.cell import MOST_GATES
 from pallas_kernels.device import Device
-from pallas_kernels.geometry import BulkGeometry, Geometry, RegisterGeometry, StepwiseGeometry
+from pallas_kernels.geometry import BulkGeometry, Geometry, RegisterGeometry, SpecializedGeometry, StepwiseGeometry
 from pallas_kernels.layer import Options
 
 type Task = Literal["forward", "saving", "backward"]
@@ -22,12 +22,15 @@ class _Cycles(NamedTuple):
     operands: int  # the values for each unit that a bulk team passes round
     group: int  # a bulk warp's cell, loads and stores, for each group
     wait: float  # its waits for operands, for each unit
+    wgmma_group: int  # the cell, loads and stores of a bulk block with `wgmma`, for each group
+    tile_product: float  # what a batch tile adds to a warp-specialized team's product, for each unit and group
+    tile_cell: int  # its cell, loads and stores, for each group
 
 
 _FORWARD = _Cycles(
     cell=190,
     register=2.8,
-    latency={"block": 0, "cluster": 200, "wide": 800, "unsliced": 150, "bulk": 2400},
+    latency={"block": 0, "cluster": 200, "wide": 800, "unsliced": 150, "bulk": 2400, "specialized": 1630},
     overlap=1.0,
     interleaved=0.8,
     sent=0.35,
@@ -35,11 +38,14 @@ _FORWARD = _Cycles(
     operands=1,
     group=450,
     wait=0.0,
+    wgmma_group=1400,
+    tile_product=0.035,
+    tile_cell=75,
 )
 _BACKWARD = _Cycles(
     cell=430,
     register=3.3,
-    latency={"block": 200, "cluster": 200, "wide": 620, "unsliced": 300, "bulk": 2400},
+    latency={"block": 200, "cluster": 200, "wide": 620, "unsliced": 300, "bulk": 2400, "specialized": 2800},
     overlap=0.75,
     interleaved=1.0,
     sent=0.3,
@@ -47,15 +53,19 @@ _BACKWARD = _Cycles(
     operands=MOST_GATES,
     group=600,
     wait=5.5,
+    wgmma_group=1400,
+    tile_product=0.125,
+    tile_cell=175,
 )
-_COSTS = {"forward": _FORWARD, "saving": _FORWARD._replace(cell=240, overlap=1.1), "backward": _BACKWARD}
+_SAVING = _FORWARD._replace(cell=240, overlap=1.1, wgmma_group=2100, tile_cell=112)
+_COSTS = {"forward": _FORWARD, "saving": _SAVING, "backward": _BACKWARD}
 _THREE_GATES_OVERLAP = 1.04  # a cluster gains more from the missing gate than four warpgroups do
 _COMBINE = 60  # the slices' barrier and their sum
 _EIGHT_SLICES = 220  # their longer sum, and a wait for twice the blocks
 _BULK_COMBINE = 400
 _WGMMA_OPERAND = 2.8  # a unit of the contraction, read for all of a block's sequences
 _WGMMA_PRODUCT = 0.55  # what each group adds to that
-_WGMMA_GROUP = 1400  # its cell, loads and stores
+_FURTHER_MICROBATCH = 0.26  # the part of its product that the others' cells and waits do not hide
 _CUT_EXCHANGE = 1700
 _CUT_GROUP = 190  # the sums that a warp posts and polls for a group
 _LAUNCHES = 13_000  # a stepwise team's two, on the device
@@ -75,11 +85,24 @@ def cycles(geometry: Geometry, batch: int, sets: int, task: Task, options: Optio
     if task == "forward" and len(options.cell.recurrent_gates) == 3:
         costs = costs._replace(overlap=_THREE_GATES_OVERLAP)
     if isinstance(geometry, BulkGeometry):
-        return -(-teams // (device.multiprocessors // geometry.blocks)) * _bulk_cycles(geometry, costs)
+        return _waves(geometry, teams, device) * _bulk_cycles(geometry, costs)
+    if isinstance(geometry, SpecializedGeometry):
+        return _waves(geometry, teams, device) * _specialized_cycles(geometry, costs)
     if isinstance(geometry, StepwiseGeometry):
         return _stepwise_cycles(geometry, batch, sets, device)
     assert isinstance(geometry, RegisterGeometry)
     return _register_cycles(geometry, teams, costs, device)
+
+
+def _waves(geometry: Geometry, teams: int, device: Device) -> int:
+    """Where a block has a multiprocessor to itself."""
+    return -(-teams // (device.multiprocessors // geometry.blocks))
+
+
+def _specialized_cycles(geometry: SpecializedGeometry, costs: _Cycles) -> float:
+    product = geometry.hidden * geometry.groups * (1 + costs.tile_product * geometry.tiles)
+    cell = costs.tile_cell * geometry.groups * geometry.tiles * geometry.microbatches
+    return costs.latency["specialized"] + product * (1 + _FURTHER_MICROBATCH * (geometry.microbatches - 1)) + cell
 
 
 def _stepwise_cycles(geometry: Geometry, batch: int, sets: int, device: Device) -> float:
@@ -100,7 +123,7 @@ def _product_cycles(geometry: BulkGeometry, costs: _Cycles) -> float:
     """A bulk team's wait, product and cell."""
     if geometry.wgmma:
         product = geometry.hidden * (_WGMMA_OPERAND + _WGMMA_PRODUCT * geometry.groups)
-        return costs.latency["bulk"] + product + _WGMMA_GROUP * geometry.groups
+        return costs.latency["bulk"] + product + costs.wgmma_group * geometry.groups
     k = geometry.hidden / geometry.slices
     products = max(geometry.warps * geometry.slices, 4) * geometry.terms * geometry.groups * k / 4
     operand_bytes = 2 * geometry.terms * geometry.sequences * geometry.hidden * costs.operands

@@ -27,7 +27,6 @@ class Geometry:
 
     blocks: int
     terms: int
-    cluster: int = 1
 
     @property
     def threads(self) -> int:
@@ -242,32 +241,27 @@ class SpecializedGeometry(Geometry):
 
     Attributes:
         groups: A block's groups of units.
-        microbatches: They take turns at the tensor cores.
-        tiles: The batch tiles of each, up to eight. Each has a warp to run its cell.
+        microbatches: They take turns at the tensor cores. The two warpgroups that run the cell have every other one.
+        tiles: The batch tiles of each, up to four. Each has a warp to run its cell.
     """
 
     blocks: int
     groups: int
     microbatches: int
     tiles: int
-    cluster: int = 1
 
     terms = 1
     threads = 4 * WARPGROUP
+    wgmma = True
 
     @property
-    def cell_threads(self) -> int:
-        """Those of a microbatch. Where that is one warpgroup, a second microbatch has the other."""
-        return WARPGROUP * -(-self.tiles // 4)
+    def cell_warpgroups(self) -> int:
+        return min(2, self.microbatches)
 
     @property
     def own_microbatches(self) -> int:
         """Those of a thread that runs the cell."""
-        return self.microbatches if self.cell_threads > WARPGROUP else 1
-
-    @property
-    def cell_warpgroups(self) -> int:
-        return self.microbatches // self.own_microbatches * self.cell_threads // WARPGROUP
+        return self.microbatches // self.cell_warpgroups
 
     @property
     def units(self) -> int:

@@ -19,9 +19,11 @@ from pallas_kernels.geometry import (
     CutGeometry,
     Geometry,
     RegisterGeometry,
+    SpecializedGeometry,
     StepwiseGeometry,
 )
 from pallas_kernels.layer import Options
+from pallas_kernels.recurrence.specialized.sizes import Sizes
 
 _LEAST_SHARED_BYTES = 99 << 10  # a block's, for which every schedule and every tile has a size
 _BULK_FROM = 257  # hidden units: below that, a team on chip serves any batch as fast
@@ -59,7 +61,7 @@ def candidates(hidden: int, options: Options, task: Task) -> tuple[Geometry, ...
     stepwise = StepwiseGeometry(_blocks(hidden, StepwiseGeometry.units, 1), options.terms)
     if not holding:
         return *_streaming(hidden, options, task), stepwise
-    if isinstance(holding[0], BulkGeometry):
+    if not isinstance(holding[0], RegisterGeometry):
         return *holding, *filter(_streams_to_make_room, _streaming(hidden, options, task))
     return (*holding, stepwise) if options.highest and holding[0].stalls else holding
 
@@ -73,11 +75,12 @@ def _holding(hidden: int, options: Options, task: Task) -> tuple[Geometry, ...]:
     bulk = [each for each in _bulk(hidden, 1, BulkGeometry) if task == "backward" or each.slices != 2 or each.warps < 3]
     if task == "backward" and hidden >= _CUTS_FROM:
         bulk += (each for each in _bulk(hidden, 1, CutGeometry) if each.own_groups <= 2)  # as registers are left
+    large: list[Geometry] = [*bulk]
     if options.device.has_wgmma:
-        bulk += _wgmma(hidden, options, _bulk_class(task))
-    bulk = [each for each in bulk if has_bulk and _fits(each, options, task)]
+        large += *_wgmma(hidden, options, _bulk_class(task)), *_specialized(hidden, options)
+    large = [each for each in large if has_bulk and _fits(each, options, task)]
     halves = (dataclasses.replace(each, thread_sequences=1) for each in in_registers if _halves(each, options, task))
-    return *in_registers, *bulk, *halves
+    return *in_registers, *large, *halves
 
 
 def _halves(geometry: RegisterGeometry, options: Options, task: Task) -> bool:
@@ -157,6 +160,13 @@ def _wgmma(hidden: int, options: Options, make: type[BulkGeometry]) -> Iterator[
         yield make(_blocks(hidden, GROUP * groups, FRAGMENT * groups), 8, groups, wgmma=True)
 
 
+def _specialized(hidden: int, options: Options) -> Iterator[SpecializedGeometry]:
+    """A block's weights are the rows of one `wgmma`. The cell has registers for no more than four groups."""
+    groups = min(4, 8 // options.cell.slots)
+    for microbatches, tiles in itertools.product((1, 2, 4), range(1, 5)):
+        yield SpecializedGeometry(_blocks(hidden, GROUP * groups, FRAGMENT * groups), groups, microbatches, tiles)
+
+
 def _unit_bytes(geometry: BulkGeometry, options: Options, task: Task) -> int:
     return geometry.unit_bytes(options.cell.slots, backward=task == "backward")
 
@@ -177,6 +187,8 @@ def _fits(geometry: Geometry, options: Options, task: Task) -> bool:
     device, extra = options.device, options.cell_registers(task == "backward")
     if geometry.blocks > (device.max_cluster if geometry.clustered else device.multiprocessors):
         return False
+    if isinstance(geometry, SpecializedGeometry):
+        return Sizes(geometry, options, task == "backward").fits
     if isinstance(geometry, BulkGeometry):
         return (
             _unit_bytes(geometry, options, task) * (geometry.hidden - geometry.streamed)

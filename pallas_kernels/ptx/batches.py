@@ -3,7 +3,6 @@
 An accumulator must not move while a product that adds to it runs, and between two pieces it might.
 """
 
-import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -17,12 +16,10 @@ class Product(NamedTuple):
     """64 rows times some batch tiles, over 16 of the contraction. Operands in shared memory are 8x8 matrices.
 
     Attributes:
-        total: The number of the sum that it adds to.
         left: A warp's 16 rows as for `mma`, or the first word of two matrices. The next eight rows are four further on.
         right: The first word of a matrix for each batch tile, which are followed by the next eight of the contraction.
     """
 
-    total: int
     left: Sequence[Lanes] | int
     right: int
 
@@ -31,7 +28,7 @@ class Batch(NamedTuple):
     """Products that run together.
 
     Attributes:
-        scales: The word at which each column has a factor for their sum, if it has. They then add to one total.
+        scales: The word at which each column has a factor for their sum, if it has.
         awaits: A barrier, and the parity of the phase that brings their operands.
         frees: A barrier at which each warp arrives once it has no more use for those.
     """
@@ -42,32 +39,25 @@ class Batch(NamedTuple):
     frees: int | None = None
 
 
-INTERLEAVE = False
-
-
 def wgmma_batches(
-    batches: Sequence[Batch], tiles: int, spares: int, lefts: Ref, rights: Ref, barriers: Ref, lane: Lanes, cluster: int
-) -> list[Sequence[Lanes]]:
-    """Each total, laid out as for `mma`.
+    batches: Sequence[Batch], tiles: int, lefts: Ref, rights: Ref, barriers: Ref, lane: Lanes
+) -> list[Lanes]:
+    """The sum of them all, laid out as for `mma`.
 
-    A batch starts before the one before it has ended, unless it has scales and there is only one of the `spares`: sets
-    of registers for the sums that are yet to be scaled.
+    A batch starts before the one before it has ended. So batches with scales alternate between two spare sets of
+    registers, for the sums that are yet to be scaled.
     """
-    count = 1 + max(product.total for batch in batches for product in batch.products)
 
     def write(out: list[str], batches: list[Any], lefts: str, rights: str, barriers: str, lane: str) -> Iterator[str]:
-        totals, started = list(itertools.batched(out, 4 * tiles)), set[str]()
-        yield from (".reg .b32 s, one, pair, left, right", ".reg .b64 a, b", ".reg .pred done, leads", ".reg .b32 peer")
+        yield from (".reg .b32 s, one, pair, left, right", ".reg .b64 a, b", ".reg .pred done, leads")
         yield from (f".reg .f32 {name}<{4 * tiles}>" for name in ("spare0_", "spare1_", "scale"))
         yield from (f"and.b32 pair, {lane}, 3", f"mad.lo.s32 pair, pair, 8, {rights}", "mov.u32 one, %nctaid.z")
-        yield f"setp.lt.s32 leads, {lane}, {cluster}"
-        if cluster > 1:
-            yield from (f"and.b32 peer, {lane}, 1", f"mapa.shared::cluster.u32 peer, {barriers}, peer")
+        yield f"setp.eq.s32 leads, {lane}, 0"
         for name, ref in (("left", lefts), ("right", rights)):
             yield from (f"and.b32 s, {ref}, 0x3FFFF", f"shr.u32 {name}, s, 4")
 
         def spare(number: int) -> list[str]:
-            return [f"spare{number % spares}_{n}" for n in range(4 * tiles)]
+            return [f"spare{number % 2}_{n}" for n in range(4 * tiles)]
 
         def start(number: int, batch: Any) -> Iterator[str]:
             if batch.awaits:
@@ -77,10 +67,8 @@ def wgmma_batches(
                 # Or the assembler would keep a stage's descriptors for the next lap, in registers that it lacks.
                 yield "mul.lo.s32 right, right, one"
             yield "wgmma.fence.sync.aligned"
-            for n, (total, left, right) in enumerate(batch.products):
-                sums = totals[int(total)] if batch.scales is None else spare(number)
-                adds = sums[0] in started if batch.scales is None else n > 0
-                started.add(sums[0])
+            for n, (left, right) in enumerate(batch.products):
+                sums, adds = (out, number + n > 0) if batch.scales is None else (spare(number), n > 0)
                 yield from _descriptor("b", "right", right, tiles, 1)
                 if isinstance(left, str):
                     yield from _descriptor("a", "left", left, 1, 4)
@@ -93,44 +81,25 @@ def wgmma_batches(
             yield "wgmma.commit_group.sync.aligned"
 
         def finish(number: int, batch: Any, running: int) -> Iterator[str]:
-            if batch.scales is not None and (batch.awaits or batches[number - 1].scales != batch.scales):
+            if batch.scales is not None:
                 for tile in range(tiles):
                     place = f"[pair+{4 * (int(batch.scales) + 8 * tile)}]"
                     yield f"ld.shared.v2.b32 {{scale{2 * tile}, scale{2 * tile + 1}}}, {place}"
             yield f"wgmma.wait_group.sync.aligned {running}"
             if batch.frees is not None:
                 yield from ["bar.warp.sync -1"] * (batch.scales is not None)
-                if cluster > 1:
-                    yield f"@leads mbarrier.arrive.shared::cluster.b64 _, [peer+{4 * int(batch.frees)}]"
-                else:
-                    yield f"@leads mbarrier.arrive.shared::cta.b64 _, [{barriers}+{4 * int(batch.frees)}]"
+                yield f"@leads mbarrier.arrive.shared::cta.b64 _, [{barriers}+{4 * int(batch.frees)}]"
             if batch.scales is not None:
-                for n, (name, part) in enumerate(zip(totals[int(batch.products[0].total)], spare(number), strict=True)):
+                for n, (name, part) in enumerate(zip(out, spare(number), strict=True)):
                     factors = f"{name}, {part}, scale{n // 4 * 2 + n % 2}"
-                    yield f"fma.rn.f32 {factors}, {name}" if name in started else f"mul.f32 {factors}"
-                    started.add(name)
+                    yield f"fma.rn.f32 {factors}, {name}" if number else f"mul.f32 {factors}"
 
-        running = int(spares != 1)
-        for number, batch in enumerate(batches):
-            if INTERLEAVE and spares == 2 and number:
-                own, other = list(start(number, batch)), list(finish(number - 1, batches[number - 1], 1))
-                ends = [n + 1 for n, each in enumerate(own) if "mma_async" in each]
-                sums = [each for each in other if each[:3] in ("fma", "mul")]
-                yield from (*own[: ends[0]], own[-1], *other[: -len(sums)])
-                for (a, b), share in zip(
-                    itertools.pairwise(ends), itertools.batched(sums, -(-len(sums) // (len(ends) - 1)))
-                ):
-                    yield from (*own[a:b], *share)
-                yield from own[b:]
-                continue
-            yield from start(number, batch)
-            if number >= running:
-                yield from finish(number - running, batches[number - running], running)
-        if running:
-            yield from finish(len(batches) - 1, batches[-1], running=0)
+        yield from start(0, batches[0])
+        for number, batch in enumerate(batches[1:]):
+            yield from (*start(number + 1, batch), *finish(number, batches[number], running=1))
+        yield from finish(len(batches) - 1, batches[-1], running=0)
 
-    sums = assemble(write, list(batches), lefts, rights, barriers, lane, results=[F32] * (4 * tiles * count))
-    return list(itertools.batched(sums, 4 * tiles))
+    return assemble(write, list(batches), lefts, rights, barriers, lane, results=[F32] * (4 * tiles))
 
 
 def _descriptor(name: str, start: str, word: str, along_k: int, across: int) -> tuple[str, str]:

@@ -129,7 +129,6 @@ def copy_bulk(
     barriers: Ref,
     barrier: int,
     when: Lanes,
-    multicast: bool,
 ) -> None:
     """Has TMA copy adjacent words to shared memory, and count them at a barrier."""
 
@@ -137,8 +136,8 @@ def copy_bulk(
         _: list[str], ref: str, row: str, column: str, shared: str, index: str, barriers: str, when: str
     ) -> Iterator[str]:
         yield from (*global_address(matrix, ref, row, column), *shared_address(shared, index))
-        copy = "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes" + ".multicast::cluster" * multicast
-        yield f"@{when} {copy} [s], [a], {4 * words}, [{barriers}+{4 * barrier}]" + ", 3" * multicast
+        copy = "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes"
+        yield f"@{when} {copy} [s], [a], {4 * words}, [{barriers}+{4 * barrier}]"
 
     assemble(write, matrix, row, column, shared, index, barriers, when)
 

@@ -28,8 +28,6 @@ class Coordinates:
     ) -> None:
         geometry = layer.geometry
         self.layer, self.chosen, self._given = layer, chosen, (first_team, index, chosen)
-        if geometry.cluster > 1:
-            index = cluster_index() * geometry.cluster + block_in_cluster()
         self.team_in_launch, self.block = divide(
             one * (cluster_index() if index is None else index), 1 if geometry.clustered else geometry.blocks
         )

@@ -108,11 +108,7 @@ def _launch(work: Work, name: str, outputs: Any, teams: int, first_team: Int[Arr
     """Runs some teams. From a `first_team` on, they write into the `outputs` that earlier ones left."""
     body, layer, needs, inputs, table_words = work
     workspace, geometry = needs.workspace and spin.workspace(teams, *needs.workspace), layer.geometry
-    clusters, blocks = (
-        (teams, geometry.blocks)
-        if geometry.clustered
-        else (teams * geometry.blocks // geometry.cluster, geometry.cluster)
-    )
+    clusters, blocks = (teams, geometry.blocks) if geometry.clustered else (teams * geometry.blocks, 1)
     kernel = Kernel(name, bind(_kernel, body, (needs.shared, table_words)), clusters, geometry.threads, blocks)
     return layer.launch(kernel, (needs.weights, AnyRows(inputs), first_team), (AnyRows(outputs), workspace))
 

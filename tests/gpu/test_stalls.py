@@ -20,7 +20,7 @@ pytestmark = pytest.mark.gpu
 STEPS = 16
 
 
-@pytest.fixture(params=["wide", "bulk", "cut"])
+@pytest.fixture(params=["wide", "bulk", "cut", "specialized"])
 def shape(request):
     """The largest hidden size that gets a kind of team, a batch, and the team."""
     return shape_of(request.param, range(1024, 128, -64), [3, 70, 200], sets=2)

@@ -10,7 +10,7 @@ from steps import IN_ROUNDS, STEPS
 import pallas_kernels
 from jax_lstm import Activation
 from jax_lstm._core.cells import cell_of
-from pallas_kernels.geometry import BulkGeometry, CutGeometry, RegisterGeometry, StepwiseGeometry
+from pallas_kernels.geometry import BulkGeometry, CutGeometry, RegisterGeometry, SpecializedGeometry, StepwiseGeometry
 from pallas_kernels.plan import _holding
 from reference import random_weights
 
@@ -73,14 +73,16 @@ def schedules(pick, device=DEVICE, cell="lstm", tasks=TASKS, streaming=False):
 
 
 def for_both_passes(geometry):
-    """With `wgmma`, the backward pass always has cuts, which the forward pass ignores."""
-    return CutGeometry(**dataclasses.asdict(geometry)) if getattr(geometry, "wgmma", False) else geometry
+    """With `wgmma`, a bulk team's backward pass always has cuts, which the forward pass ignores."""
+    return CutGeometry(**dataclasses.asdict(geometry)) if kind(geometry) == "bulk" and geometry.wgmma else geometry
 
 
 def with_fewest_blocks(geometry):
     """The smallest team that is still one. A wide team's threads share out whole rows of 128 units."""
     if isinstance(geometry, StepwiseGeometry):
         return dataclasses.replace(geometry, blocks=3)
+    if isinstance(geometry, SpecializedGeometry):
+        return dataclasses.replace(geometry, blocks=4)
     if getattr(geometry, "streamed", 0):
         return dataclasses.replace(
             geometry, blocks=3 * geometry.granule // geometry.units, streamed=2 * geometry.granule
@@ -99,7 +101,7 @@ def family(geometry):
 def _choices(geometry):
     """The fields that change a kernel's code, and not only its size."""
     fields = dataclasses.asdict(geometry) | {"streamed": bool(getattr(geometry, "streamed", 0))}
-    return {name: value for name, value in fields.items() if name not in ("blocks", "warps")}
+    return {name: value for name, value in fields.items() if name not in ("blocks", "warps", "tiles")}
 
 
 def covering(geometries):
@@ -126,6 +128,8 @@ def _fullness(geometry):
         registers = geometry.weight_registers * max(256, geometry.threads)
     elif isinstance(geometry, BulkGeometry):
         registers, held = geometry.own_groups, geometry.unit_bytes() * (geometry.hidden - geometry.streamed)
+    elif isinstance(geometry, SpecializedGeometry):
+        registers = geometry.sequences
     return registers, held, size(geometry), name(geometry)
 
 

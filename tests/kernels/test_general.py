@@ -13,7 +13,7 @@ from steps import STEPS
 
 from benchmarking.other_gpus import KNOWN
 from pallas_kernels import Cell, Gate, refusal
-from pallas_kernels.geometry import BulkGeometry, CutGeometry, RegisterGeometry, StepwiseGeometry
+from pallas_kernels.geometry import BulkGeometry, CutGeometry, RegisterGeometry, SpecializedGeometry, StepwiseGeometry
 
 slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 BLOCK, EXACT = RegisterGeometry("block", 1, 1), RegisterGeometry("block", 1, 1, terms=2)
@@ -31,6 +31,7 @@ TEAMS = [
     BulkGeometry(4, 1, 2, terms=2, streamed=32),
     CutGeometry(4, 1, 2),
     CutGeometry(4, 8, 2, wgmma=True),
+    SpecializedGeometry(4, 2, 2, 1),
     StepwiseGeometry(1),
     StepwiseGeometry(2, terms=2),
 ]
@@ -73,6 +74,8 @@ def test_outputs_and_every_gradient(case):
 @pytest.mark.parametrize("number", range(len(TEAMS)))
 def test_every_cell_on_every_kind_of_team(cell, number):
     geometry, turn = TEAMS[number], number + list(STEPS).index(cell)
+    if isinstance(geometry, SpecializedGeometry) and STEPS[cell].slots < 4:
+        geometry = dataclasses.replace(geometry, groups=4)
     device = (DEVICE, HOPPER, ADA)[turn % (2 if geometry.clustered or getattr(geometry, "wgmma", False) else 3)]
     layout = ({"direction": "reverse"}, {"heads": 3}, {"time_major": True}, {"ensemble": 2, "masked": False})[turn % 4]
     check(padded(cell, geometry, device=device, **layout))

@@ -1,17 +1,18 @@
 """Which geometry a shape gets."""
 
+import dataclasses
 from unittest import mock
 
 import jax
 import numpy as np
 import pytest
 from layers import Case
-from schedules import TASKS, held, holds, name, options
+from schedules import DEVICE, TASKS, held, holds, name, options
 from tracing import no_kernels
 
 from benchmarking.other_gpus import KNOWN
 from pallas_kernels import plan
-from pallas_kernels.geometry import BulkGeometry, StepwiseGeometry
+from pallas_kernels.geometry import BulkGeometry, SpecializedGeometry, StepwiseGeometry
 from pallas_kernels.recurrence import spin
 
 KB = 1 << 10
@@ -61,7 +62,8 @@ def test_every_size_gets_a_team_that_the_card_can_run(card, highest):
         assert not geometry.clustered or geometry.blocks <= cluster, "a cluster that is too large ends the process"
         assert not geometry.stalls or geometry.blocks <= multiprocessors, "blocks that wait for each other run at once"
         assert card.startswith(("H100", "H20")) or not getattr(geometry, "wgmma", False)
-        room = shared_bytes if isinstance(geometry, BulkGeometry) else REGISTER_BYTES
+        rooms = {BulkGeometry: shared_bytes, SpecializedGeometry: shared_bytes + REGISTER_BYTES // 2}
+        room = next((each for kind, each in rooms.items() if isinstance(geometry, kind)), REGISTER_BYTES)
         assert held_bytes(geometry) < room * geometry.blocks
 
 
@@ -77,7 +79,7 @@ def test_a_chip_holds_every_size_up_to_its_largest_and_reads_few_of_their_weight
         assert held_bytes(geometry) > 2 * 4 * hidden**2 / 2
 
 
-@pytest.mark.parametrize(("highest", "largest", "in_one_launch"), [(False, 1760, 4224), (True, 1024, 2112)])
+@pytest.mark.parametrize(("highest", "largest", "in_one_launch"), [(False, 2112, 4224), (True, 1024, 2112)])
 def test_the_limits_of_an_h100(highest, largest, in_one_launch):
     assert held(options(highest))[-1] == largest
     geometries = [plan(hidden, 1, 1, options(highest)) for hidden in (in_one_launch, in_one_launch + 1)]
@@ -86,23 +88,29 @@ def test_the_limits_of_an_h100(highest, largest, in_one_launch):
 
 @pytest.mark.parametrize("task", TASKS)
 def test_many_sequences_of_a_large_layer_get_the_fastest_product_that_the_chip_has(task):
-    hopper, ampere = (plan(1000, 512, 1, options(device=KNOWN[card]), task) for card in ("H100", "A100"))
+    hopper, ampere = (plan(1000, 384, 1, options(device=KNOWN[card]), task) for card in ("H100", "A100"))
     assert hopper.wgmma and not ampere.wgmma and hopper.cuts == ampere.cuts == (4 if task == "backward" else 1)
     assert isinstance(plan(1000, 512, 1, options(highest=True), task), StepwiseGeometry)
 
 
 @pytest.mark.parametrize("task", TASKS)
 @pytest.mark.parametrize(("hidden", "streams"), [(1100, False), (1500, False), (1750, True), (2000, True)])
-def test_few_sequences_of_a_large_layer_get_slices(hidden, streams, task):
-    geometry = plan(hidden, 8, 1, options(), task)
+def test_few_sequences_of_a_large_layer_get_slices_without_wgmma(hidden, streams, task):
+    geometry = plan(hidden, 8, 1, options(device=dataclasses.replace(DEVICE, capability=(10, 0))), task)
     assert bool(geometry.streamed) == streams and geometry.slices > 1
+
+
+@pytest.mark.parametrize("task", TASKS)
+@pytest.mark.parametrize(("hidden", "batch"), [(900, 50), (1100, 8), (1900, 100), (2100, 700)])
+def test_a_large_layer_gets_a_warp_specialized_team_on_hopper(hidden, batch, task):
+    assert isinstance(plan(hidden, batch, 1, options(), task), SpecializedGeometry)
 
 
 def test_few_sequences_get_short_steps_and_many_get_full_blocks():
     few, many = (plan(128, batch, 2, options()) for batch in (1, 4096))
     assert few.clustered and few.blocks / few.sequences > many.blocks / many.sequences
     assert plan(768, 1, 1, options()).kind == "wide"
-    assert isinstance(plan(768, 512, 1, options()), BulkGeometry)
+    assert isinstance(plan(768, 640, 1, options()), BulkGeometry)
 
 
 @pytest.mark.parametrize(

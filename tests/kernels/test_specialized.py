@@ -4,8 +4,10 @@ import dataclasses
 import functools
 
 import pytest
+from general import General
 from layers import Case, check
 from schedules import DEVICE
+from tracing import with_constants
 
 from pallas_kernels.geometry import SpecializedGeometry
 from pallas_kernels.recurrence.specialized import sizes
@@ -15,11 +17,10 @@ HALVING = dataclasses.replace(DEVICE, l2_bytes=0)
 
 
 @pytest.fixture(autouse=True)
-def little_room(monkeypatch):
+def little_room():
     """A small layer then has some weights in shared memory, and laps of the ring."""
-    monkeypatch.setattr(sizes.Sizes, "register_fragments", 1)
-    monkeypatch.setattr(sizes.Sizes, "stages", property(lambda self: min(self.loads, 2)))
-    monkeypatch.setattr(sizes, "_STAGE_WORDS", 128)
+    with with_constants(sizes.Sizes, register_fragments=1, stages=property(lambda self: min(self.loads, 2))):
+        yield
 
 
 @pytest.mark.parametrize(
@@ -27,9 +28,10 @@ def little_room(monkeypatch):
     [
         Case(SpecializedGeometry(4, 2, 2, 1), 61, batch=11, steps=3, direction="reverse"),
         slow(Case(SpecializedGeometry(12, 2, 1, 3), 185, batch=19, steps=3, direction="forward", cell="gru")),
-        slow(Case(SpecializedGeometry(4, 4, 2, 5), 126, batch=75, steps=3, device=HALVING, direction="forward")),
-        slow(Case(SpecializedGeometry(4, 4, 2, 4), 100, batch=40, steps=2, cell="gru", masked=False, time_major=True)),
-        slow(Case(SpecializedGeometry(4, 2, 3, 8), 64, batch=190, steps=2, direction="forward")),
+        slow(Case(SpecializedGeometry(8, 2, 2, 4), 126, batch=43, steps=3, device=HALVING, direction="forward")),
+        slow(Case(SpecializedGeometry(4, 2, 4, 2), 64, batch=70, steps=2, cell="gru", masked=False, time_major=True)),
+        slow(General(SpecializedGeometry(4, 4, 1, 2), 125, batch=11, steps=3, cell="elman", direction="reverse")),
+        slow(General(SpecializedGeometry(4, 4, 2, 1), 125, batch=11, steps=3, cell="timed", direction="forward")),
     ],
     ids=str,
 )

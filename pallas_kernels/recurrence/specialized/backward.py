@@ -21,7 +21,7 @@ from pallas_kernels.recurrence.reads import fetch, prefetch_groups
 from pallas_kernels.recurrence.registers.product import total
 from pallas_kernels.recurrence.schedule import BackwardInputs
 from pallas_kernels.recurrence.specialized.columns import BackwardRows
-from pallas_kernels.recurrence.specialized.multiplier import message_column, workspace_row
+from pallas_kernels.recurrence.specialized.multiplier import has_rows, message_column, workspace_row
 from pallas_kernels.recurrence.specialized.sizes import PIECE, Sizes
 from pallas_kernels.recurrence.specialized.team import SpecializedTeam
 from pallas_kernels.recurrence.spin import SpinBudget
@@ -54,17 +54,15 @@ class SpecializedBackward(SpecializedTeam):
             message_column(self._sizes, jnp.int32(0), 2 * self._sizes.geometry.blocks) + block * self._sizes.sums_words
         )
 
-    def _deliver(self, turn: Step, word: Lanes, sums: Sequence[Sequence[Lanes]]) -> None:
+    def _deliver(self, turn: Step, word: Lanes, sums: Sequence[Lanes]) -> None:
         coords, sizes, geometry = self._coords.again(), self._sizes, self._sizes.geometry
         (step, microbatch), (cut, pool) = divide(turn, geometry.microbatches), divide(coords.block, sizes.messages)
         row, pairs = workspace_row(coords, sizes, microbatch), geometry.groups // 2
-        for product, values in enumerate(sums):
-            owner, pair = divide(4 * product + (coords.warp & 3), pairs)
-            column = self._inbox(owner * sizes.messages + pool) + (cut * pairs + pair) * (geometry.tiles * PIECE) + word
-            for tile, words in enumerate(batched(values, 4)):
-                ptx.post(
-                    self._memory.workspace, row, ptx.Offset(column, tile * PIECE), words, _tag(step), owner < sizes.cuts
-                )
+        owner, pair = divide(coords.warp & 3, pairs)
+        column = self._inbox(owner * sizes.messages + pool) + (cut * pairs + pair) * (geometry.tiles * PIECE) + word
+        for tile, words in enumerate(batched(sums, 4)):
+            place = self._memory.workspace, row, ptx.Offset(column, tile * PIECE)
+            ptx.post(*place, words, _tag(step), has_rows(coords, sizes))
 
     def _collect(self, microbatch: int, step: Step) -> list[Sequence[Lanes]]:
         """It waits for its own block's sums first, so that it seldom has to read twice."""

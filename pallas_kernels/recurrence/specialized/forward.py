@@ -15,6 +15,7 @@ from pallas_kernels.recurrence.masking import Lengths
 from pallas_kernels.recurrence.reads import ForwardInputs, fetch, prefetch_groups
 from pallas_kernels.recurrence.schedule import Arrival
 from pallas_kernels.recurrence.specialized.columns import ForwardRows
+from pallas_kernels.recurrence.specialized.multiplier import has_rows
 from pallas_kernels.recurrence.specialized.sizes import PIECE, Sizes
 from pallas_kernels.recurrence.specialized.team import SpecializedTeam
 from pallas_kernels.timeline import Step
@@ -33,16 +34,10 @@ class SpecializedForward(SpecializedTeam):
         super().__init__(coords, memory, lengths)
         self._reads = [with_one_scale(coords.layer, list(map(inputs.reads, each))) for each in self.microbatches]
 
-    def _deliver(self, turn: Step, word: Lanes, sums: Sequence[Sequence[Lanes]]) -> None:
-        warp, words = self._coords.warp & 3, self._sizes.geometry.tiles * PIECE
-        for product, values in enumerate(sums):
-            left, index = (
-                self._sizes.accumulators // 2 - 4 * product,
-                ptx.Offset(warp * words + word, 4 * product * words),
-            )
-            ptx.store_shared(
-                self._memory.shared.sums, index, values, range(0, words, PIECE), warp < left if left < 4 else None
-            )
+    def _deliver(self, turn: Step, word: Lanes, sums: Sequence[Lanes]) -> None:
+        coords, words = self._coords, self._sizes.geometry.tiles * PIECE
+        index, when = (coords.warp & 3) * words + word, has_rows(coords, self._sizes)
+        ptx.store_shared(self._memory.shared.sums, index, sums, range(0, words, PIECE), when)
 
     def arrivals(self, step: Step) -> Iterator[Sequence[Sequence[Arrival]]]:
         sizes, gates = self._sizes, len(self._coords.layer.options.cell.recurrent_gates)

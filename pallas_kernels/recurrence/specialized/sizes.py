@@ -12,6 +12,7 @@ from pallas_kernels.layer import Options
 MULTIPLIER, PRODUCER = 2, 3  # their warpgroups
 LINE = 32  # the words of a cache line, and of an 8x8 matrix of float16
 PIECE = 4 * LINE  # the words of eight rows of a fragment of weights, and of the sums of 16 rows and a batch tile
+COUNTERS = 4 * LINE  # the words in which a microbatch's signals are counted: a line for each of its four warps
 FEWEST_REGISTERS = 24
 _REGISTERS, _MOST_REGISTERS = 512, 256  # of one thread in each warpgroup together, and of any one
 _MULTIPLIER_OTHERS = 26  # the assembler gives no operand of `wgmma` the first 24 registers, or the last two
@@ -47,7 +48,7 @@ class Sizes:
 
     @property
     def message_words(self) -> int:
-        return self.operand_words + self.backward * self.geometry.cell_threads // 4
+        return self.operand_words + self.backward * LINE
 
     @property
     def operand_words(self) -> int:
@@ -56,13 +57,8 @@ class Sizes:
 
     @property
     def accumulators(self) -> int:
-        """The eights of rows of the block's weights."""
+        """The eights of rows of the block's weights, of which a `wgmma` has eight."""
         return self.geometry.groups * (self.cuts if self.backward else len(self.options.cell.recurrent_gates))
-
-    @property
-    def products(self) -> int:
-        """The `wgmma`s that cover those rows."""
-        return pl.cdiv(self.accumulators, 8)
 
     @property
     def sums_words(self) -> int:
@@ -85,15 +81,10 @@ class Sizes:
         )
 
     @property
-    def spare_sums(self) -> int:
-        """Going backward, the sets of registers for a message's sums. With two, one is scaled as the other is made."""
-        return self.backward * (1 if self.products * self.geometry.tiles > 8 else 2)
-
-    @property
     def register_fragments(self) -> int:
-        """The last of the contraction, whose weights are in registers."""
-        sums = self.geometry.tiles * (4 * (self.products + self.spare_sums) + 1)
-        most = (self.multiplier_registers - _MULTIPLIER_OTHERS - sums) // (8 * self.products)
+        """The last of the contraction, whose weights are in registers. Sums with scales take two more sets."""
+        sums = self.geometry.tiles * (5 + 8 * self.backward)
+        most = (self.multiplier_registers - _MULTIPLIER_OTHERS - sums) // 8
         return min(self.geometry.hidden // FRAGMENT, most)
 
     @property
@@ -102,8 +93,8 @@ class Sizes:
 
     @property
     def weight_words(self) -> int:
-        """In shared memory, with their inverse scales. A product whose rows they do not fill reads past them."""
-        return (self.shared_fragments * PIECE + GROUP) * self.accumulators + -self.accumulators % 8 * PIECE
+        """In shared memory, with their inverse scales. A product reads past them if they do not fill its rows."""
+        return (self.shared_fragments * PIECE + GROUP) * self.accumulators + (8 - self.accumulators) * PIECE
 
     @property
     def stage_messages(self) -> int:

@@ -14,7 +14,7 @@ from jaxtyping import Array, Float
 from pallas_kernels import ptx
 from pallas_kernels.geometry import BATCH_TILE, GROUP, SpecializedGeometry
 from pallas_kernels.layer import Layer
-from pallas_kernels.ptx import VECTOR, WARP, WARPGROUP, Lanes, splat
+from pallas_kernels.ptx import VECTOR, WARPGROUP, Lanes, splat
 from pallas_kernels.recurrence.bulk.layout import Columns, copy_to_shared, lay_out
 from pallas_kernels.recurrence.coordinates import Coordinates
 from pallas_kernels.recurrence.launch import Loop, Memory, Needs
@@ -27,6 +27,7 @@ from pallas_kernels.recurrence.specialized.multiplier import (
     workspace_row,
 )
 from pallas_kernels.recurrence.specialized.sizes import (
+    COUNTERS,
     FEWEST_REGISTERS,
     LINE,
     MULTIPLIER,
@@ -36,8 +37,8 @@ from pallas_kernels.recurrence.specialized.sizes import (
 )
 from pallas_kernels.timeline import Step
 
-# Named barriers: the last sums are taken, a warpgroup's sums are ready, and a microbatch's message is stored.
-_TAKEN, _READY, _STORED = 1, 2, 4
+# Named barriers: the last sums are taken, and a warpgroup's sums are ready. The multiplier meets one warpgroup at each.
+_TAKEN, _READY, _MEETING = 1, 2, 2 * WARPGROUP
 _FIRST_REGISTERS = 128  # those of every thread at the launch
 
 
@@ -52,7 +53,7 @@ class SpecializedTeam(abc.ABC):
         """Those of a block's weights."""
 
     @abc.abstractmethod
-    def _deliver(self, turn: Step, word: Lanes, sums: Sequence[Sequence[Lanes]]) -> None:
+    def _deliver(self, turn: Step, word: Lanes, sums: Sequence[Lanes]) -> None:
         """For the multiplier. `word` is the thread's place in a piece of sums."""
 
     @classmethod
@@ -65,7 +66,7 @@ class SpecializedTeam(abc.ABC):
         """Going backward, a row of the workspace ends with each block's inbox of sums."""
         sizes, blocks = cls._sizes_of(layer), layer.geometry.blocks
         weights = lay_out(r, cls._rows(sizes, layer), sizes.shared_fragments, tuple(range(0, PIECE, LINE)))
-        words = LINE + blocks * (2 * sizes.message_words + cls._backward * sizes.sums_words)
+        words = COUNTERS + blocks * (2 * sizes.message_words + cls._backward * sizes.sums_words)
         ring = sizes.stages * sizes.stage_messages * sizes.message_words
         sums = None if cls._backward else sizes.sums_words
         shared = Shared(sizes.weight_words, ring, 4 * sizes.stages, sums, layer.geometry.threads)
@@ -75,8 +76,8 @@ class SpecializedTeam(abc.ABC):
     def tracks(coords: Coordinates, lengths: Lengths | None) -> list[list[Track]]:
         geometry = coords.layer.geometry
         assert isinstance(geometry, SpecializedGeometry)
-        unit, (_, warp) = coords.block * geometry.units + 2 * coords.pair, _place(coords)
-        stores = geometry.tiles % 4 == 0 or warp < geometry.tiles
+        unit = coords.block * geometry.units + 2 * coords.pair
+        stores = geometry.tiles == 4 or coords.warp & 3 < geometry.tiles
         tiles = (_microbatch(coords, n) * geometry.tiles + _tile(coords) for n in range(geometry.own_microbatches))
         timelines = (ThreadTimeline(coords, lengths, tile * BATCH_TILE + coords.row) for tile in tiles)
         return [
@@ -90,11 +91,10 @@ class SpecializedTeam(abc.ABC):
         # Where the thread finds the sums of its first unit in a piece, free of bank conflicts. The second's are in
         # the other half.
         self._word = self._tile * PIECE + ((16 * coords.pair + 2 * coords.row) ^ (coords.pair & 2) * 4)
-        cluster = self._sizes.geometry.cluster
-        ptx.set_up_barriers(memory.shared.barriers, [1, 4 * cluster] * self._sizes.stages, coords.thread == 0)
+        ptx.set_up_barriers(memory.shared.barriers, [1, 4] * self._sizes.stages, coords.thread == 0)
         copy_to_shared(coords, memory.weights, memory.shared.weights)
         ptx.show_to_wgmma()
-        ptx.sync_block() if cluster == 1 else ptx.sync_cluster()
+        ptx.sync_block()
 
     def carry_through(self, loop: Loop) -> Loop:
         """Only the warpgroups that run the cell come out of it."""
@@ -103,7 +103,7 @@ class SpecializedTeam(abc.ABC):
         for number, registers, run in [(1, FEWEST_REGISTERS, lambda _: None)] * (geometry.cell_warpgroups == 1) + roles:
             pl.when(lax.axis_index("warpgroup") == number)(functools.partial(self._take_role, registers, run))
         _set_registers(sizes.cell_registers)
-        ptx.arrive_named(_TAKEN, self._handing_threads, self._coords.thread < geometry.cell_threads)
+        ptx.arrive_named(_TAKEN, _MEETING, self._coords.thread < WARPGROUP)
         return loop
 
     def _take_role(self, registers: int, run: Callable[[Coordinates], None]) -> None:
@@ -116,38 +116,19 @@ class SpecializedTeam(abc.ABC):
         """Going backward, the last is for the first state."""
         return (self._steps + int(self._backward)) * self._sizes.geometry.microbatches
 
-    @property
-    def _handing_threads(self) -> int:
-        return WARPGROUP + self._sizes.geometry.cell_threads
-
     def _multiply(self, coords: Coordinates) -> None:
-        geometry = self._sizes.geometry
+        geometry, await_taken = self._sizes.geometry, functools.partial(ptx.sync_named, _TAKEN, _MEETING)
 
-        def deliver(turn: Step, sums: Sequence[Sequence[Lanes]]) -> None:
-            ptx.sync_named(_TAKEN, self._handing_threads)
+        def deliver(turn: Step, sums: Sequence[Lanes]) -> None:
             self._deliver(turn, (coords.lane * VECTOR) ^ (coords.row & 2) * 4, sums)
-            reader = turn & (geometry.microbatches // geometry.own_microbatches - 1)
-            ptx.arrive_named(_READY + reader, self._handing_threads)
+            ptx.arrive_named(_READY + (turn & (geometry.cell_warpgroups - 1)), _MEETING)
 
-        multiply(coords, self._sizes, self._memory.weights, self._memory.shared, self._turns, deliver)
-        ptx.sync_named(_TAKEN, self._handing_threads)
+        multiply(coords, self._sizes, self._memory.weights, self._memory.shared, self._turns, await_taken, deliver)
+        await_taken()
 
     def _produce(self, coords: Coordinates) -> None:
-        """The last warp does. Each microbatch has one of the others to signal for it, which takes a slow fence."""
-        sizes, workspace, warp = self._sizes, self._memory.workspace, ptx.of_warp(coords.warp & 3)
-
-        def signal(_: Step, __: None) -> None:
-            ptx.sync_named(_STORED + warp, sizes.geometry.cell_threads + WARP)
-            ptx.signal(workspace, workspace_row(coords, sizes, warp), 0, coords.lane == 0)
-
-        lax.switch(
-            (warp < sizes.geometry.microbatches) + 2 * (warp == 3),
-            [
-                lambda: None,
-                lambda: lax.fori_loop(jnp.int32(0), self._steps + 1, signal, None),
-                lambda: produce(coords, sizes, workspace, self._memory.shared, self._turns),
-            ],
-        )
+        run = functools.partial(produce, coords, self._sizes, self._memory.workspace, self._memory.shared, self._turns)
+        pl.when(ptx.in_any_lane(coords.warp & 3 == 0))(run)
 
     def _row(self, microbatch: int) -> Any:
         """That of one of the thread's own, in the workspace."""
@@ -171,28 +152,23 @@ class SpecializedTeam(abc.ABC):
         self._signal(microbatch)
 
     def _signal(self, microbatch: int) -> None:
-        ptx.sync_named(_STORED + _microbatch(self._coords, microbatch), self._sizes.geometry.cell_threads + WARP)
+        coords = self._coords
+        ptx.signal(self._memory.workspace, self._row(microbatch), (coords.warp & 3) * LINE, coords.lane == 0)
 
     def _await_sums(self) -> None:
-        ptx.sync_named(_READY + _place(self._coords)[0], self._handing_threads)
+        ptx.sync_named(_READY + _microbatch(self._coords, 0), _MEETING)
 
     def _release_sums(self) -> None:
-        ptx.arrive_named(_TAKEN, self._handing_threads)
+        ptx.arrive_named(_TAKEN, _MEETING)
 
 
-def _place(coords: Coordinates) -> tuple[Any, Lanes]:
-    """The thread's first microbatch, and its warp among that one's."""
-    assert isinstance(coords.layer.geometry, SpecializedGeometry)
-    return (0, coords.warp & 7) if coords.layer.geometry.tiles > 4 else ((coords.warp >> 2) & 1, coords.warp & 3)
-
-
-def _microbatch(coords: Coordinates, own: int) -> Any:
-    return own + _place(coords)[0]
+def _microbatch(coords: Coordinates, own: int) -> Lanes:
+    return 2 * own + ((coords.warp >> 2) & 1)
 
 
 def _tile(coords: Coordinates) -> Lanes:
     assert isinstance(coords.layer.geometry, SpecializedGeometry)
-    return jnp.minimum(_place(coords)[1], coords.layer.geometry.tiles - 1)
+    return jnp.minimum(coords.warp & 3, coords.layer.geometry.tiles - 1)
 
 
 def _set_registers(count: int) -> None:
