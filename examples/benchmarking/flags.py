@@ -56,7 +56,7 @@ def parse(argv: list[str] | None, description: str) -> argparse.Namespace:
     stacks = f"{shapes.SYNTAX} or a name; by default all of {', '.join(shapes.NAMED)}"
     add("shapes", nargs="*", help=f"{stacks}. Or {shapes.CELL_SYNTAX}, with one of {', '.join(CELLS)}")
     add("--random", type=count, default=0, metavar="N", help="the first N of a fixed sequence of random shapes")
-    add("--random-large", type=count, default=0, metavar="N", help="the same, up to hidden 2048 and batch 4096")
+    add("--random-large", type=count, default=0, metavar="N", help="the same, from hidden 128 and up to batch 4096")
     add("--passes", nargs="+", choices=PASSES, default=PASSES)
     add("--peers", nargs="+", choices=[*JAX_PEERS, OUR_SCAN, LAX_SCAN, *TORCH_PEERS["cuda"]])
     add("--precision", choices=["default", "highest"], default="default", help="highest turns TF32 off for all")

@@ -121,13 +121,16 @@ def _parse_user_cell(text: str) -> Shape:
 
 
 def random_shapes(count: int, *, large: bool = False) -> list[Shape]:
-    """The first `count` of a fixed sequence of shapes with log-uniform sizes. The `large` ones have one direction."""
+    """The first `count` of a fixed sequence of LSTMs and GRUs of up to four layers, with log-uniform sizes.
+
+    The `large` ones have one direction.
+    """
     rng = np.random.default_rng(int(large))
-    least, most = ([128, 16, 1, 20], [2048, 2048, 4096, 1000]) if large else ([32, 32, 1, 100], [1024] * 3 + [2000])
+    least, most = ([128, 16, 1, 20], [2048, 2048, 4096, 1000]) if large else ([16, 16, 1, 20], [3000, 1024, 1024, 2000])
     shapes: list[Shape] = []
     while len(shapes) < count:
         hidden, width, batch, steps = (round(size) for size in np.exp(rng.uniform(np.log(least), np.log(most))))
-        layers, directions = (rng.integers(1, 4), 1) if large else rng.integers(1, 3, 2)
+        cell, layers, both = rng.choice(["", "gru:"]), rng.integers(1, 5), not large and rng.random() < 1 / 3
         if steps * batch * hidden <= 2**27:
-            shapes.append(parse(f"{layers}{'bi' * (directions - 1)},{width},{hidden},{steps},{batch}"))
+            shapes.append(parse(f"{cell}{layers}{'bi' * both},{width},{hidden},{steps},{batch}"))
     return shapes

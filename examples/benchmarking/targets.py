@@ -5,18 +5,20 @@ from typing import Any
 from benchmarking.shapes import Shape
 
 _MILLISECONDS = {
-    "pyannote-b32": (0.75, 2.0),
+    "pyannote-b32": (0.80, 2.2),
     "pyannote-b256": (1.4, 5.0),
     "dprnn": (0.40, 1.9),
     "hydrology": (0.40, 1.2),
-    "encodec": (1.2, 2.9),
+    "small-h64": (0.40, 1.0),
+    "encodec": (0.90, 2.2),
+    "gru-denoise": (0.58, 1.35),
     "wide-h768": (1.35, 3.6),
     "wide-h1024": (1.0, 2.9),
-    "ge2e": (5.2, 14.5),
-    "basecall-h1024": (17, 52),
-    "legged-rl": (0.85, 2.7),
+    "ge2e": (5.0, 16),
+    "basecall-h1024": (16.5, 54),
+    "legged-rl": (0.78, 2.75),
     "awd-h1150": (1.7, 5.2),
-    "wide-h2048": (1.1, 2.7),
+    "wide-h2048": (1.0, 2.7),
     "slstm": (0.76, 2.07),
 }
 # Over cuDNN with TF32, by the GPU whose source the H100 runs.
@@ -24,11 +26,9 @@ _SPEED_UPS = {
     None: {
         "pyannote-b1": (9, 6),
         "vad-b1": (4.5, 4),
-        "small-h64": (1.6, 1.5),
         "kokoro-b1": (8, 6),
         "ppo": (3, 2.5),
         "gru-ppo": (1.9, 2.4),
-        "gru-denoise": (6, 5),
         "gru-crnn": (4, 4),
         "gru-dual": (6.5, 6.5),
         "gru-vocoder": (7, 8),

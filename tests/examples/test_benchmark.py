@@ -149,9 +149,10 @@ def test_random_shapes_keep_to_their_ranges():
     shapes = benchmark_shapes.random_shapes(30)
     assert len(set(shapes)) == 30
     assert shapes[:5] == benchmark_shapes.random_shapes(5)
+    assert {shape.layers for shape in shapes} == {1, 2, 3, 4} and {shape.cell for shape in shapes} == {"lstm", "gru"}
     for shape in shapes:
-        assert 32 <= min(shape.hidden, shape.input) <= max(shape.hidden, shape.input) <= 1024
-        assert 100 <= shape.steps <= 2000
+        assert 16 <= shape.hidden <= 3000 and 16 <= shape.input <= 1024
+        assert 20 <= shape.steps <= 2000
         assert shape.steps * shape.batch * shape.hidden <= 2**27
 
 
