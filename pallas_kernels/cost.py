@@ -121,6 +121,9 @@ def _bulk_cycles(geometry: BulkGeometry, costs: _Cycles) -> float:
 
 def _product_cycles(geometry: BulkGeometry, costs: _Cycles) -> float:
     """A bulk team's wait, product and cell."""
+    if geometry.ring_units:
+        loaded = 2 * geometry.sequences * geometry.hidden + geometry.streamed * geometry.unit_bytes()
+        return costs.latency["bulk"] + _STREAMED_BYTE * loaded + costs.wgmma_group * geometry.groups
     if geometry.wgmma:
         product = geometry.hidden * (_WGMMA_OPERAND + _WGMMA_PRODUCT * geometry.groups)
         return costs.latency["bulk"] + product + costs.wgmma_group * geometry.groups

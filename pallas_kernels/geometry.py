@@ -14,6 +14,7 @@ from pallas_kernels.ptx import WARP, WARPGROUP
 BATCH_TILE = 8  # sequences: the columns of one `mma`
 GROUP = 8  # hidden units: with their gates, the rows of two `mma`s
 FRAGMENT = 32  # the contraction length of one load from shared memory
+STREAM_STAGES = 3  # of the ring through which a bulk team with `wgmma` streams weights
 CUTS = 4  # the blocks that pool their units in a `CutGeometry`
 
 
@@ -156,7 +157,7 @@ class BulkGeometry(Geometry):
             groups and computes one, if one is left. That is the shorter step for few sequences.
         terms: The float16 terms of an operand.
         streamed: The units of the contraction whose weights do not fit, and are read from device memory at every step.
-        wgmma: Whether two warpgroups take turns at Hopper's product, which reads the weights once for four warps.
+        wgmma: Whether it uses Hopper's product, which reads the weights once for four warps.
     """
 
     blocks: int
@@ -172,7 +173,7 @@ class BulkGeometry(Geometry):
     def __post_init__(self) -> None:
         assert self.slices == 1 or (self.groups > 1 and self.slices % self.groups == 0)
         assert self.hidden % self.granule == self.streamed % self.granule == 0
-        assert not self.wgmma or (self.warps, self.slices, self.terms, self.streamed) == (8, 1, 1, 0)
+        assert not self.wgmma or (self.slices == self.terms == 1 and self.warps in (4, 8))
 
     @property
     def granule(self) -> int:
@@ -181,7 +182,12 @@ class BulkGeometry(Geometry):
 
     @property
     def threads(self) -> int:
-        return -(-self.warps * self.slices * WARP // WARPGROUP) * WARPGROUP
+        return (-(-self.warps * self.slices * WARP // WARPGROUP) + (self.ring_units > 0)) * WARPGROUP
+
+    @property
+    def ring_units(self) -> int:
+        """Those of the contraction that fill the ring, if there is one. It comes with a further warpgroup."""
+        return STREAM_STAGES * self.granule * (self.wgmma and self.streamed > 0)
 
     @property
     def own_groups(self) -> int:

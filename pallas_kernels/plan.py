@@ -15,6 +15,7 @@ from pallas_kernels.geometry import (
     BATCH_TILE,
     FRAGMENT,
     GROUP,
+    STREAM_STAGES,
     BulkGeometry,
     CutGeometry,
     Geometry,
@@ -93,18 +94,24 @@ def _streaming(hidden: int, options: Options, task: Task) -> tuple[BulkGeometry,
     """Bulk teams that hold as much of the weights as they can."""
 
     def fill(geometry: BulkGeometry) -> BulkGeometry:
-        held = (
-            _weight_room(geometry, options, task)
-            // (_unit_bytes(geometry, options, task) * geometry.granule)
-            * geometry.granule
-        )
-        return dataclasses.replace(geometry, streamed=max(0, geometry.hidden - max(held, geometry.granule)))
+        room, granule = _weight_room(geometry, options, task), geometry.granule
+        held = max(1, room // (_unit_bytes(geometry, options, task) * granule)) * granule
+        return dataclasses.replace(geometry, streamed=max(0, geometry.hidden - held))
 
     filled = map(fill, _bulk(hidden, options.terms, _bulk_class(task)))
     # With cuts, a warp streams the weights for all of a sender's groups at once, and has registers for one.
     # More slices than groups would spill there.
     loadable = (each for each in filled if each.cuts == 1 or each.slices == each.groups)
-    return tuple(each for each in loadable if _fits(each, options, task))
+    return tuple(each for each in (*loadable, *_with_rings(hidden, options, task)) if _fits(each, options, task))
+
+
+def _with_rings(hidden: int, options: Options, task: Task) -> Iterator[BulkGeometry]:
+    """For each size of block, the fewest laps of the ring that leave room for the other weights."""
+    if options.device.has_wgmma and not options.highest:
+        for geometry, warps in itertools.product(_wgmma(hidden, options, _bulk_class(task)), (4, 8)):
+            lap = STREAM_STAGES * geometry.granule
+            sizes = (dataclasses.replace(geometry, warps=warps, streamed=n) for n in range(lap, geometry.hidden, lap))
+            yield from itertools.islice((each for each in sizes if _fits(each, options, task)), 1)
 
 
 def _streams_to_make_room(geometry: BulkGeometry) -> bool:
@@ -191,7 +198,7 @@ def _fits(geometry: Geometry, options: Options, task: Task) -> bool:
         return Sizes(geometry, options, task == "backward").fits
     if isinstance(geometry, BulkGeometry):
         return (
-            _unit_bytes(geometry, options, task) * (geometry.hidden - geometry.streamed)
+            _unit_bytes(geometry, options, task) * (geometry.hidden - geometry.streamed + geometry.ring_units)
             <= _weight_room(geometry, options, task)
             and geometry.own_groups * extra <= _BULK_SPARE_REGISTERS
         )

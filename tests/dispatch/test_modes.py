@@ -59,7 +59,10 @@ def test_the_real_kernels_are_lowered_under_disable_jit():
 
 
 @pytest.mark.slow
-def test_a_bulk_team_is_lowered_with_implicit_promotion_forbidden(strict_cpu):
-    p = problem(hidden=520, batch=80, steps=3, direction="forward")
-    assert "bulk" in jax_lstm.explain(*p[:5], implementation="mosaic")
+@pytest.mark.parametrize(
+    ("team", "hidden", "batch"), [("bulk", 768, 640), ("specialized", 520, 80), ("streams", 2150, 80)]
+)
+def test_a_large_team_is_lowered_with_implicit_promotion_forbidden(strict_cpu, team, hidden, batch):
+    p = problem(hidden=hidden, batch=batch, steps=3, direction="forward")
+    assert team in jax_lstm.explain(*p[:5], implementation="mosaic")
     assert "mosaic_gpu" in jax.jit(solve).trace(p).lower(lowering_platforms=("cuda",)).as_text()

@@ -19,9 +19,9 @@ def assembled(function, *arguments, named=""):
         return {kernel.name.removeprefix("lstm_") for kernel in assemble(DEVICE, function, *arguments, named=named)}
 
 
-def test_a_gradient_on_a_bulk_team():
+def test_a_gradient_on_a_large_team():
     p = problem(hidden=600, batch=64, steps=3, direction="forward")
-    assert "bulk" in jax_lstm.explain(*p[:5], implementation="mosaic")
+    assert "specialized" in jax_lstm.explain(*p[:5], implementation="mosaic")
     assert assembled(solve, p) >= {"layout", "projection", "forward", "backward", "backward_redo", "dx", "dw"}
 
 
@@ -32,7 +32,9 @@ def test_a_gradient_on_a_bulk_team():
         RegisterGeometry("wide", 4, 1, slices=2),
         StepwiseGeometry(1),
         pytest.param(RegisterGeometry("block", 1, 1, terms=2), marks=pytest.mark.sweep),
+        pytest.param(CutGeometry(4, 1, 2), marks=pytest.mark.slow),
         pytest.param(CutGeometry(4, 8, 2, wgmma=True), marks=pytest.mark.sweep),
+        pytest.param(CutGeometry(16, 8, 1, streamed=96, wgmma=True), marks=pytest.mark.sweep),
     ],
     ids=name,
 )

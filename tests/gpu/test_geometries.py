@@ -39,10 +39,13 @@ def cases():
         yield from ((None, size(each, device=own, cell=cell)) for each in schedules(pick, own, cell))
     for cell in ("gru", "onnx", "softsign"):
         yield from ((None, whole(each, device=own, cell=cell)) for each in of_each_kind(schedules(max, own, cell)))
-    # A team that streams has the same source on every card.
+    # With `mma`, a team that streams has the same source on every card.
     cards = [own, *filter(None, (other_gpus.on_card(other_gpus.KNOWN[label], own) for label in OTHER_CARDS))]
     streaming = {family(each): each for one in cards[::-1] for each in schedules(min, one, streaming=True)}
     yield from ((None, padded(with_fewest_blocks(each), device=own)) for each in streaming.values())
+    for each in schedules(max, own, streaming=True):
+        if getattr(each, "ring_units", 0):
+            yield None, whole(with_fewest_blocks(each), device=own, cell="gru")
     for label in OTHER_CARDS:
         if (other := other_gpus.on_card(other_gpus.KNOWN[label], own)) not in (None, own):
             pick, size = (max, whole) if label == "A100" else (min, padded)

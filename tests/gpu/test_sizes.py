@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 from calls import TF32, gradients, run, torch_lstm
+from schedules import held, options
 
 import jax_lstm
 from devices import card
@@ -45,6 +46,17 @@ def test_a_stack_and_its_gradients(hidden, dtype, precision, tolerance):
     assert actual[0][1].dtype == actual[1][1].dtype == dtype
     expected = reference_lstm(weights, x, carry), reference_gradients(weights, x, cotangents, carry)
     assert relative_error(actual, expected) < tolerance
+
+
+@pytest.mark.parametrize("batch", [40, 130])
+def test_many_sequences_of_a_layer_that_the_chip_does_not_hold(batch):
+    hidden = held(options(device=card()))[-1] + 70
+    weights, x = random_weights(8, hidden), random_array(batch, 4, 8)
+    assert "streams" in jax_lstm.explain(weights, x, implementation="mosaic")
+    carry, lengths = random_carry(weights.config, batch), np.arange(batch) % 5
+    cotangents = random_carry(weights.config, batch, seed=5), random_array(batch, 4, hidden, seed=3)
+    expected = reference_lstm(weights, x, carry, lengths), reference_gradients(weights, x, cotangents, carry, lengths)
+    assert relative_error(gradients(weights, x, cotangents, carry, lengths), expected) < TF32
 
 
 @pytest.mark.parametrize(("precision", "units", "tolerance"), [(None, 32, TF32), ("highest", 16, 2e-6)])

@@ -10,7 +10,7 @@ import pytest
 from calls import TF32, gradients, run, shape_of
 from jax._src import xla_bridge
 from layers import Case
-from schedules import for_both_passes
+from schedules import for_both_passes, schedules, with_fewest_blocks
 from tracing import giving_up_after
 
 from devices import card
@@ -83,3 +83,14 @@ def test_a_team_that_gives_up_is_redone_in_silence(shape, capfd):
     ctypes.CDLL(None).fflush(None)
     assert not capfd.readouterr().out
     assert relative_error(gradients(*problem(shape)), answer(*problem(shape))) < TF32
+
+
+@giving_up_after(1)
+def test_a_team_that_streams_through_a_ring_ends_when_it_gives_up():
+    rings = [each for each in schedules(max, card(), streaming=True) if getattr(each, "ring_units", 0)]
+    if not rings:
+        pytest.skip("this GPU has no wgmma")
+    geometry = with_fewest_blocks(rings[0])
+    case = Case(geometry, geometry.hidden, 70, STEPS, device=card())
+    arguments = case.problem()
+    assert all(error < TF32 for error in case.errors(arguments, jax.jit(case.run)(*arguments), redone=True).values())

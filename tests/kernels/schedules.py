@@ -84,9 +84,8 @@ def with_fewest_blocks(geometry):
     if isinstance(geometry, SpecializedGeometry):
         return dataclasses.replace(geometry, blocks=4)
     if getattr(geometry, "streamed", 0):
-        return dataclasses.replace(
-            geometry, blocks=3 * geometry.granule // geometry.units, streamed=2 * geometry.granule
-        )
+        streamed = geometry.ring_units or 2 * geometry.granule
+        return dataclasses.replace(geometry, blocks=(streamed + geometry.granule) // geometry.units, streamed=streamed)
     granule = getattr(geometry, "granule", max(32 * geometry.slices, 128 * (kind(geometry) == "wide")))
     for blocks in range(2, geometry.blocks):
         if geometry.units * blocks % granule == 0 and blocks % geometry.slices == 0:

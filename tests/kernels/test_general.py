@@ -31,6 +31,7 @@ TEAMS = [
     BulkGeometry(4, 1, 2, terms=2, streamed=32),
     CutGeometry(4, 1, 2),
     CutGeometry(4, 8, 2, wgmma=True),
+    CutGeometry(16, 4, 1, streamed=96, wgmma=True),
     SpecializedGeometry(4, 2, 2, 1),
     StepwiseGeometry(1),
     StepwiseGeometry(2, terms=2),

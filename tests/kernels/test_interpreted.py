@@ -98,6 +98,19 @@ def test_warpgroups_take_turns_at_wgmma():
     check(Case(CutGeometry(8, 8, 2, wgmma=True), hidden=125, batch=70, steps=3, direction="reverse"))
 
 
+@pytest.mark.parametrize(
+    "geometry",
+    [
+        CutGeometry(16, 4, 1, streamed=96, wgmma=True),
+        pytest.param(CutGeometry(32, 8, 1, streamed=192, wgmma=True), marks=pytest.mark.slow),
+        pytest.param(CutGeometry(16, 4, 3, streamed=288, wgmma=True), marks=pytest.mark.sweep),
+    ],
+    ids=name,
+)
+def test_weights_that_stream_through_a_ring(geometry):
+    check(Case(geometry, geometry.hidden - 3, batch=geometry.sequences // 2 + 3, steps=2, direction="reverse"))
+
+
 @pytest.mark.slow
 def test_a_cut_whose_senders_differ_greatly_in_size():
     case = Case(CutGeometry(8, 1, 1, terms=2), hidden=64, batch=3, steps=3, direction="forward", masked=False)

@@ -13,8 +13,8 @@ from jax import lax
 from benchmarking.other_gpus import KNOWN
 from pallas_kernels import Cell, Gate, ptx
 from pallas_kernels.cell import OPERATIONS, derivative
+from pallas_kernels.kernel import Kernel
 from pallas_kernels.ptx import WARPGROUP
-from pallas_kernels.recurrence.launch import run_blocks
 
 pytestmark = pytest.mark.smoke
 PLAIN = "abs asinh atan cbrt ceil cos cosh erf erfc exp exp2 expm1 floor logistic neg sign sin sinh square tan tanh"
@@ -86,7 +86,7 @@ def on_the_kernels(pairs):
                 ptx.store(out, row, thread, [value], None)
 
     out = jax.ShapeDtypeStruct((3 * len(CELLS), WARPGROUP), jnp.float32)
-    return run_blocks(kernel, "operations", (1, 1), WARPGROUP, pairs, out).reshape(len(CELLS), 3, -1)
+    return Kernel("operations", kernel, clusters=1)(pairs, out).reshape(len(CELLS), 3, -1)
 
 
 def test_the_functions_use_every_operation_and_no_other():

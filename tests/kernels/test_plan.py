@@ -106,6 +106,13 @@ def test_a_large_layer_gets_a_warp_specialized_team_on_hopper(hidden, batch, tas
     assert isinstance(plan(hidden, batch, 1, options(), task), SpecializedGeometry)
 
 
+@pytest.mark.parametrize("task", TASKS)
+@pytest.mark.parametrize(("hidden", "batch"), [(2150, 100), (2900, 50), (4000, 300)])
+def test_many_sequences_of_a_layer_that_hopper_does_not_hold_stream_through_a_ring(hidden, batch, task):
+    geometry = plan(hidden, batch, 1, options(), task)
+    assert geometry.wgmma and geometry.streamed % geometry.ring_units == 0
+
+
 def test_few_sequences_get_short_steps_and_many_get_full_blocks():
     few, many = (plan(128, batch, 2, options()) for batch in (1, 4096))
     assert few.clustered and few.blocks / few.sequences > many.blocks / many.sequences

@@ -28,7 +28,8 @@ BLOCK = RegisterGeometry("block", 1, 1)
 def test_a_team_that_cannot_run_together_ends_and_is_redone_in_silence(geometry, capfd):
     """Its blocks run in two waves, each of which may use up its tries once, and not at every step."""
     case = Case(geometry, geometry.hidden, batch=5, steps=7, direction="forward", masked=False)
-    check(case, redone=True, resident=geometry.blocks - 1, rounds=3 * 80)
+    resident = {f"lstm_{name}{redo}": geometry.blocks - 1 for name in ("forward", "backward") for redo in ("", "_redo")}
+    check(case, redone=True, resident=resident.get, rounds=3 * 80)
     assert capfd.readouterr() == ("", "")
 
 

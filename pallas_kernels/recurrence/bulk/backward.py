@@ -18,8 +18,8 @@ from pallas_kernels.recurrence.bulk.layout import BackwardColumns
 from pallas_kernels.recurrence.bulk.product import AHEAD, PIECE, Fragment, Sums
 from pallas_kernels.recurrence.bulk.team import LINE, BulkTeam
 from pallas_kernels.recurrence.coordinates import Coordinates
-from pallas_kernels.recurrence.launch import Memory, Needs
-from pallas_kernels.recurrence.masking import Lengths, team_steps
+from pallas_kernels.recurrence.launch import Loop, Memory, Needs
+from pallas_kernels.recurrence.masking import Lengths
 from pallas_kernels.recurrence.reads import fetch
 from pallas_kernels.recurrence.schedule import BackwardInputs
 from pallas_kernels.scaling import Scaled
@@ -49,7 +49,7 @@ class BulkBackward(BulkTeam):
 
     def __init__(self, coords: Coordinates, memory: Memory, lengths: Lengths | None, inputs: BackwardInputs) -> None:
         super().__init__(coords, memory, lengths, self._cuts)
-        self._reads, self._steps = list(map(inputs.reads, self.microbatches[0])), team_steps(coords, lengths)
+        self._reads = list(map(inputs.reads, self.microbatches[0]))
         self._decode, self._fragments = inputs.decode, self._geometry.sender_fragments(coords.layer.options.cell.slots)
         # As the sums leave registers. A sliced warp has those of every group, for each sender anew.
         groups, sliced = self._geometry.groups, self._geometry.slices > 1
@@ -58,7 +58,11 @@ class BulkBackward(BulkTeam):
             self._ahead = min(self._ahead, 14 // groups if sliced else 9)
         if sliced:  # in a sum too short for a loop, the assembler would start all loads at once
             self._ahead = min(self._ahead, max(1, self._geometry.senders // self._geometry.slices // 3))
+
+    def carry_through(self, loop: Loop) -> Loop:
+        self._product.begin(self._steps + 1)
         self._signal()  # the buffers start as zeros, which are what step 0 receives
+        return loop
 
     def _scales(self, step: Step) -> Lanes:
         """The column of the first sender's inverse scales for the thread's two sequences."""

@@ -17,7 +17,7 @@ from pallas_kernels.recurrence.bulk.layout import ForwardColumns
 from pallas_kernels.recurrence.bulk.product import AHEAD, PIECE
 from pallas_kernels.recurrence.bulk.team import BulkTeam
 from pallas_kernels.recurrence.coordinates import Coordinates
-from pallas_kernels.recurrence.launch import Memory, Needs
+from pallas_kernels.recurrence.launch import Loop, Memory, Needs
 from pallas_kernels.recurrence.masking import Lengths
 from pallas_kernels.recurrence.reads import ForwardInputs, fetch
 from pallas_kernels.recurrence.schedule import Arrival
@@ -44,6 +44,10 @@ class BulkForward(BulkTeam):
         self._fragments = 1
         if self._geometry.wgmma:
             self._fragments, self._ahead = self._geometry.groups, AHEAD // self._geometry.groups
+
+    def carry_through(self, loop: Loop) -> Loop:
+        self._product.begin(self._steps)
+        return loop
 
     def arrivals(self, step: Step) -> Iterator[Sequence[Sequence[Arrival]]]:
         self._prefetch(self._reads, step)

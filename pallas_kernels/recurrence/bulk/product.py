@@ -14,12 +14,23 @@ from pallas_kernels.ptx import VECTOR, Lanes, Ref, splat
 from pallas_kernels.recurrence.bulk.layout import PIECE, copy_to_shared
 from pallas_kernels.recurrence.bulk.pipeline import pipelined_sum
 from pallas_kernels.recurrence.coordinates import Coordinates
+from pallas_kernels.timeline import Step
 
 AHEAD = 12  # fragments on their way at once, which hides most of the L2 cache's latency
 _STREAM_REGISTERS = {1: 128, 2: 96}  # by terms: for the sums, and for streamed fragments on their way
 
 type Sums = Sequence[Sequence[Lanes]]
 """For each accumulator of eight columns, a thread's two columns in one sequence and then in the other."""
+
+
+class Shared(NamedTuple):
+    """Only a `StreamingProduct` has a `ring`, with a barrier for each stage."""
+
+    weights: Ref
+    spin_budgets: Ref
+    partials: Ref
+    ring: Ref = None
+    barriers: Ref = None
 
 
 class Fragment(NamedTuple):
@@ -51,14 +62,18 @@ class BlockProduct:
     piece_offsets: tuple[int, ...] = (0,)
     """Where a piece has the threads' words. At one offset each thread's four lie together."""
 
-    def __init__(self, coords: Coordinates, matrix: Ref, held: Ref, accumulators: int) -> None:
+    def __init__(self, coords: Coordinates, matrix: Ref, shared: Shared, accumulators: int) -> None:
         assert isinstance(coords.layer.geometry, BulkGeometry)
         self._geometry = geometry = coords.layer.geometry
         self._zeros: Sums = [(splat(0, jnp.float32),) * 4] * accumulators
-        self._coords, self._matrix, self._held, self._scales = coords, matrix, held, accumulators * GROUP
+        self._coords, self._matrix, self._held, self._scales = coords, matrix, shared.weights, accumulators * GROUP
         self._pieces, self._row = accumulators * geometry.terms, coords.weight_set * geometry.blocks + coords.block
-        copy_to_shared(coords, matrix, held)
+        copy_to_shared(coords, matrix, self._held)
         ptx.sync_block()
+
+    def begin(self, sums: Step) -> None:
+        """Before the first of so many sums. Only the warps that take part come out of it."""
+        ptx.exit_warps(self._coords.warp >= self._geometry.warps * self._geometry.slices)
 
     def sum[Item, Result](self, items: Items[Item], ahead: int, then: Callable[[], Result]) -> tuple[Sums, Result]:
         """`pipelined_sum` over the warp's slice of the `items`, with `ahead` of them on their way if it can."""

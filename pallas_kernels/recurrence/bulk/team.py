@@ -4,34 +4,29 @@ import operator
 from collections.abc import Callable, Sequence
 from functools import reduce
 from itertools import batched
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jaxtyping import Array, Float
 
 from pallas_kernels import ptx
-from pallas_kernels.geometry import BATCH_TILE, GROUP, BulkGeometry
+from pallas_kernels.geometry import BATCH_TILE, GROUP, STREAM_STAGES, BulkGeometry
 from pallas_kernels.indexing import divide
 from pallas_kernels.layer import Layer
-from pallas_kernels.ptx import VECTOR, Lanes, Ref
+from pallas_kernels.ptx import VECTOR, Lanes
 from pallas_kernels.recurrence.bulk.layout import Columns, lay_out, words_of
-from pallas_kernels.recurrence.bulk.product import PIECE, BlockProduct, Fragment, Items, Sums
-from pallas_kernels.recurrence.bulk.wgmma import WgmmaProduct
+from pallas_kernels.recurrence.bulk.product import PIECE, BlockProduct, Fragment, Items, Shared, Sums
+from pallas_kernels.recurrence.bulk.streaming import StreamingProduct
+from pallas_kernels.recurrence.bulk.wgmma import AlternatingProduct
 from pallas_kernels.recurrence.coordinates import Coordinates
-from pallas_kernels.recurrence.launch import Loop, Memory, Needs
-from pallas_kernels.recurrence.masking import Lengths, ThreadTimeline, Track
+from pallas_kernels.recurrence.launch import Memory, Needs
+from pallas_kernels.recurrence.masking import Lengths, ThreadTimeline, Track, team_steps
 from pallas_kernels.recurrence.reads import prefetch_groups
 from pallas_kernels.recurrence.spin import SpinBudget
 from pallas_kernels.timeline import Step
 
 LINE = 32  # the words of a cache line
-
-
-class Shared(NamedTuple):
-    weights: Ref
-    spin_budgets: Ref
-    partials: Ref
 
 
 def needs(layer: Layer, r: Float[Array, "ensemble directions rows hidden"], columns: Columns, words: int) -> Needs:
@@ -45,6 +40,9 @@ def needs(layer: Layer, r: Float[Array, "ensemble directions rows hidden"], colu
     weights = lay_out(r, columns, held, _product_class(geometry).piece_offsets)
     partial_words = geometry.partial_words(columns.group_accumulators) or None
     shared = Shared(held * fragment_words + scales, geometry.threads, partial_words)
+    if geometry.ring_units:
+        ring = fragment_words * columns.fragments * geometry.ring_units // geometry.hidden
+        shared = shared._replace(ring=ring, barriers=2 * STREAM_STAGES)
     return Needs(weights, (geometry.warps, LINE + words), shared)
 
 
@@ -79,10 +77,9 @@ class BulkTeam:
             self._sends, self._group = self._slice < geometry.groups, divide(self._slice, geometry.groups)[1]
         self._sender = coords.block * geometry.block_senders + self._group
         self._term_words = self.term_words(coords.layer)
-        self._product = _product_class(geometry)(coords, memory.weights, memory.shared.weights, self._accumulators)
-        ptx.exit_warps(coords.warp >= geometry.warps * geometry.slices)
+        self._product = _product_class(geometry)(coords, memory.weights, memory.shared, self._accumulators)
         self._budget = SpinBudget(coords, memory.workspace, memory.shared.spin_budgets)
-        self.microbatches = self.tracks(coords, lengths)
+        self.microbatches, self._steps = self.tracks(coords, lengths), team_steps(coords, lengths)
 
     @staticmethod
     def tracks(coords: Coordinates, lengths: Lengths | None) -> list[list[Track]]:
@@ -94,9 +91,6 @@ class BulkTeam:
         unit = coords.block * geometry.units + slice_ * GROUP + 2 * coords.pair
         groups = range(geometry.own_groups)
         return [[Track(each, ptx.Offset(unit, group * GROUP), 2) for group in groups for each in timelines]]
-
-    def carry_through(self, loop: Loop) -> Loop:
-        return loop
 
     def _buffer(self, step: Step) -> Any:
         return LINE + (step & 1) * self.buffer_words(self._coords.layer)
@@ -184,4 +178,6 @@ def _split(coords: Coordinates) -> tuple[Lanes, Any]:
 
 
 def _product_class(geometry: BulkGeometry) -> type[BlockProduct]:
-    return WgmmaProduct if geometry.wgmma else BlockProduct
+    if not geometry.wgmma:
+        return BlockProduct
+    return StreamingProduct if geometry.streamed else AlternatingProduct
