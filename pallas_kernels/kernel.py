@@ -58,7 +58,7 @@ class Kernel(NamedTuple):
     """Equal kernels share their code, so the `body` must hold all that it depends on, and be no closure.
 
     Attributes:
-        body: It takes references to the operands, references to the results, and then each of the sizes.
+        body: It takes references to the operands, references to the results, and one to the sizes if it has any.
         clusters: Those of the grid, each of `blocks` blocks.
         auto_barriers: Whether Pallas is to order the accesses to shared memory, which inline PTX orders itself.
     """
@@ -161,7 +161,7 @@ def _alone(call: Call) -> Any:
 
     def body(*refs: Ref) -> None:
         (*inputs, given), outputs = refs[: count + len(in_place) + 1], refs[count + len(in_place) + 1 :]
-        kernel.body(trees[0].unflatten(inputs[:count]), trees[1].unflatten(outputs), *(given[n] for n in range(sizes)))
+        kernel.body(trees[0].unflatten(inputs[:count]), trees[1].unflatten(outputs), *[given] * (sizes > 0))
 
     mesh = plgpu.Mesh(
         grid=(kernel.clusters,),

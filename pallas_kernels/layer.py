@@ -14,6 +14,7 @@ from pallas_kernels.cell import Cell, Operands, derivative
 from pallas_kernels.device import Device
 from pallas_kernels.geometry import Geometry, RedoGeometry, whole_groups
 from pallas_kernels.kernel import Kernel, bind
+from pallas_kernels.ptx import Ref
 
 type Carry = tuple[Float[Array, "ensemble directions batch hidden"], ...]
 """The cell's states, with h last."""
@@ -143,7 +144,7 @@ class Options:
 class Layer:
     """The sizes of one pass. Each member of the ensemble has its own weights and its own batch.
 
-    Inside a kernel, `steps` is read at run time.
+    Inside a kernel, `steps` is read at run time, from the first of its `sizes`.
     """
 
     ensemble: int
@@ -152,6 +153,7 @@ class Layer:
     hidden: int
     options: Options
     geometry: Geometry
+    sizes: Ref = dataclasses.field(default=None, compare=False, repr=False)
 
     @classmethod
     def of(cls, arguments: Arguments, options: Options, plan: Callable[[int, int, int], Geometry]) -> "Layer":
@@ -172,8 +174,12 @@ class Layer:
 
     def launch(self, kernel: Kernel, operands: Any, results: Any, *sizes: int) -> Any:
         """Calls a kernel whose body takes the layer first, and has the same code for any number of steps."""
-        body = bind(_with_steps, kernel.body, dataclasses.replace(self, steps=0))
+        body = bind(_with_steps, kernel.body, dataclasses.replace(self, steps=0), len(sizes))
         return kernel._replace(body=body)(operands, results, self.steps, *sizes)
+
+    def again(self) -> "Layer":
+        """Inside a kernel: the same, with `steps` read anew, so that no register has to keep it."""
+        return dataclasses.replace(self, steps=self.sizes[0])
 
     @property
     def directions(self) -> int:
@@ -231,5 +237,5 @@ class Layer:
         return jnp.pad(blocks, ((0, 0), (0, 0), extra, extra))
 
 
-def _with_steps(body: Callable[..., None], layer: Layer, operands: Any, results: Any, steps: int, *sizes: Any) -> None:
-    body(dataclasses.replace(layer, steps=steps), operands, results, *sizes)
+def _with_steps(body: Callable[..., None], layer: Layer, others: int, operands: Any, results: Any, sizes: Ref) -> None:
+    body(dataclasses.replace(layer, sizes=sizes).again(), operands, results, *(sizes[1 + n] for n in range(others)))

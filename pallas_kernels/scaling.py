@@ -92,8 +92,12 @@ def scale_row(values: Sequence[Lanes], terms: int, threads: int = 4) -> Scaled:
 
 
 def pair_sizes(values: Sequence[Lanes]) -> list[Lanes]:
-    """The largest of each pair of values among four adjacent threads, as words of bfloat16."""
-    words = ptx.pack([ptx.largest(pair) for pair in itertools.batched(values, 2)], jnp.bfloat16)
+    """The largest of each pair of values, as words of bfloat16."""
+    return ptx.pack([ptx.largest(pair) for pair in itertools.batched(values, 2)], jnp.bfloat16)
+
+
+def group_sizes(words: list[Lanes]) -> list[Lanes]:
+    """The largest `pair_sizes` among four adjacent threads."""
     for distance in (1, 2):
         words = [ptx.larger_packed(word, ptx.shuffle_xor(word, distance)) for word in words]
     return words

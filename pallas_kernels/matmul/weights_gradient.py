@@ -131,10 +131,17 @@ def _kernel(
 
     def finish(n: Number, multiply: Callable[..., Sums]) -> None:
         matrix, _, first, place = locate(n)
-        rows, pair, column = [first + each for each in tiles.thread_rows()], ptx.thread_index() & 3, place.column
-        units, gate = [2 * divide(each, 2 * slots)[0] + (each & 1) for each in rows], (rows[0] >> 1) & (slots - 1)
+        column = place.column
+
+        def own() -> tuple[list[Lanes], Lanes, Lanes]:
+            """The thread's units, gate and pair of columns. They are found anew, since the product has no registers."""
+            one = ptx.opaque_one()
+            rows = [one * first + each for each in tiles.thread_rows()]
+            units = [2 * divide(each, 2 * slots)[0] + (each & 1) for each in rows]
+            return units, (rows[0] >> 1) & (slots - 1), (one * ptx.thread_index()) & 3
 
         def store_biases(biases: Sequence[Lanes]) -> None:
+            units, gate, pair = own()
             row = (matrix * column_tiles + column) * slots + gate
             for unit, bias in zip(units, biases, strict=True):
                 ptx.store(out.biases, row, unit, [bias], (unit < layer.hidden) & (pair == 0))
@@ -143,6 +150,7 @@ def _kernel(
         sums = list(zip(ptx.from_tile(multiply(rescale=rescale)), rescale.undo(), strict=True))
 
         def store(target: Ref, blocks: Blocks, column: Number) -> None:
+            units, gate, pair = own()
             start, count = first_row(gate, blocks, layer.hidden), (slots - blocks.count(None)) * layer.hidden
             for unit, row in zip(units, sums, strict=True):
                 exists = (unit < layer.hidden) & (start >= 0)

@@ -43,4 +43,4 @@ class Coordinates:
 
     def again(self) -> "Coordinates":
         """The same, for use after the loop: addresses computed from these take no registers during it."""
-        return Coordinates(self.layer, *self._given, ptx.opaque_one())
+        return Coordinates(self.layer.again(), *self._given, ptx.opaque_one())

@@ -52,9 +52,9 @@ class Tape(NamedTuple):
         return ptx.pack(gates, finite=True)
 
     def save_h(self, track: Track, step: Step, h: Sequence[Lanes]) -> None:
-        """Stores the h that a step starts from, if the layer has that step, as an operand of the weights' gradient."""
+        """Stores the h that a step starts from, unless the last has run, as an operand of the weights' gradient."""
         place = track.timeline.output_row(step), track.column(track.layer.stored_hidden)
-        when, scale = track.owned & (step < track.layer.steps), splat(track.layer.options.h_scale, jnp.float32)
+        when, scale = track.owned & (step != track.layer.steps), splat(track.layer.options.h_scale, jnp.float32)
         for matrix, (word,) in zip(self.h, to_terms([h[0], h[-1]], [scale], len(self.h)), strict=False):
             ptx.store(matrix, *place, [word], when) if track.width == 2 else ptx.store_low_half(
                 matrix, *place, word, when

@@ -32,7 +32,7 @@ TEAMS = [
     CutGeometry(4, 1, 2),
     CutGeometry(4, 8, 2, wgmma=True),
     CutGeometry(16, 4, 1, streamed=96, wgmma=True),
-    SpecializedGeometry(4, 2, 2, 1),
+    SpecializedGeometry(4, 2, 1, 1),
     StepwiseGeometry(1),
     StepwiseGeometry(2, terms=2),
 ]

@@ -15,6 +15,7 @@ from benchmarking.other_gpus import KNOWN
 from pallas_kernels import plan_stack
 from pallas_kernels.geometry import RegisterGeometry
 from pallas_kernels.wavefront import launch
+from pallas_kernels.wavefront.plan import plan
 
 slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 BLOCK = RegisterGeometry("block", 1, 1)
@@ -110,8 +111,8 @@ def test_which_stacks_get_one(hidden, batch, layers, steps, expected):
 )
 def test_it_spills_nothing(card, cell, hidden, monkeypatch):
     monkeypatch.setattr("pallas_kernels.device.read", lambda gpus: KNOWN[card])
-    stack = Stack(
-        plan_stack(hidden, 8, 2, 1000, options(device=KNOWN[card], cell=cell)).geometry, hidden, 8, 3, cell=cell
-    )
-    kernels = assemble(KNOWN[card], stack.run, *stack.problem(), named="wavefront")
-    assert [each.spilled_bytes for each in kernels] == [0, 0], kernels
+    for task, name in (("saving", "wavefront_forward"), ("backward", "wavefront_backward")):
+        geometry = plan(hidden, 8, 1, 2, 1000, options(device=KNOWN[card], cell=cell), task)
+        stack = Stack(geometry, hidden, 8, 3, cell=cell)
+        (kernel,) = assemble(KNOWN[card], stack.run, *stack.problem(), named=name)
+        assert not kernel.spilled_bytes, kernel

@@ -97,7 +97,8 @@ class RedoBackward(RedoTeam):
             ptx.store(self._messages, self._message_row(step + 1), unit.unit, values, unit.real, starts)
         if not cell.gates_apart:
             return [scaling.scale_row(dz[0], layer.geometry.terms)]
-        scales = [scaling.scales(size)[0] for size in ptx.unpack(scaling.pair_sizes(dz[0]), jnp.bfloat16)]
+        sizes = scaling.group_sizes(scaling.pair_sizes(dz[0]))
+        scales = [scaling.scales(size)[0] for size in ptx.unpack(sizes, jnp.bfloat16)]
         terms = scaling.to_terms(dz[0], [each for scale in scales for each in (scale, scale)], layer.geometry.terms)
         return [Scaled(terms, splat(0, jnp.float32))]
 
