@@ -23,7 +23,7 @@ STEPS = 16
 @pytest.fixture(params=["wide", "bulk", "cut", "specialized"])
 def shape(request):
     """The largest hidden size that gets a kind of team, a batch, and the team."""
-    return shape_of(request.param, range(1024, 128, -64), [3, 70, 200], sets=2)
+    return shape_of(request.param, range(1024, 128, -64), [3, 70, 200, 300], sets=2)
 
 
 def problem(shape, seed=0):
