@@ -195,7 +195,7 @@ def _fits(geometry: Geometry, options: Options, task: Task) -> bool:
     if geometry.blocks > (device.max_cluster if geometry.clustered else device.multiprocessors):
         return False
     if isinstance(geometry, SpecializedGeometry):
-        return Sizes(geometry, options, task == "backward").fits
+        return all(Sizes(geometry, options, backward).fits for backward in (False, True))
     if isinstance(geometry, BulkGeometry):
         return (
             _unit_bytes(geometry, options, task) * (geometry.hidden - geometry.streamed + geometry.ring_units)

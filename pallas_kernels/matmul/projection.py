@@ -36,6 +36,14 @@ class Projected(NamedTuple):
     operands: Prepared
 
 
+def halves(layer: Layer) -> bool:
+    """Whether the projected gates are stored as float16."""
+    options, device, slots = layer.options, layer.options.device, layer.options.cell.slots
+    values = layer.ensemble * layer.rows * pl.cdiv(layer.directions * slots * layer.stored_hidden, TILE_N) * TILE_N
+    least_share = max(_L2_SHARE, layer.steps * _STEP_SHARE * (device.max_cluster > 1))
+    return options.stores_float16 and slots > 1 and 4 * values >= least_share * device.l2_bytes
+
+
 @functools.partial(jax.jit, static_argnames="layer")
 def project(layer: Layer, arguments: Arguments, neighbours: Neighbours) -> Projected:
     """Projects any number of rows of any width."""
@@ -43,8 +51,7 @@ def project(layer: Layer, arguments: Arguments, neighbours: Neighbours) -> Proje
     device, terms, slots = options.device, options.terms, options.cell.slots
     column_tiles = pl.cdiv(layer.directions * slots * layer.stored_hidden, TILE_N)
     columns, padded = column_tiles * TILE_N, ensemble * (front_padding(rows) + rows)
-    least_share = max(_L2_SHARE, layer.steps * _STEP_SHARE * (device.max_cluster > 1))
-    halve = options.stores_float16 and slots > 1 and 4 * ensemble * rows * columns >= least_share * device.l2_bytes
+    halve = halves(layer)
     dtype, tile_rows = (jnp.dtype(jnp.float16), 128) if halve else (jnp.dtype(jnp.float32), 64)
     tile_rows = rows_for(device, terms, (ensemble, rows, columns), width, tile_rows)
     product = tiles_for(device, tile_rows, pl.cdiv(width, TILE_K) * TILE_K, terms, dtype=dtype, store_bound=True)

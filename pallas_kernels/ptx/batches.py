@@ -49,7 +49,7 @@ def wgmma_batches(
     """
 
     def write(out: list[str], batches: list[Any], lefts: str, rights: str, barriers: str, lane: str) -> Iterator[str]:
-        yield from (".reg .b32 s, one, pair, left, right", ".reg .b64 a, b", ".reg .pred done, leads")
+        yield from (".reg .b32 s, bits, one, pair, left, right", ".reg .b64 a, b", ".reg .pred done, leads")
         yield from (f".reg .f32 {name}<{4 * tiles}>" for name in ("spare0_", "spare1_", "scale"))
         yield from (f"and.b32 pair, {lane}, 3", f"mad.lo.s32 pair, pair, 8, {rights}", "mov.u32 one, %nctaid.z")
         yield f"setp.eq.s32 leads, {lane}, 0"
@@ -86,13 +86,25 @@ def wgmma_batches(
                     place = f"[pair+{4 * (int(batch.scales) + 8 * tile)}]"
                     yield f"ld.shared.v2.b32 {{scale{2 * tile}, scale{2 * tile + 1}}}, {place}"
             yield f"wgmma.wait_group.sync.aligned {running}"
-            if batch.frees is not None:
-                yield from ["bar.warp.sync -1"] * (batch.scales is not None)
-                yield f"@leads mbarrier.arrive.shared::cta.b64 _, [{barriers}+{4 * int(batch.frees)}]"
             if batch.scales is not None:
                 for n, (name, part) in enumerate(zip(out, spare(number), strict=True)):
                     factors = f"{name}, {part}, scale{n // 4 * 2 + n % 2}"
                     yield f"fma.rn.f32 {factors}, {name}" if number else f"mul.f32 {factors}"
+            if batch.frees is not None:
+                yield from free(batch)
+
+        def free(batch: Any) -> Iterator[str]:
+            """An arrival does not wait for earlier loads, so TMA's next copy could overtake those of the scales.
+
+            Its address therefore depends on sums that they went into. A proxy fence would also wait for every store.
+            """
+            yield "mov.b32 s, 0"
+            if batch.scales is not None:
+                for name in (*out[::4], *out[1::4]):
+                    yield from (f"mov.b32 bits, {name}", "or.b32 s, s, bits")
+                yield from ("add.s32 bits, one, -1", "and.b32 s, s, bits", "bar.warp.sync -1")
+            yield f"add.s32 s, s, {barriers}"
+            yield f"@leads mbarrier.arrive.shared::cta.b64 _, [s+{4 * int(batch.frees)}]"
 
         yield from start(0, batches[0])
         for number, batch in enumerate(batches[1:]):

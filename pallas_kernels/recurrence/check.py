@@ -21,14 +21,15 @@ _MOST_X = 2.0**60  # past it, a sum may overflow on the way back from its scales
 _MOST_WEIGHT = 2.0**10  # past it, a weight may make up for an h or a cotangent that is far below its neighbours
 _MOST_ADDEND = 2.0**13  # past it, what is added to a saved gate may outweigh one that float16 has cut off
 _MOST_PRODUCT = 2.0**4  # of a weight and what it multiplies. Below it, no gate is cut off
+MOST_BIAS = 2.0**4  # past it, a bias may make up for a gate so large that float16's rounding of it shows
 _AT_ONCE = 8  # loads of each kind that a thread has on their way
 
 
 class Evidence(NamedTuple):
     """The inverse scales of the rows of x and of W, and of the weights that multiply its h.
 
-    The `biases` are given, as columns, if gates are saved as float16. Sequences that are `stale` ran on an input
-    that has been redone since.
+    The `biases` are given, as columns, if gates are projected or saved as float16. Sequences that are `stale` ran
+    on an input that has been redone since.
     """
 
     x: Ref
@@ -66,16 +67,16 @@ def must_redo(layer: Layer, sizes: Sizes, saves: bool) -> Lanes:
     spread = sizes.x * sizes.w > _MOST_SPREAD * jnp.minimum(h, 1.0)
     large = (sizes.x > _MOST_X) | (jnp.maximum(sizes.w, sizes.r) > _MOST_WEIGHT)
     redo = (h < least) | _overflows(options, ptx.largest(sizes.h)) | spread | large
-    return redo | _is_outweighed(layer, sizes) if saves and options.stores_float16 else redo
+    made_up_for = sizes.bias > MOST_BIAS
+    if saves and options.stores_float16 and not all(gate.input for gate in options.cell.gates):
+        made_up_for |= _is_outweighed(layer, sizes)
+    return redo | made_up_for & (jnp.maximum(sizes.x * sizes.w, sizes.r) > _MOST_PRODUCT)
 
 
 def _is_outweighed(layer: Layer, sizes: Sizes) -> Lanes:
-    """Whether the backward pass might add to a gate that was cut off: a bias, or in a GRU the gate that is R h."""
-    addend = sizes.bias
-    if not all(gate.input for gate in layer.options.cell.gates):
-        most = sizes.r * jnp.maximum(ptx.largest(sizes.h), 1.0) * layer.hidden
-        addend = jnp.maximum(addend, jnp.where(sizes.x * sizes.w > _MOST_PRODUCT, 0.5 * most, 0.0))
-    return (addend > _MOST_ADDEND) & (jnp.maximum(sizes.x * sizes.w, sizes.r) > _MOST_PRODUCT)
+    """Whether a gate that was cut off may be outweighed by one that is R h, which a GRU adds to it."""
+    most = sizes.r * jnp.maximum(ptx.largest(sizes.h), 1.0) * layer.hidden
+    return (0.5 * most > _MOST_ADDEND) & (sizes.x * sizes.w > _MOST_PRODUCT)
 
 
 def measure(layer: Layer, evidence: Evidence, h_sizes: Ref, member: Lanes, sequence: Lanes, shared: Ref) -> Sizes:

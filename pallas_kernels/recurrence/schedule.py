@@ -78,6 +78,7 @@ class BackwardInputs(NamedTuple):
 
     reads: Callable[[Track], Any]
     decode: Callable[[Sequence[Track], Sequence[Any]], Any]
+    biases: Callable[[Track], Sequence[Sequence[Lanes]]] = lambda _: ()
 
 
 class BackwardSchedule(Schedule, Protocol):

@@ -13,6 +13,13 @@ from pallas_kernels.recurrence.masking import Track, unless_reset
 from pallas_kernels.scaling import to_terms
 from pallas_kernels.timeline import Step
 
+type ByUnit = Sequence[Sequence[Lanes]]
+
+
+def in_slots(gates: ByUnit, slots: int) -> list[Lanes]:
+    """A spare slot repeats the last gate."""
+    return [unit[min(slot, len(unit) - 1)] for unit in gates for slot in range(slots)]
+
 
 class Tape(NamedTuple):
     """For each step its gates without their biases, the states that its slopes need, and the terms of its h."""
@@ -30,24 +37,21 @@ class Tape(NamedTuple):
             [layer.per_step(hidden, jnp.float16)] * options.terms,
         )
 
-    def save_step(
-        self, track: Track, step: Step, gates: Sequence[Sequence[Lanes]], states: Sequence[Sequence[Lanes]]
-    ) -> None:
-        """The gates and the states go by unit."""
+    def save_step(self, track: Track, step: Step, gates: ByUnit, biases: ByUnit, states: ByUnit) -> None:
         options, hidden = track.layer.options, track.layer.stored_hidden
         cell, row, when = options.cell, track.timeline.output_row(step), track.locate(step)[1] & track.stores
 
-        values = [unit[min(slot, len(unit) - 1)] for unit in gates for slot in range(cell.slots)]
+        values = in_slots(gates, cell.slots)
         place = self.gates, row, track.column(hidden, cell.slots)
         if not options.stores_float16:
             ptx.store_floats(*place, values, when)
         else:
-            words = self.pack(values if len(values) > 1 else 2 * values)
+            words = self.pack(values if len(values) > 1 else 2 * values, in_slots(biases, cell.slots))
             ptx.store(*place, words, when) if len(values) > 1 else ptx.store_low_half(*place, words[0], when)
         for matrix, state in zip(self.states, derivative(cell).saved_states, strict=True):
             ptx.store_floats(matrix, row, track.column(hidden), [unit[state] for unit in states], when)
 
-    def pack(self, gates: Sequence[Lanes]) -> list[Lanes]:
+    def pack(self, gates: Sequence[Lanes], biases: Sequence[Lanes]) -> list[Lanes]:
         """Past float16's range a gate is cut off. `check.py` sees to it that only its sign counts there."""
         return ptx.pack(gates, finite=True)
 

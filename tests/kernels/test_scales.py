@@ -102,6 +102,17 @@ def a_gate_past_float16_that_outweighs_its_bias(p, rng):
     p.gate("w", 1)[..., 0], p.gate("b", 1)[...] = 900, -1e5
 
 
+def a_bias_that_makes_up_for_an_exact_product(p, rng, weight=0.25):
+    """TF32 rounds neither factor, so it has no error to hide ours behind."""
+    p.x[..., 0], p.weights.layers[0].w[..., 0] = 625, 0
+    p.gate("w", 1)[..., 0] = weight
+    p.gate("b", 1)[...] -= 625 * weight
+
+
+def a_bias_that_makes_up_for_a_large_exact_product(p, rng):
+    a_bias_that_makes_up_for_an_exact_product(p, rng, weight=33)
+
+
 def both_parts_of_a_candidate_past_float16(p, rng):
     """Either may be the larger."""
     p.x[..., 0], p.weights.layers[0].w[..., 0], p.carry[...] = 200, 0, 15
@@ -142,6 +153,9 @@ def shut_reset_and_update_gates(p, rng):
         ("lstm", a_small_row_with_large_cotangents),
         ("lstm", a_huge_input_weight_for_a_tiny_cotangent),
         ("lstm", a_gate_past_float16_that_outweighs_its_bias),
+        ("lstm", a_bias_that_makes_up_for_an_exact_product),
+        ("lstm", a_bias_that_makes_up_for_a_large_exact_product),
+        ("gru", a_bias_that_makes_up_for_a_large_exact_product),
         ("gru", both_parts_of_a_candidate_past_float16),
         pytest.param("proj_size", ranges.units_far_apart, marks=slow),
         pytest.param("proj_size", a_projection_that_makes_up_for_units_of_1e_minus_25, marks=slow),
@@ -154,6 +168,15 @@ def shut_reset_and_update_gates(p, rng):
 )
 def test_extremes_that_make_up_for_each_other(name, change):
     SETTINGS[name].check(changed(SETTINGS[name], change))
+
+
+@slow
+def test_a_bias_that_makes_up_for_a_product_that_is_stored_as_float16(monkeypatch):
+    """With no gradient, only the projection rounds a gate."""
+    monkeypatch.setattr(device, "read", lambda gpus: dataclasses.replace(DEVICE, l2_bytes=0))
+    a_bias_that_makes_up_for_an_exact_product(p := Problem.of(3, 7, 12, 32), None, weight=4)
+    _, y = interpreter(functools.partial(jax_lstm.lstm, implementation="mosaic"))(p.weights, p.x)
+    assert relative_error(y, reference_lstm(p.weights, p.x)[1]) < 1e-3
 
 
 _gates_apart = interpreter(gates_apart.gradients)

@@ -28,6 +28,7 @@ from pallas_kernels.recurrence.redo.launch import Redo, launch_redo
 from pallas_kernels.recurrence.redo.tape import decode_words
 from pallas_kernels.recurrence.redo.team import MESSAGE_ROWS, RedoTeam, message_row, product
 from pallas_kernels.recurrence.schedule import BackwardInputs
+from pallas_kernels.recurrence.tape import in_slots
 from pallas_kernels.scaling import Scaled
 from pallas_kernels.timeline import Step, Timeline
 
@@ -80,7 +81,8 @@ class RedoBackward(RedoTeam):
         fetched = fetch(self._inputs.reads(self._track), coords.layer.steps - 1 - step)
         if coords.layer.options.stores_float16:
             (coded,) = ptx.load(self._coded, coords.member, timeline.sequence, when=timeline.exists)
-            fetched = fetched._replace(gates=decode_words(fetched.gates, coded != 0))
+            biases = in_slots(self._inputs.biases(self._track), coords.layer.options.cell.slots)
+            fetched = fetched._replace(gates=decode_words(fetched.gates, biases, coded != 0))
         sums = self._collect(step)
         yield self._inputs.decode([self._track], [fetched]), lambda: sums
 

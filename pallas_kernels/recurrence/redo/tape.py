@@ -2,6 +2,9 @@
 
 A large weight can bring out a gate that float16 would flush to zero, and a large bias can outweigh one that it would
 cut off. So the code is a float whose mantissa is float16's around one, and shorter towards both ends.
+
+A large bias can also make up for a large gate, which would then need all its bits. So beside such a bias the code is
+of the gate with or without it, whichever is smaller, and its lowest bit says which.
 """
 
 import itertools
@@ -12,6 +15,7 @@ from jax import lax
 
 from pallas_kernels import ptx
 from pallas_kernels.ptx import Lanes, splat
+from pallas_kernels.recurrence.check import MOST_BIAS
 from pallas_kernels.recurrence.tape import Tape
 
 # From each of these exponents to the next, the bits of the mantissa. What is below the first becomes zero.
@@ -48,12 +52,24 @@ def decode(code: Lanes) -> Lanes:
     return lax.bitcast_convert_type(bits | (code & _SIGN) << 16, jnp.float32)
 
 
-def decode_words(words: Sequence[Lanes], redone: Lanes) -> list[Lanes]:
+def _encode_gate(gate: Lanes, bias: Lanes) -> Lanes:
+    is_large = jnp.abs(bias) >= MOST_BIAS
+    biased = is_large & (jnp.abs(gate + bias) < jnp.abs(gate))
+    code = encode(jnp.where(biased, gate + bias, gate))
+    return jnp.where(is_large, code & -2 | biased.astype(jnp.int32), code)
+
+
+def _decode_gate(code: Lanes, bias: Lanes) -> Lanes:
+    biased = (jnp.abs(bias) >= MOST_BIAS) & (code & 1 != 0)
+    return jnp.where(biased, decode(code & -2) - bias, decode(code))
+
+
+def decode_words(words: Sequence[Lanes], biases: Sequence[Lanes], redone: Lanes) -> list[Lanes]:
     """The gates of a sequence, which are float16 unless the forward pass has `redone` it."""
-    codes = (half for word in words for half in (word, word >> 16))
-    return [jnp.where(redone, decode(code), plain) for code, plain in zip(codes, ptx.unpack(words), strict=True)]
+    coded = map(_decode_gate, (half for word in words for half in (word, word >> 16)), biases)
+    return [jnp.where(redone, *each) for each in zip(coded, ptx.unpack(words), strict=True)]
 
 
 class RedoTape(Tape):
-    def pack(self, gates: Sequence[Lanes]) -> list[Lanes]:
-        return [encode(low) | encode(high) << 16 for low, high in itertools.batched(gates, 2)]
+    def pack(self, gates: Sequence[Lanes], biases: Sequence[Lanes]) -> list[Lanes]:
+        return [low | high << 16 for low, high in itertools.batched(map(_encode_gate, gates, biases), 2)]

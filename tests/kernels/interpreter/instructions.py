@@ -96,6 +96,7 @@ class _Threads:
         self.warpgroup, self.cluster, self.modifiers = warpgroup, warpgroup.cluster, []
         self.registers = {f"${number}": self._register(operand) for number, operand in operands.items()}
         self.references = list(filter(None, map(self.cluster.shared_memory.address, operands.values())))
+        self.unused_loads = set()  # registers loaded from shared memory, for which nothing has waited
         self.active = self.live = None if warpgroup.running.all() else warpgroup.running  # None stands for all
 
     def _register(self, operand):
@@ -114,6 +115,7 @@ class _Threads:
         return np.count_nonzero(self.active)
 
     def get(self, text, dtype):
+        self.unused_loads.discard(text)
         if (value := self.registers.get(text)) is not None:
             return value if value.dtype is dtype else _as(value, dtype)
         if text[0] == "%":
@@ -285,6 +287,7 @@ class _Threads:
             assert not any(content.flags.writeable for content, *_ in contents), "a read-only load of an output"
         data = self.read(self.memory, address, self.type.itemsize * len(_listed(targets)))
         self.scatter(targets, data.view(self.type).reshape(THREADS, -1))
+        self.unused_loads.update(_listed(targets) * ("shared" in self.modifiers))
 
     def do_prefetch(self, address):
         self.read(self.memory, address, 1)
@@ -381,6 +384,7 @@ class _Threads:
         if "init" in self.modifiers:
             barriers[address] = Barrier(arrivals=value)
         elif "arrive" in self.modifiers:
+            assert not self.unused_loads, "an arrival does not wait for earlier loads, which TMA may then overtake"
             barriers[address].count(len(values), value * len(values))
         else:
             yield from until(lambda: barriers[address].phase % 2 != value, "mbarrier.try_wait")
