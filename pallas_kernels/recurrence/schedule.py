@@ -74,7 +74,10 @@ class ForwardSchedule(Schedule, Protocol):
 
 
 class BackwardInputs(NamedTuple):
-    """`reads` gives a track's pytree of `Read`s. From the words of some tracks, `decode` gives a pytree of slopes."""
+    """`reads` gives a track's pytree of `Read`s. From the words of some tracks, `decode` gives a pytree of slopes.
+
+    `biases` gives those of each of a track's units, which a redo needs to read its saved gates.
+    """
 
     reads: Callable[[Track], Any]
     decode: Callable[[Sequence[Track], Sequence[Any]], Any]

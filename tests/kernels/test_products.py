@@ -24,7 +24,7 @@ from reference import random_array, relative_error
 
 BLOCK = RegisterGeometry("block", 1, 1)
 TINY_HOPPER = dataclasses.replace(KNOWN["H100"], multiprocessors=2, l2_bytes=0)
-LARGE = Case(RegisterGeometry("block", 1, 4), 128, 128, steps=4, width=515, direction="forward", device=TINY_HOPPER)
+LARGE = Case(RegisterGeometry("block", 1, 4), 128, 128, steps=4, width=500, direction="forward", device=TINY_HOPPER)
 PRODUCTS = {"lstm_projection", "lstm_dx", "lstm_dw"}
 both_tiles = pytest.mark.parametrize("card", ["H100", "L4"])
 
@@ -74,24 +74,25 @@ def test_gates_are_halved_where_they_outgrow_the_cache_and_a_step_has_many(card,
     assert gates.dtype == (jnp.float16 if halved else jnp.float32)
 
 
-def check_paired(case):
-    assert {
-        each.name for each in kernels_of(case.run, *case.problem()) if each.threads == 128 * PairedTiles.warpgroups
-    } >= PRODUCTS
+def check_paired(case, wide):
+    """The tiles of one product are 128 by 256."""
+    kernels = (each for each in kernels_of(case.run, *case.problem()) if each.name in PRODUCTS)
+    tiles = {each.name: each.body.arguments[0].arguments[0] for each in kernels}
+    assert all(isinstance(tiles[name], PairedTiles) for name in PRODUCTS)
+    assert [name for name, each in tiles.items() if each.columns == PAIRED_ROWS] == [wide]
     check(case)
 
 
 @pytest.mark.slow
 def test_a_layer_on_paired_tiles():
-    check_paired(LARGE)
+    check_paired(LARGE, wide="lstm_dx")
 
 
 @pytest.mark.slow
 def test_paired_tiles_with_padded_rows_and_gates_in_both_directions_of_an_ensemble():
     device = dataclasses.replace(KNOWN["H100"], multiprocessors=5)
-    check_paired(
-        Case(plan(219, 31, 4, options(), "saving"), 219, batch=31, steps=23, width=515, ensemble=2, device=device)
-    )
+    case = Case(plan(219, 31, 4, options(), "saving"), 219, batch=31, steps=23, width=515, ensemble=2, device=device)
+    check_paired(case, wide="lstm_dw")
 
 
 @pytest.mark.parametrize("k", [64, 320])
