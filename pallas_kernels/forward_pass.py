@@ -17,7 +17,7 @@ from pallas_kernels.layer import Arguments, Carry, Layer, Options, in_32_bits
 from pallas_kernels.matmul import operands
 from pallas_kernels.matmul.history import StepOperands
 from pallas_kernels.matmul.operands import Operand, Prepared
-from pallas_kernels.matmul.projection import halves, project
+from pallas_kernels.matmul.projection import project, projects_to_float16
 from pallas_kernels.matmul.small_rows import Rows, rescale
 from pallas_kernels.plan import plan
 from pallas_kernels.ptx import WARP
@@ -123,8 +123,8 @@ def finish(
 ) -> Forward[Saved]:
     """After the recurrence: redoes the sequences that need it, and the `stale` ones."""
     (x, w, measured), options = prepared, layer.options
-    rounds_gates = halves(layer) or (out.tape and options.stores_float16)
-    biases = [each.reshape(-1, 1) for each in arguments.weights.b if rounds_gates]
+    has_float16_gates = projects_to_float16(layer) or (out.tape and options.stores_float16)
+    biases = [each.reshape(-1, 1) for each in arguments.weights.b if has_float16_gates]
     evidence = Evidence(x.inv_scale, w.inv_scale, measured, biases, stale)
     out, redone = redo_forward(layer, arguments, neighbours, evidence, out, report)
 

@@ -102,7 +102,7 @@ def _streaming(hidden: int, options: Options, task: Task) -> tuple[BulkGeometry,
     # With cuts, a warp streams the weights for all of a sender's groups at once, and has registers for one.
     # More slices than groups would spill there.
     loadable = (each for each in filled if each.cuts == 1 or each.slices == each.groups)
-    return tuple(each for each in (*loadable, *_with_rings(hidden, options, task)) if _fits(each, options, task))
+    return *(each for each in loadable if _fits(each, options, task)), *_with_rings(hidden, options, task)
 
 
 def _with_rings(hidden: int, options: Options, task: Task) -> Iterator[BulkGeometry]:

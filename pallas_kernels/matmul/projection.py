@@ -36,10 +36,13 @@ class Projected(NamedTuple):
     operands: Prepared
 
 
-def halves(layer: Layer) -> bool:
-    """Whether the projected gates are stored as float16."""
+def _column_tiles(layer: Layer) -> int:
+    return pl.cdiv(layer.directions * layer.options.cell.slots * layer.stored_hidden, TILE_N)
+
+
+def projects_to_float16(layer: Layer) -> bool:
     options, device, slots = layer.options, layer.options.device, layer.options.cell.slots
-    values = layer.ensemble * layer.rows * pl.cdiv(layer.directions * slots * layer.stored_hidden, TILE_N) * TILE_N
+    values = layer.ensemble * layer.rows * _column_tiles(layer) * TILE_N
     least_share = max(_L2_SHARE, layer.steps * _STEP_SHARE * (device.max_cluster > 1))
     return options.stores_float16 and slots > 1 and 4 * values >= least_share * device.l2_bytes
 
@@ -48,10 +51,9 @@ def halves(layer: Layer) -> bool:
 def project(layer: Layer, arguments: Arguments, neighbours: Neighbours) -> Projected:
     """Projects any number of rows of any width."""
     options, ensemble, rows, width = layer.options, layer.ensemble, layer.rows, arguments.x.shape[3]
-    device, terms, slots = options.device, options.terms, options.cell.slots
-    column_tiles = pl.cdiv(layer.directions * slots * layer.stored_hidden, TILE_N)
+    device, terms, column_tiles = options.device, options.terms, _column_tiles(layer)
     columns, padded = column_tiles * TILE_N, ensemble * (front_padding(rows) + rows)
-    halve = halves(layer)
+    halve = projects_to_float16(layer)
     dtype, tile_rows = (jnp.dtype(jnp.float16), 128) if halve else (jnp.dtype(jnp.float32), 64)
     tile_rows = rows_for(device, terms, (ensemble, rows, columns), width, tile_rows)
     product = tiles_for(device, tile_rows, pl.cdiv(width, TILE_K) * TILE_K, terms, dtype=dtype, store_bound=True)
