@@ -44,7 +44,7 @@ class Derivative:
         """Those whose cotangents pass from step to step in registers. That of h may come through R alone."""
         return list(range(self.cell.states - self._is_zero[1][-1]))
 
-    @property
+    @functools.cached_property
     def moving_operands(self) -> Operands[list[int]]:
         """Those whose cotangents can be other than zero."""
         return Operands(*([n for n, zero in enumerate(kind) if not zero] for kind in self._is_zero[2]))
@@ -57,7 +57,7 @@ class Derivative:
         read = cell.operands.step + cell.operands.element + outputs + (0 if cell.saturates else cell.slots)
         return 2 * max(0, len(self.ahead.results) + kept + read - _LSTM_VALUES)
 
-    @property
+    @functools.cached_property
     def _is_zero(self) -> tuple[list[bool], list[bool], Operands[list[bool]]]:
         return self.cell.group(list(map(_is_zero, self.behind.results)))
 

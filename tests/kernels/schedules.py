@@ -31,6 +31,7 @@ CELLS = {
 }
 
 
+@functools.cache
 def options(highest=False, device=DEVICE, cell="lstm"):
     described = (STEPS | IN_ROUNDS).get(cell) or cell_of(random_weights(**CELLS[cell]).config)
     return pallas_kernels.Options((False,), False, highest, device, described)
