@@ -154,7 +154,8 @@ def _stack(xp, weights, x, carry, seq_lengths, resets, time_major, mask):
         outputs = []
         for direction in range(config.directions):
             initial = [state[len(finals)] for state in _states_of(config, carry)]
-            final, y = _direction(xp, config, layer, direction, x, initial, real, resets)
+            own = jax.tree.map(lambda array, direction=direction: array[direction], layer)
+            final, y = _direction(xp, config, own, direction, x, initial, real, resets)
             finals.append(final)
             outputs.append(y)
         x = xp.concatenate(outputs, axis=-1)
@@ -209,22 +210,22 @@ def _functions(xp, config, direction):
 
 def _lstm_cell(xp, config, layer, direction, x, c, h):
     activate, limit = _functions(xp, config, direction)
-    z = _product(x, layer.w[direction]) + _product(h, layer.r[direction]) + layer.b[direction]
+    z = _product(x, layer.w) + _product(h, layer.r) + layer.b
     zi, zf, zg, zo = z.reshape(len(z), 4, -1).swapaxes(0, 1)
-    pi, pf, po = (0, 0, 0) if layer.p is None else layer.p[direction].reshape(3, -1)
+    pi, pf, po = (0, 0, 0) if layer.p is None else layer.p.reshape(3, -1)
     i = activate(0, limit(zi + pi * c))
     f = 1 - i if config.input_forget else activate(0, limit(zf + pf * c))
     c = f * c + i * activate(1, limit(zg))
     h = activate(0, limit(zo + po * c)) * activate(2, c)
-    return c, h if layer.proj is None else _product(h, layer.proj[direction])
+    return c, h if layer.proj is None else _product(h, layer.proj)
 
 
 def _gru_cell(xp, config, layer, direction, x, h):
     activate, limit = _functions(xp, config, direction)
-    xr, xz, xn = (_product(x, layer.w[direction]) + layer.b[direction]).reshape(len(x), 3, -1).swapaxes(0, 1)
-    rr, rz, rn = layer.r[direction].reshape(3, -1, config.hidden_size)
+    xr, xz, xn = (_product(x, layer.w) + layer.b).reshape(len(x), 3, -1).swapaxes(0, 1)
+    rr, rz, rn = layer.r.reshape(3, -1, config.hidden_size)
     r, z = activate(0, limit(xr + _product(h, rr))), activate(0, limit(xz + _product(h, rz)))
-    bias = layer.b_hn[direction]
+    bias = layer.b_hn
     n = activate(1, limit(xn + (r * (_product(h, rn) + bias) if config.reset_after else _product(r * h, rn) + bias)))
     return (n + z * (h - n),)
 
