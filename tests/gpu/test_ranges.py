@@ -84,10 +84,10 @@ def test_the_rule_holds_for_every_kind_of_extreme_and_for_random_scales(shape, s
     run = jax.jit(functools.partial(ranges.solve, precision=precision))
     for change in ranges.CHANGES:
         change(problem := ranges.Problem.of(*sizes, **config), np.random.default_rng(hidden))
-        found[change.__name__] = ranges.breaches(problem, run(*problem.arguments), ranges.scans_on_gpu)
+        found[change.__name__] = ranges.breaches_on_gpu(problem, run(*problem.arguments))
     for seed in range(hidden, hidden + (100 if hidden * batch < 2000 else 10)):
         problem, changes = ranges.draw(seed, *sizes, **config)
-        found[seed, *changes] = ranges.breaches(problem, run(*problem.arguments), ranges.scans_on_gpu)
+        found[seed, *changes] = ranges.breaches_on_gpu(problem, run(*problem.arguments))
     assert not any(found.values()), "\n".join(f"{name}: {[*each.items()][:2]}" for name, each in found.items() if each)
 
 

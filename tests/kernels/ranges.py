@@ -60,11 +60,8 @@ def references(problem):
     return _reference(*problem.arguments), _by_scan(*problem.arguments, precision="highest"), tf32
 
 
-def scans_on_gpu(problem):
-    """`references` for problems that are too large for a CPU.
-
-    For a narrow input, XLA's default product may be float32, so x and W are rounded first.
-    """
+def _scans_on_gpu(problem):
+    """For a narrow input, XLA's default product may be float32, so x and W are rounded first."""
     weights, x, *rest = problem.arguments
     float32, layers = _by_scan(*problem.arguments, precision="highest"), weights.layers
     first = dataclasses.replace(layers[0], w=_to_tf32(layers[0].w))
@@ -87,6 +84,24 @@ def breaches(problem, results, references=references):
             if in_range and not ours <= max(3e-3 * size, 5 * theirs, 1e-33):
                 found[jax.tree_util.keystr(path), part] = f"{ours / size:.1e}, TF32 {theirs / size:.1e}"
     return found
+
+
+def breaches_on_gpu(problem, results):
+    """`breaches` for a problem that is too large for a CPU. Only the rows that differ from the GPU's scan go there.
+
+    Among many rows, float32's rounding decides the sign of a saturated gate in a few, and two programs then differ.
+    """
+    found = breaches(problem, results, _scans_on_gpu)
+    rows = np.unique([part for _, part in found if part is not ...])
+    if not rows.size:
+        return found
+    (y, dweights, dx, dcarry), (weights, x, dy, carry, lengths, resets) = jax.device_get(results), problem.arguments
+    carry, dcarry = jax.tree.map(lambda state: state[:, rows], (carry, dcarry))
+    few = Problem(weights, x[rows], dy[rows], carry, lengths[rows], resets[rows])
+    with jax.default_device(jax.devices("cpu")[0]):
+        again = breaches(few, (y[rows], dweights, dx[rows], dcarry))
+    confirmed = {(name, rows[part]) for name, part in again if part is not ...}
+    return {key: errors for key, errors in found.items() if key[1] is ... or key in confirmed}
 
 
 _by_scan = jax.jit(functools.partial(solve, implementation="xla"), static_argnames="precision")
