@@ -176,11 +176,7 @@ def _inputs(
     """A pass's own streams, with those of the operands and the resets. What its step does not read is left out."""
     operands, numbers = arguments.operands, step.arguments.operands
     by_step = by_step + [_by_step(each, [n], 1) for each, n in zip(operands.step, numbers.step, strict=True)]
-    if operands.element:  # they are often slices of one array, which XLA then need not copy
-        joined = jnp.concatenate(
-            [each.reshape(*layer.sequence_shape, layer.directions, -1) for each in operands.element], 4
-        )
-        by_step.append(_by_step(joined, numbers.element, layer.hidden))
+    by_step += (_by_step(each, [n], layer.hidden) for each, n in zip(operands.element, numbers.element, strict=True))
     resets = [] if arguments.resets is None else [_by_step(arguments.resets, step.arguments.reset, 1)]
     kinds = by_step, resets, by_unit + _each(operands.unit, numbers.unit), _each(operands.row, numbers.row)
     by_step, resets, by_unit, rows = ([each for each in kind if any(map(step.is_read, each.numbers))] for kind in kinds)
