@@ -148,9 +148,10 @@ class MmaTiles(Tiles):
         thread = ptx.thread_index()
         warp, lane = divide(thread, WARP)
         matrix, row = divide(lane, 8)
+        later = self.looking_ahead(stages - 1)
 
-        def fetch(load: Number) -> None:
-            (tile, part), stage = divide(load, loads), divide(load, stages)[1] * self.stage_words
+        def fetch(load: Number, tile: Number, part: Number) -> None:
+            stage = divide(load, stages)[1] * self.stage_words
 
             def copy(operand: _Operand, window: Window) -> None:
                 window = window._replace(k=window.k + part * _STAGE_K)
@@ -185,7 +186,7 @@ class MmaTiles(Tiles):
                 rights = [right.load(ring, stage, term, matrix >> 1, matrix & 1, row, 16 * n) for term in terms]
                 sums.append(self._multiply(lefts, rights, before))
                 if n == 0:  # once the tensor cores have work
-                    fetch(load + stages - 1)
+                    fetch(load + stages - 1, *later(tile, part))
                 if (self.running_total or rescale) and self.terms > 1 and n % 3 == 2:
                     ptx.scheduling_barrier(3 * load + n // 3)  # no registers are left to load a whole stage ahead
             return sums, state
@@ -200,7 +201,7 @@ class MmaTiles(Tiles):
             at = midway and (midway.k // _STAGE_K, change)
             return self._as_tile(over_stages(loads, functools.partial(add, tile, rescale), zeros, at, rescale))
 
-        lax.fori_loop(jnp.int32(0), jnp.int32(stages - 1), lambda load, _: fetch(load), None)
+        lax.fori_loop(jnp.int32(0), jnp.int32(stages - 1), lambda load, _: fetch(load, *divide(load, loads)), None)
         yield multiply
         ptx.await_copies(0)
 

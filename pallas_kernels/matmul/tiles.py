@@ -219,6 +219,22 @@ class Tiles(abc.ABC):
         """The stages of a tile. Inside a kernel, `k` may be read at run time."""
         return divide(self.k, self.stage_k)[0]
 
+    def looking_ahead(self, stages: int) -> Callable[[Number, Number], tuple[Number, Number]]:
+        """From a tile and one of its stages, those that come so many `stages` later.
+
+        It does not divide by a `k` that is read at run time, which would hold up every stage.
+        """
+        loads = self.loads
+        if isinstance(loads, int):
+            return lambda tile, part: divide(tile * loads + part + stages, loads)
+        tiles, parts = divide(jnp.int32(stages), loads)
+
+        def later(tile: Number, part: Number) -> tuple[Number, Number]:
+            wraps = jnp.int32(part + parts >= loads)
+            return tile + tiles + wraps, part + parts - wraps * loads
+
+        return later
+
     @property
     def stage_words(self) -> int:
         return (self.terms * (self.rows + self.columns) * self.stage_k + sum(map(math.prod, self.boxes))) // 2

@@ -145,9 +145,10 @@ class WgmmaTiles(Tiles):
     @contextlib.contextmanager
     def ring(self, scratch: _Scratch, count: Number, windows: Windows) -> Iterator[Multiply]:
         stages, loads = self._stages, self.loads
+        later = self.looking_ahead(stages)
 
-        def fetch(load: Number) -> None:
-            (tile, part), stage = divide(load, loads), divide(load, stages)[1]
+        def fetch(load: Number, tile: Number, part: Number) -> None:
+            stage = divide(load, stages)[1]
             pl.when(tile < count)(lambda: scratch.rings.fill(self, windows(tile), part, stage))
 
         def multiply(tile: Number, midway: Midway | None = None, rescale: Rescale | None = None) -> Sums:
@@ -157,7 +158,7 @@ class WgmmaTiles(Tiles):
                 load = tile * loads + part
                 state = start(sums, part, divide(load, stages)[1], state)
                 plgpu.wgmma_wait(0)
-                fetch(load + stages)
+                fetch(load, *later(tile, part))
                 return state
 
             def add_alone(part: Number, total: Sums, state: Any) -> tuple[Sums, Any]:
@@ -173,7 +174,7 @@ class WgmmaTiles(Tiles):
             total = plgpu.layout_cast(jnp.zeros((self.rows, TILE_N), jnp.float32), self.layout)
             return over_stages(loads, add_alone, total, midway and (midway.k // TILE_K, midway.change), rescale)
 
-        lax.fori_loop(jnp.int32(0), jnp.int32(stages), lambda load, _: fetch(load), None)
+        lax.fori_loop(jnp.int32(0), jnp.int32(stages), lambda load, _: fetch(load, *divide(load, loads)), None)
         yield multiply
         if self.store_bound:
             plgpu.wait_smem_to_gmem(0)
