@@ -14,6 +14,7 @@ import pallas_kernels
 from jax_lstm._core.arguments import Implementation
 from jax_lstm._core.cells import cell_arrays, cell_of
 from jax_lstm._core.config import Config
+from jax_lstm._core.padding import padded_layers
 from jax_lstm._core.proj_size import projected_layer
 from jax_lstm._core.refusals import SYMBOLIC, cannot_run, warn_once
 from jax_lstm._core.regularizers import NO_REGULARIZERS, Regularizers
@@ -195,6 +196,9 @@ def _run(
     with jax.disable_jit(False):  # or every call would compile the kernels anew
         if proj is not None:
             carry, (y,) = projected_layer(arguments, proj, launch=launch)
+            return carry, y, None
+        if arguments.weights.above and choice.wavefront and choice.wavefront.hidden > config.hidden_size:
+            carry, (y,) = padded_layers(arguments, units=choice.wavefront.hidden, launch=launch)
             return carry, y, None
         hands_over = not launch.single_step and pallas_kernels.Handover.is_possible(config.hidden_size, choice.options)
         next_w = next_layer.w if next_layer and hands_over else None

@@ -17,6 +17,7 @@ from pallas_kernels.wavefront.launch import CHUNK, LEAD
 _MOST_LAYERS = 4  # each has its own code, which takes time to compile
 _SIGNALS = 1.1  # what they make of a step
 _LEAST_GAIN = 1.1
+_PADDED_TO = 32  # the units of the smallest block
 
 
 @functools.lru_cache(1024)
@@ -45,7 +46,10 @@ def plan(
 
 
 class Wavefront(NamedTuple):
+    """Its layers must be padded to `hidden` units."""
+
     layers: int
+    hidden: int
     geometry: RegisterGeometry
 
     def __str__(self) -> str:
@@ -54,8 +58,10 @@ class Wavefront(NamedTuple):
 
 def plan_stack(hidden: int, batch: int, layers: int, steps: int, options: Options) -> Wavefront | None:
     """A deep stack has several, of equal sizes if they can be."""
+    if not Handover.is_possible(hidden, options):
+        hidden = pl.cdiv(hidden, _PADDED_TO) * _PADDED_TO
     counts = (
         count for count in range(min(layers, _MOST_LAYERS), 1, -1) if count == pl.cdiv(layers, pl.cdiv(layers, count))
     )
     plans = ((count, plan(hidden, batch, 1, count, steps, options)) for count in counts)
-    return next((Wavefront(count, geometry) for count, geometry in plans if geometry), None)
+    return next((Wavefront(count, hidden, geometry) for count, geometry in plans if geometry), None)

@@ -3,6 +3,7 @@
 import functools
 
 import jax
+import numpy as np
 import pytest
 from jax.sharding import AxisType
 from machines import HOPPER, made_up_machine  # noqa: F401
@@ -11,22 +12,30 @@ from stand_in import stand_in  # noqa: F401
 
 import jax_lstm
 from jax_lstm._transforms import passes
-from reference import relative_error
+from reference import random_array, random_weights, reference_lstm, relative_error
 
 CLOSE = 1e-5
 
 
-def long(seed=0, **config):
-    p = problem(seed, hidden=32, steps=300, num_layers=2, direction="forward", **config)
+def long(seed=0, hidden=20, **config):
+    p = problem(seed, hidden=hidden, steps=300, num_layers=2, direction="forward", **config)
     assert "wavefront of 2" in jax_lstm.explain(*p[:5], implementation="mosaic")
     return p
 
 
-@pytest.mark.parametrize("cell", ["lstm", "gru"])
-def test_both_layers_are_one_call(kernels, cell):
-    p = long(cell=cell)
+@pytest.mark.parametrize(("cell", "hidden"), [("lstm", 32), ("gru", 20)])
+def test_both_layers_are_one_call(kernels, cell, hidden):
+    p = long(hidden=hidden, cell=cell)
     assert relative_error(jax.jit(solve)(p), answer(p)) < CLOSE
     assert kernels.traced.count(("backward", 1, 4)) == 1
+
+
+@pytest.mark.usefixtures("kernels")
+def test_padded_units_take_an_infinite_feature_in_a_deep_stack():
+    weights, x = random_weights(3, 20, num_layers=5), random_array(2, 600, 3)
+    x[0, 5, 1] = np.inf
+    assert "wavefront of 3" in jax_lstm.explain(weights, x, implementation="mosaic")
+    assert relative_error(jax_lstm.lstm(weights, x, implementation="mosaic"), reference_lstm(weights, x)) < CLOSE
 
 
 @pytest.mark.slow

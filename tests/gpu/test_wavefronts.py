@@ -58,17 +58,17 @@ def test_results_match_float64_and_repeat_bit_for_bit(label, stack, pytestconfig
     assert stack.error(problem, first) < TF32
 
 
-@pytest.mark.parametrize(("cell", "hidden"), [("lstm", 32), ("gru", 96)])
+@pytest.mark.parametrize(("cell", "hidden"), [("lstm", 32), ("gru", 96), ("lstm", 50)])
 def test_the_rule_holds_for_every_kind_of_extreme_and_for_random_scales(cell, hidden):
     sizes, config, found = (3, 2 * STEPS, 20, hidden), {"cell": cell, "num_layers": 2}, {}
     assert "wavefront" in jax_lstm.explain(*ranges.Problem.of(*sizes, **config).arguments[:2])
     run = jax.jit(ranges.solve)
     for change in ranges.CHANGES:
         change(problem := ranges.Problem.of(*sizes, **config), np.random.default_rng(hidden))
-        found[change.__name__] = ranges.breaches(problem, run(*problem.arguments), ranges.scans_on_gpu)
+        found[change.__name__] = ranges.breaches_on_gpu(problem, run(*problem.arguments))
     for seed in range(10):
         problem, changes = ranges.draw(seed, *sizes, **config)
-        found[seed, *changes] = ranges.breaches(problem, run(*problem.arguments), ranges.scans_on_gpu)
+        found[seed, *changes] = ranges.breaches_on_gpu(problem, run(*problem.arguments))
     assert not any(found.values()), "\n".join(f"{name}: {[*each.items()][:2]}" for name, each in found.items() if each)
 
 

@@ -39,6 +39,7 @@ def check(stack, problem=None, **limits):
         slow(Stack(dataclasses.replace(BLOCK, thread_sequences=1), 32, 5, 7, 3, "gru", "reverse", time_major=True)),
         slow(Stack(RegisterGeometry("cluster", 2, 1), 64, batch=3, steps=29, masked=False, cell="onnx")),
         slow(Stack(RegisterGeometry("cluster", 2, 2, slices=2), 64, batch=3, steps=4)),
+        slow(Stack(BLOCK, 17, batch=3, steps=4, cell="onnx")),
         slow(Stack(RegisterGeometry("cluster", 2, 2), 96, batch=3, steps=4)),
     ],
     ids=lambda stack: f"{stack.cell}-{stack.geometry.kind}-{stack.hidden}-{stack.steps}",
@@ -88,11 +89,12 @@ def test_layers_without_a_wavefront_hand_their_output_over():
     [
         (64, 16, 2, 1000, 2),
         (128, 1, 6, 1000, 3),
+        (100, 4, 2, 1000, 2),
         (64, 16, 2, 20, None),
         (64, 4000, 2, 1000, None),
         (1024, 1, 2, 1000, None),
     ],
-    ids=["small", "deep", "short", "many", "large"],
+    ids=["small", "deep", "padded", "short", "many", "large"],
 )
 def test_which_stacks_get_one(hidden, batch, layers, steps, expected):
     assert getattr(plan_stack(hidden, batch, layers, steps, options()), "layers", None) == expected
