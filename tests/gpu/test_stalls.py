@@ -51,10 +51,11 @@ def test_two_at_once(shape):
         for _ in range(20):
             together.wait(120)
             in_flight.add(seed)
-            outputs.append(jax.block_until_ready(run(*arguments))[1])
+            y = jax.block_until_ready(run(*arguments))[1]
             overlaps.append(len(in_flight) == 2)
             in_flight.remove(seed)
-        return relative_error([np.asarray(y)[-1:] for y in outputs], [expected] * len(outputs))
+            outputs.append(y[-1:])
+        return relative_error(outputs, [expected] * len(outputs))
 
     together = threading.Barrier(2)
     with ThreadPoolExecutor(2) as pool:

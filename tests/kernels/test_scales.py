@@ -113,6 +113,18 @@ def a_bias_that_makes_up_for_a_large_exact_product(p, rng):
     a_bias_that_makes_up_for_an_exact_product(p, rng, weight=33)
 
 
+def a_bias_that_makes_up_for_a_candidates_exact_product(p, rng):
+    p.x[..., 0], p.weights.layers[0].w[..., 0] = 625, 0
+    p.gate("w", 2)[..., 0] = 0.25
+    p.gate("b", 2)[...] -= 625 * 0.25
+
+
+def large_exact_products_in_shut_gates(p, rng):
+    """A shut sigmoid is an exponential, so a gate's absolute error is its relative one."""
+    p.x[...], p.weights.layers[0].w[...] = np.round(p.x * 14), np.round(p.weights.layers[0].w * 1024) / 1024
+    p.gate("b", 0)[...] = p.gate("b", 3)[...] = -30
+
+
 def both_parts_of_a_candidate_past_float16(p, rng):
     """Either may be the larger."""
     p.x[..., 0], p.weights.layers[0].w[..., 0], p.carry[...] = 200, 0, 15
@@ -156,6 +168,8 @@ def shut_reset_and_update_gates(p, rng):
         ("lstm", a_bias_that_makes_up_for_an_exact_product),
         ("lstm", a_bias_that_makes_up_for_a_large_exact_product),
         ("gru", a_bias_that_makes_up_for_a_large_exact_product),
+        ("lstm", a_bias_that_makes_up_for_a_candidates_exact_product),
+        ("lstm", large_exact_products_in_shut_gates),
         ("gru", both_parts_of_a_candidate_past_float16),
         pytest.param("proj_size", ranges.units_far_apart, marks=slow),
         pytest.param("proj_size", a_projection_that_makes_up_for_units_of_1e_minus_25, marks=slow),
