@@ -225,7 +225,7 @@ class Tiles(abc.ABC):
         It does not divide by a `k` that is read at run time, which would hold up every stage.
         """
         loads = self.loads
-        if isinstance(loads, int):
+        if isinstance(loads, int):  # dividing by a constant takes fewer instructions than what follows
             return lambda tile, part: divide(tile * loads + part + stages, loads)
         tiles, parts = divide(jnp.int32(stages), loads)
 

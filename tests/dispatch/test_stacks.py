@@ -23,7 +23,7 @@ def long(seed=0, hidden=20, **config):
     return p
 
 
-@pytest.mark.parametrize(("cell", "hidden"), [("lstm", 32), ("gru", 20)])
+@pytest.mark.parametrize(("cell", "hidden"), [("lstm", 32), ("gru", 32), ("gru", 20)])
 def test_both_layers_are_one_call(kernels, cell, hidden):
     p = long(hidden=hidden, cell=cell)
     assert relative_error(jax.jit(solve)(p), answer(p)) < CLOSE

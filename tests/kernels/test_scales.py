@@ -102,11 +102,11 @@ def a_gate_past_float16_that_outweighs_its_bias(p, rng):
     p.gate("w", 1)[..., 0], p.gate("b", 1)[...] = 900, -1e5
 
 
-def a_bias_that_makes_up_for_an_exact_product(p, rng, weight=0.25):
+def a_bias_that_makes_up_for_an_exact_product(p, rng, weight=0.25, gate=1):
     """TF32 rounds neither factor, so it has no error to hide ours behind."""
     p.x[..., 0], p.weights.layers[0].w[..., 0] = 625, 0
-    p.gate("w", 1)[..., 0] = weight
-    p.gate("b", 1)[...] -= 625 * weight
+    p.gate("w", gate)[..., 0] = weight
+    p.gate("b", gate)[...] -= 625 * weight
 
 
 def a_bias_that_makes_up_for_a_large_exact_product(p, rng):
@@ -114,9 +114,7 @@ def a_bias_that_makes_up_for_a_large_exact_product(p, rng):
 
 
 def a_bias_that_makes_up_for_a_candidates_exact_product(p, rng):
-    p.x[..., 0], p.weights.layers[0].w[..., 0] = 625, 0
-    p.gate("w", 2)[..., 0] = 0.25
-    p.gate("b", 2)[...] -= 625 * 0.25
+    a_bias_that_makes_up_for_an_exact_product(p, rng, gate=2)
 
 
 def large_exact_products_in_shut_gates(p, rng):
