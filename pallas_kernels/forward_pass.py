@@ -16,8 +16,8 @@ from pallas_kernels.kernel import bind
 from pallas_kernels.layer import Arguments, Carry, Layer, Options, in_32_bits
 from pallas_kernels.matmul import operands
 from pallas_kernels.matmul.history import StepOperands
-from pallas_kernels.matmul.operands import Operand, Prepared
-from pallas_kernels.matmul.projection import project, projects_to_float16
+from pallas_kernels.matmul.operands import Operand
+from pallas_kernels.matmul.projection import Projected, project
 from pallas_kernels.matmul.small_rows import Rows, rescale
 from pallas_kernels.plan import plan
 from pallas_kernels.ptx import WARP
@@ -75,12 +75,13 @@ def forward(
         columns = pl.cdiv(layer.directions * layer.stored_hidden * options.cell.slots, WARP) * WARP
         prepared = operands.prepare(layer, arguments, neighbours, columns, operands.stored_width(width))
         per_step = Unprojected(prepared.x, prepared.w, values.resets and values.resets.matrix)
+        projected = Projected(None, None, prepared)
     else:
         projected = project(layer, arguments, neighbours)
-        prepared, per_step = projected.operands, ForwardInputs.of(layer, projected, values)
+        per_step = ForwardInputs.of(layer, projected, values)
     work, shapes = recurrence(layer, arguments, per_step, out_dtype, neighbours.next_w is not None, save)
     out, report = RUNNERS[type(layer.geometry)].launch(work, "lstm_forward", shapes)
-    return finish(layer, arguments, neighbours, prepared, out, report, out_dtype)
+    return finish(layer, arguments, neighbours, projected, out, report, out_dtype)
 
 
 def recurrence(
@@ -115,18 +116,19 @@ def finish(
     layer: Layer,
     arguments: Arguments,
     neighbours: Neighbours,
-    prepared: Prepared,
+    projected: Projected,
     out: Outputs,
     report: spin.Report | None,
     out_dtype: DTypeLike,
     stale: Int[Array, "ensemble batch"] | None = None,
 ) -> Forward[Saved]:
     """After the recurrence: redoes the sequences that need it, and the `stale` ones."""
-    (x, w, measured), options = prepared, layer.options
-    has_float16_gates = projects_to_float16(layer) or (out.tape and options.stores_float16)
+    (x, w, measured), options = projected.operands, layer.options
+    halved = None if projected.inv_scales is None else projected[:2]
+    has_float16_gates = halved or (out.tape and options.stores_float16)
     biases = [each.reshape(-1, 1) for each in arguments.weights.b if has_float16_gates]
     evidence = Evidence(x.inv_scale, w.inv_scale, measured, biases, stale)
-    out, redone = redo_forward(layer, arguments, neighbours, evidence, out, report)
+    out, redone = redo_forward(layer, arguments, neighbours, evidence, out, report, halved)
 
     def by_step(matrix: Array) -> Array:
         return matrix.reshape(*layer.sequence_shape, -1)

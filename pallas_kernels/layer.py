@@ -168,6 +168,11 @@ class Layer:
         return dataclasses.replace(self, geometry=geometry)
 
     @property
+    def exact_tanh(self) -> bool:
+        """Whether the cell does without the hardware's approximate tanh."""
+        return self.options.highest or isinstance(self.geometry, RedoGeometry)
+
+    @property
     def without_team(self) -> "Layer":
         """For a kernel that is the same for every geometry, so that all passes share it."""
         return dataclasses.replace(self, geometry=_NO_TEAM)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from jaxtyping import Array, Float
 
 from pallas_kernels.cell import instructions
-from pallas_kernels.cell.program import Program
+from pallas_kernels.cell.program import SHIFTS, Program
 from pallas_kernels.ptx import Lanes
 
 MOST_GATES = 4
@@ -169,9 +169,9 @@ class Cell:
         """What the kernels carry each slot's gate multiplied by."""
         return *instructions.gains(self.program, len(self.gates)), *[1.0] * (self.slots - len(self.gates))
 
-    def run(self, arguments: Sequence[Lanes | None], highest: bool) -> list[Lanes]:
+    def run(self, arguments: Sequence[Lanes | None], exact_tanh: bool) -> list[Lanes]:
         """The step of one unit in each thread, from its gates times their `gains`."""
-        return instructions.run(self.program, arguments, highest, self.gains[: len(self.gates)])
+        return instructions.run(self.program, arguments, exact_tanh, self.gains[: len(self.gates)])
 
     @functools.cached_property
     def is_bounded(self) -> bool:
@@ -187,6 +187,16 @@ class Cell:
     def saturates(self) -> bool:
         """Whether each gate passes through a sigmoid or a tanh, so that past float16's range only its sign counts."""
         return self.program.saturates(range(len(self.gates)), apart=self.input_gates)
+
+    @functools.cached_property
+    def sigmoid_gates(self) -> list[int]:
+        """Those that only sigmoids take, with no factor on the way. Only their absolute error counts."""
+        return [n for n in range(len(self.gates)) if self.program.operations_on(n) - SHIFTS == {"logistic"}]
+
+    @functools.cached_property
+    def tanh_gates(self) -> list[int]:
+        """Those that a tanh takes."""
+        return [n for n in range(len(self.gates)) if "tanh" in self.program.operations_on(n)]
 
     def _blocks(self, present: Sequence[bool]) -> Blocks:
         numbers = itertools.count()

@@ -108,12 +108,12 @@ def gains(program: Program, gates: int) -> tuple[float, ...]:
     return tuple(_LOGISTIC_GAIN if n in program.read - others - {*program.results} else 1.0 for n in range(gates))
 
 
-def run(program: Program, arguments: Sequence[Any], highest: bool, gains: Sequence[float] = ()) -> list[Lanes]:
+def run(program: Program, arguments: Sequence[Any], exact_tanh: bool, gains: Sequence[float] = ()) -> list[Lanes]:
     """The first arguments come times their `gains`. One that the program does not read may be anything."""
-    return resume(program, dict(enumerate(arguments)), highest, gains)
+    return resume(program, dict(enumerate(arguments)), exact_tanh, gains)
 
 
-def resume(program: Program, values: dict[Value, Any], highest: bool, gains: Sequence[float] = ()) -> list[Lanes]:
+def resume(program: Program, values: dict[Value, Any], exact_tanh: bool, gains: Sequence[float] = ()) -> list[Lanes]:
     """`run` from some values, to which it adds all that it computes."""
     gained = {n for n, gain in enumerate(gains) if gain != 1}
 
@@ -126,14 +126,14 @@ def resume(program: Program, values: dict[Value, Any], highest: bool, gains: Seq
         if operation.name == "logistic" and operation.operands[0] in gained:
             values[number] = _logistic(values[operation.operands[0]])
         else:
-            values[number] = _apply(operation, list(map(read, operation.operands)), highest)
+            values[number] = _apply(operation, list(map(read, operation.operands)), exact_tanh)
     return list(map(read, program.results))
 
 
-def _apply(operation: Operation, operands: Sequence[Lanes], highest: bool) -> Lanes:
+def _apply(operation: Operation, operands: Sequence[Lanes], exact_tanh: bool) -> Lanes:
     if operation.name == "convert_element_type":
         return _convert(operands[0], operation.dtype)
-    if operation.name == "tanh" and not highest:
+    if operation.name == "tanh" and not exact_tanh:
         return ptx.approximate("tanh", operands[0])
     return _RULES[operation.name](*operands, **dict(operation.parameters))
 

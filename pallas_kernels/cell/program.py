@@ -13,6 +13,7 @@ from jax.extend.core import Literal, jaxprs_in_params
 _CALLS = {"jit", "closed_call", "checkpoint", "custom_jvp_call", "custom_vjp_call"}
 _IDENTITIES = {"broadcast_in_dim", "copy", "name", "reshape", "squeeze", "stop_gradient"}
 _WORDS = {np.dtype("float32"), np.dtype("int32")}  # the only types whose registers hold just their own bits
+SHIFTS = frozenset({"add", "sub", "neg", "min", "max", "select_n"})  # they pass on an absolute error as it is
 _LEAST_FACTOR = 0.01  # that leaves a gate at the end of float16's range saturated
 
 
@@ -73,6 +74,16 @@ class Program:
                 values.add(number)
         return values
 
+    def operations_on(self, argument: int) -> set[str]:
+        """The names of those that take an argument, or take it shifted and scaled."""
+        values, names = set[Value]([argument]), set[str]()
+        for number, (name, operands, *_) in self.operations.items():
+            if not values.isdisjoint(operands):
+                names.add(name)
+                if name in SHIFTS or name in ("mul", "div"):
+                    values.add(number)
+        return names
+
     def saturates(self, arguments: Sequence[int], apart: Sequence[int]) -> bool:
         """Whether the arguments are only added up, clipped and gated until a function that levels off takes them.
 
@@ -88,7 +99,7 @@ class Program:
                 level.add(number)
             elif len(others) < len(operands):
                 gated = name == "mul" and any(each in level or _is_large(each) for each in others)
-                if not gated and name not in ("add", "sub", "neg", "min", "max", "select_n"):
+                if not gated and name not in SHIFTS:
                     return False
                 raw.add(number)
                 sources[number] = set().union(*(sources.get(each, ()) for each in operands))

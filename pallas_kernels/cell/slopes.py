@@ -61,11 +61,11 @@ class Derivative:
     def _is_zero(self) -> tuple[list[bool], list[bool], Operands[list[bool]]]:
         return self.cell.group(list(map(_is_zero, self.behind.results)))
 
-    def residuals(self, arguments: Sequence[Any], highest: bool) -> list[Lanes]:
-        return instructions.run(self.ahead, arguments, highest, self.cell.gains[: len(self.cell.gates)])
+    def residuals(self, arguments: Sequence[Any], exact_tanh: bool) -> list[Lanes]:
+        return instructions.run(self.ahead, arguments, exact_tanh, self.cell.gains[: len(self.cell.gates)])
 
-    def pull_back(self, residuals: Sequence[Lanes], cotangents: Sequence[Any], highest: bool) -> list[Lanes]:
-        return instructions.run(self.behind, [*residuals, *cotangents], highest)
+    def pull_back(self, residuals: Sequence[Lanes], cotangents: Sequence[Any], exact_tanh: bool) -> list[Lanes]:
+        return instructions.run(self.behind, [*residuals, *cotangents], exact_tanh)
 
 
 @functools.lru_cache(256)

@@ -28,10 +28,10 @@ class Projected(NamedTuple):
     """The input's share of the gates: for each member its `front_padding`, and its rows.
 
     Column `(direction * whole_groups(hidden) + unit) * slots + gate`. Float16 gates come with an inverse scale for
-    each row of each tile.
+    each row of each tile. There are none where the recurrence projects its input itself.
     """
 
-    gates: Float[Array, "rows columns"]
+    gates: Float[Array, "rows columns"] | None
     inv_scales: Float[Array, "scales 1"] | None
     operands: Prepared
 
@@ -40,7 +40,14 @@ def _column_tiles(layer: Layer) -> int:
     return pl.cdiv(layer.directions * layer.options.cell.slots * layer.stored_hidden, TILE_N)
 
 
-def projects_to_float16(layer: Layer) -> bool:
+def first_rows(layer: Layer, member: Any, column: Any) -> tuple[Any, Any]:
+    """What to add to a step's row, for that of its gates and for that of a column's inverse scale."""
+    front = front_padding(layer.rows)
+    padding = (member + 1) * front
+    return padding, padding + divide(column, TILE_N)[0] * (layer.ensemble * (front + layer.rows))
+
+
+def _projects_to_float16(layer: Layer) -> bool:
     options, device, slots = layer.options, layer.options.device, layer.options.cell.slots
     values = layer.ensemble * layer.rows * _column_tiles(layer) * TILE_N
     least_share = max(_L2_SHARE, layer.steps * _STEP_SHARE * (device.max_cluster > 1))
@@ -53,7 +60,7 @@ def project(layer: Layer, arguments: Arguments, neighbours: Neighbours) -> Proje
     options, ensemble, rows, width = layer.options, layer.ensemble, layer.rows, arguments.x.shape[3]
     device, terms, column_tiles = options.device, options.terms, _column_tiles(layer)
     columns, padded = column_tiles * TILE_N, ensemble * (front_padding(rows) + rows)
-    halve = projects_to_float16(layer)
+    halve = _projects_to_float16(layer)
     dtype, tile_rows = (jnp.dtype(jnp.float16), 128) if halve else (jnp.dtype(jnp.float32), 64)
     tile_rows = rows_for(device, terms, (ensemble, rows, columns), width, tile_rows)
     product = tiles_for(device, tile_rows, pl.cdiv(width, TILE_K) * TILE_K, terms, dtype=dtype, store_bound=True)

@@ -21,7 +21,7 @@ _MOST_X = 2.0**60  # past it, a sum may overflow on the way back from its scales
 _MOST_WEIGHT = 2.0**10  # past it, a weight may make up for an h or a cotangent that is far below its neighbours
 _MOST_ADDEND = 2.0**13  # past it, what is added to a saved gate may outweigh one that float16 has cut off
 _MOST_PRODUCT = 2.0**4  # of a weight and what it multiplies. Below it, no gate is cut off
-MOST_BIAS = 2.0**4  # past it, a bias may make up for a gate so large that float16's rounding of it shows
+_MOST_BIAS = 2.0**4  # past it, a bias may make up for a gate so large that float16's rounding of it shows
 _AT_ONCE = 8  # loads of each kind that a thread has on their way
 
 
@@ -67,7 +67,7 @@ def must_redo(layer: Layer, sizes: Sizes, saves: bool) -> Lanes:
     spread = sizes.x * sizes.w > _MOST_SPREAD * jnp.minimum(h, 1.0)
     large = (sizes.x > _MOST_X) | (jnp.maximum(sizes.w, sizes.r) > _MOST_WEIGHT)
     redo = (h < least) | _overflows(options, ptx.largest(sizes.h)) | spread | large
-    made_up_for = sizes.bias > MOST_BIAS
+    made_up_for = sizes.bias > _MOST_BIAS
     if saves and options.stores_float16 and not all(gate.input for gate in options.cell.gates):
         made_up_for |= _is_outweighed(layer, sizes)
     return redo | made_up_for & (jnp.maximum(sizes.x * sizes.w, sizes.r) > _MOST_PRODUCT)

@@ -10,10 +10,8 @@ import jax
 import jax.numpy as jnp
 
 from pallas_kernels import ptx
-from pallas_kernels.indexing import divide
 from pallas_kernels.layer import Arguments, Layer
-from pallas_kernels.matmul.projection import Projected
-from pallas_kernels.matmul.tiles import TILE_N, front_padding
+from pallas_kernels.matmul.projection import Projected, first_rows
 from pallas_kernels.ptx import VECTOR, Lanes, Ref
 from pallas_kernels.recurrence.masking import Track
 from pallas_kernels.timeline import Step
@@ -145,14 +143,13 @@ class ForwardInputs(NamedTuple):
     def locate(track: Track) -> tuple[ptx.Offset, Locate, Locate]:
         """The column of a track's first gate, and the rows of its gates and of their inverse scales."""
         layer = track.layer
-        column, front = track.column(layer.stored_hidden, layer.options.cell.slots), front_padding(layer.rows)
-        padding, rows = (track.timeline.coords.member + 1) * front, layer.ensemble * (front + layer.rows)
+        column = track.column(layer.stored_hidden, layer.options.cell.slots)
+        padding, first_scale = first_rows(layer, track.timeline.coords.member, column.base + column.offset)
 
         def from_row(first: Any, step: Step) -> tuple[Lanes, Lanes]:
             row, exists = track.locate(step)
             return first + row, exists
 
-        first_scale = padding + divide(column.base + column.offset, TILE_N)[0] * rows
         return column, functools.partial(from_row, padding), functools.partial(from_row, first_scale)
 
     def reads(self, track: Track) -> "ForwardInputs":

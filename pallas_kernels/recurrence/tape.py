@@ -6,7 +6,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 
 from pallas_kernels import ptx
-from pallas_kernels.cell import derivative
+from pallas_kernels.cell import Cell, derivative
 from pallas_kernels.layer import Layer
 from pallas_kernels.ptx import Lanes, Ref, splat
 from pallas_kernels.recurrence.masking import Track, unless_reset
@@ -46,12 +46,12 @@ class Tape(NamedTuple):
         if not options.stores_float16:
             ptx.store_floats(*place, values, when)
         else:
-            words = self.pack(values if len(values) > 1 else 2 * values, in_slots(biases, cell.slots))
+            words = self.pack(cell, values if len(values) > 1 else 2 * values, in_slots(biases, cell.slots))
             ptx.store(*place, words, when) if len(values) > 1 else ptx.store_low_half(*place, words[0], when)
         for matrix, state in zip(self.states, derivative(cell).saved_states, strict=True):
             ptx.store_floats(matrix, row, track.column(hidden), [unit[state] for unit in states], when)
 
-    def pack(self, gates: Sequence[Lanes], biases: Sequence[Lanes]) -> list[Lanes]:
+    def pack(self, cell: Cell, gates: Sequence[Lanes], biases: Sequence[Lanes]) -> list[Lanes]:
         """Past float16's range a gate is cut off. `check.py` sees to it that only its sign counts there."""
         return ptx.pack(gates, finite=True)
 

@@ -79,6 +79,7 @@ def sweep_loop(
         [each.load(place, coords.weight_set, track.real) for each in inputs.units]
         + [each.load(place, timeline.carry_row, track.exists) for each in inputs.rows]
     )
+    exact_tanh = coords.layer.options.highest or backward  # an approximate one loses its slope far from zero
     written, summed = streams(out.steps), streams(out.sums)
 
     def step_of(count: Step) -> Step:
@@ -102,7 +103,7 @@ def sweep_loop(
 
         def compute(results: Sequence[int]) -> list[Lanes]:
             part = program.part([program.results[n] for n in results], values)
-            return instructions.resume(part, values, coords.layer.options.highest)
+            return instructions.resume(part, values, exact_tanh)
 
         for number, round_ in enumerate(sweep.rounds):
             adder = totals.Totals(place, round_)

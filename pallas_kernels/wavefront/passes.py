@@ -48,7 +48,7 @@ def forward(
     next_ws = [*(each.w for each in arguments.weights.above), neighbours.next_w]
     dtypes = [*[jnp.dtype(jnp.float32)] * (len(layers) - 1), out_dtype]
     if layer:
-        prepared, outs, report = _forward_stages(layer, layers, neighbours.handed, next_ws, dtypes, save)
+        projected, outs, report = _forward_stages(layer, layers, neighbours.handed, next_ws, dtypes, save)
 
     results: list[Forward[Saved]] = []
     for n, (own, dtype) in enumerate(zip(layers, dtypes, strict=True)):
@@ -59,8 +59,9 @@ def forward(
             continue
         if n:  # only the scales of W are needed
             prepared = operands.prepare(layer, own, beside, options.cell.slots * layer.hidden, layer.hidden)
+            projected = Projected(None, None, prepared)
         stale = results[-1].redone if n else None
-        results.append(forward_pass.finish(layer, own, beside, prepared, outs[n], report, dtype, stale))
+        results.append(forward_pass.finish(layer, own, beside, projected, outs[n], report, dtype, stale))
     carry = jax.tree.map(lambda *states: jnp.concatenate(states, 1), *(each.carry for each in results))
     ys, _, _, handover, redone = results[-1]
     return Forward(ys, carry, [each.saved for each in results if each.saved] or None, handover, redone)
@@ -68,19 +69,20 @@ def forward(
 
 def _forward_stages(
     layer: Layer, layers: Sequence[Arguments], handed: Any, next_ws: Sequence[Any], dtypes: Sequence[Any], save: bool
-) -> tuple[operands.Prepared, Sequence[Any], Any]:
-    """The first layer's operands, each layer's outputs, and the report of any stall."""
-    projected, stages = project(layer, layers[0], Neighbours(handed, next_ws[0])), list[Any]()
+) -> tuple[Projected, Sequence[Any], Any]:
+    """The first layer's projection, each layer's outputs, and the report of any stall."""
+    first, stages = project(layer, layers[0], Neighbours(handed, next_ws[0])), list[Any]()
     rows, lengths = layer.ensemble * (front_padding(layer.rows) + layer.rows), Lengths.of(layer, layers[0].lengths)
     for own, next_w, dtype in zip(layers, next_ws, dtypes, strict=True):
+        projected = first
         if stages:
             gates: Any = jax.ShapeDtypeStruct((rows, layer.options.cell.slots * layer.hidden), jnp.float32)
             stages.append((relay.forward_work(layer, own.weights.w, stages[-1][1].ys[0], lengths), gates))
-            projected = Projected(gates, None, projected.operands)
+            projected = Projected(gates, None, first.operands)
         per_step = ForwardInputs.of(layer, projected, StepValues.of(layer, own))
         stages.append(forward_pass.recurrence(layer, own, per_step, dtype, next_w is not None, save))
     outs, report = launch_stages(stages, "lstm_wavefront_forward")
-    return projected.operands, outs[::2], report
+    return first, outs[::2], report
 
 
 @functools.partial(jax.jit, static_argnames=("options", "parts", "geometry"), inline=True)

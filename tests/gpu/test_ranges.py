@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import ranges
+import saturated_tanh
 from calls import TF32, gradients, run, shape_of
 
 import jax_lstm
@@ -99,6 +100,11 @@ def test_each_gates_own_arrays_keep_the_rule(precision):
         with jax.default_matmul_precision(precision):
             found[change.__name__] = gates_apart.breaches(problem, solve(problem))
     assert not any(found.values()), found
+
+
+@pytest.mark.parametrize("name", saturated_tanh.CELLS)
+def test_a_tanh_keeps_its_slope_where_every_unit_is_saturated(name):
+    assert saturated_tanh.error(name, jax.jit) < 1e-3
 
 
 def test_a_nan_stays_in_its_row(problem):

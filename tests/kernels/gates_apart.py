@@ -57,6 +57,16 @@ def shut_at_the_first_step(p):
     p["x"][0, :, 0] = 1
 
 
+def shut_by_exact_products(p):
+    p["x"][..., 0], p["w_f"][0] = 1, p["w_f"][0] - 28
+    p["x"][...], p["w_f"][...] = (jax.lax.reduce_precision(p[name], 8, 10) for name in ("x", "w_f"))
+
+
+def a_saturated_tanh(p):
+    """Its slope is 1e-3 or less in every unit."""
+    p["b_n"][...], p["w_n"][...], p["r_n"][...] = 4.5, p["w_n"] / 4, p["r_n"] / 16
+
+
 def saturated_by_a_missing_value(p):
     """The other gate has no weight for it, and so a huge gradient."""
     p["x"][2, 1, 0], p["w_n"][0], p["w_f"][0] = 1e20, 0, abs(p["w_f"][0])
@@ -69,4 +79,5 @@ def without_a_slope_in_the_sequence_that_counts_most(p):
 
 
 CHANGES = [ordinary, shut_by_its_bias, shut_wherever_there_is_an_input, shut_at_the_first_step]
+CHANGES += [shut_by_exact_products, a_saturated_tanh]
 CHANGES += [saturated_by_a_missing_value, without_a_slope_in_the_sequence_that_counts_most]

@@ -186,6 +186,28 @@ def a_bias_for_each_gate(p, rng):
         p.gate("b", gate)[...] -= rng.choice([0, rng.uniform(15, 45)], p=[1, 0] if gate == 2 else [0.3, 0.7])
 
 
+def _exact_in_tf32(p):
+    """TF32 then has little error of its own, behind which to hide ours."""
+    p.x[...], p.weights.layers[0].w[...] = _to_tf32(p.x), _to_tf32(p.weights.layers[0].w)
+
+
+def a_gate_that_its_input_shuts(p, rng):
+    """An LSTM's output gate, and a GRU's update gate."""
+    gate, sign = (3, -1) if p.weights.config.cell == "lstm" else (1, 1)
+    p.x[..., 0], p.weights.layers[0].w[..., 0] = 1, 0
+    p.gate("w", gate)[..., 0] = sign * rng.uniform(13, 15, p.gate("b", gate).shape)
+    _exact_in_tf32(p)
+
+
+def a_bias_that_makes_up_for_many_products(p, rng):
+    """Each is small. The gate is a sigmoid's or the candidate's."""
+    gate, features = rng.choice([1, 2]), p.x.shape[2] - 4
+    p.x[..., :features], p.weights.layers[0].w[..., :features] = 3.75, 0
+    p.gate("w", gate)[..., :features] = 1.25
+    p.gate("b", gate)[...] -= 3.75 * 1.25 * features
+    _exact_in_tf32(p)
+
+
 def long_memory(p, rng):
     p.gate("b", 1)[...] = 9
     if p.weights.config.cell == "lstm":
@@ -235,7 +257,8 @@ OF_INPUTS = [features_far_apart, an_ignored_timestamp, a_missing_value, tiny_rea
 OF_INPUTS += [a_tiny_start, a_start_of_zeros_with_large_cotangents, tiny_input_and_large_weights]
 OF_WEIGHTS = [shut_gates, long_memory, biases_far_apart, one_huge_weight, an_initial_state_of_any_size, units_far_apart]
 OF_WEIGHTS += [a_bias_for_each_gate]
-CHANGES = [*OF_INPUTS, *OF_WEIGHTS, cotangents_far_apart, huge_cotangents, ragged]
+OF_BOTH = [a_gate_that_its_input_shuts, a_bias_that_makes_up_for_many_products]
+CHANGES = [*OF_INPUTS, *OF_WEIGHTS, *OF_BOTH, cotangents_far_apart, huge_cotangents, ragged]
 
 
 def draw(seed, *sizes, **config):

@@ -123,6 +123,12 @@ def large_exact_products_in_shut_gates(p, rng):
     p.gate("b", 0)[...] = p.gate("b", 3)[...] = -30
 
 
+def a_large_bias_within_the_spread_of_a_candidate(p, rng):
+    """The few units that it does not saturate have all of the slope."""
+    p.x[...], p.weights.layers[0].w[...] = np.round(p.x * 22), np.round(p.weights.layers[0].w * 1024) / 1024
+    p.gate("b", 2)[...] = -22
+
+
 def both_parts_of_a_candidate_past_float16(p, rng):
     """Either may be the larger."""
     p.x[..., 0], p.weights.layers[0].w[..., 0], p.carry[...] = 200, 0, 15
@@ -168,6 +174,8 @@ def shut_reset_and_update_gates(p, rng):
         ("gru", a_bias_that_makes_up_for_a_large_exact_product),
         ("lstm", a_bias_that_makes_up_for_a_candidates_exact_product),
         ("lstm", large_exact_products_in_shut_gates),
+        ("gru", a_large_bias_within_the_spread_of_a_candidate),
+        ("gru", ranges.a_gate_that_its_input_shuts),
         ("gru", both_parts_of_a_candidate_past_float16),
         pytest.param("proj_size", ranges.units_far_apart, marks=slow),
         pytest.param("proj_size", a_projection_that_makes_up_for_units_of_1e_minus_25, marks=slow),

@@ -77,12 +77,12 @@ class RedoBackward(RedoTeam):
         self._inputs, (self._r, self._coded) = inputs, memory.weights
 
     def arrivals(self, step: Step) -> Iterator[tuple[Sequence[Any], Callable[[], Sequence[Sequence[Lanes]]]]]:
-        coords, timeline = self._coords, self._track.timeline
+        coords, timeline, cell = self._coords, self._track.timeline, self._coords.layer.options.cell
         fetched = fetch(self._inputs.reads(self._track), coords.layer.steps - 1 - step)
         if coords.layer.options.stores_float16:
             (coded,) = ptx.load(self._coded, coords.member, timeline.sequence, when=timeline.exists)
-            biases = in_slots(self._inputs.biases(self._track), coords.layer.options.cell.slots)
-            fetched = fetched._replace(gates=decode_words(fetched.gates, biases, coded != 0))
+            biases = in_slots(self._inputs.biases(self._track), cell.slots)
+            fetched = fetched._replace(gates=decode_words(cell, fetched.gates, biases, coded != 0))
         sums = self._collect(step)
         yield self._inputs.decode([self._track], [fetched]), lambda: sums
 

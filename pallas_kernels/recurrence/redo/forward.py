@@ -16,7 +16,7 @@ from pallas_kernels.kernel import AnyRows, bind
 from pallas_kernels.layer import Arguments, Layer
 from pallas_kernels.matmul.operands import convert_row, load_piece
 from pallas_kernels.ptx import WARP, Lanes, Ref, splat
-from pallas_kernels.recurrence import check, spin
+from pallas_kernels.recurrence import check, saturation, spin
 from pallas_kernels.recurrence.constants import Constants
 from pallas_kernels.recurrence.coordinates import Coordinates
 from pallas_kernels.recurrence.forward import Inputs, Outputs, forward_loop
@@ -50,6 +50,7 @@ class _StepInputs(NamedTuple):
 
 class _Inputs(NamedTuple):
     evidence: check.Evidence
+    gates: saturation.Gates | None
     lengths: Ref | None
     resets: Ref | None
 
@@ -71,8 +72,12 @@ def redo_forward(
     evidence: check.Evidence,
     out: Outputs,
     report: spin.Report | None,
+    halved: tuple[Float[Array, "rows columns"], Float[Array, "scales 1"]] | None = None,
 ) -> tuple[Outputs, Redone]:
-    """Mends the outputs of a pass. Without `h_sizes`, that was a single step, and its h is its own evidence."""
+    """Mends the outputs of a pass. Without `h_sizes`, that was a single step, and its h is its own evidence.
+
+    `halved` has the projected gates and their inverse scales, if those were float16.
+    """
     layer, values = layer.for_redo, StepValues.of(layer, arguments)
     x, w = jax.tree.map(
         lambda each: each.reshape(-1, each.shape[3]), (neighbours.handed or arguments.x, arguments.weights.w)
@@ -91,13 +96,21 @@ def redo_forward(
     own = _Outputs(redone, out.h_sizes, out.tape.h if out.tape else [], out.ys[0] if hands_over else None)
     ys = [layer.per_step(layer.hidden, jnp.float32)] if hands_over else out.ys
     turns = Outputs(ys, out.carry, out.tape and RedoTape(*out.tape[:2], h=[]), None)
-    evidence = evidence._replace(x=AnyRows(evidence.x))
-    own_inputs = _Inputs(evidence, arguments.lengths, AnyRows(values.resets and values.resets.matrix))
+    evidence, gates = evidence._replace(x=AnyRows(evidence.x)), _gates(layer, inputs.constants, out.tape, halved)
+    own_inputs = _Inputs(evidence, gates, arguments.lengths, AnyRows(values.resets and values.resets.matrix))
     turns, own = launch_redo(work, _Forward, "lstm_forward_redo", report, own_inputs, (turns, own))
     tape = turns.tape and Tape(*turns.tape[:2], own.h)
     return Outputs([own.y] if hands_over else turns.ys, turns.carry, tape, None), own.redone._replace(
         y=turns.ys[0] if hands_over else None
     )
+
+
+def _gates(layer: Layer, constants: Constants, tape: Tape | None, halved: Any) -> saturation.Gates | None:
+    """Those that may be saturated, if any. A tape's are among the kernel's results, so their values are left out."""
+    options = layer.options
+    if tape and not options.highest and (options.stores_float16 or options.cell.tanh_gates):
+        return saturation.Gates(None, None, constants.biases)
+    return saturation.Gates(AnyRows(halved[0]), AnyRows(halved[1]), constants.biases) if halved else None
 
 
 class RedoForward(RedoTeam):
@@ -166,6 +179,11 @@ class _Forward(Redo):
         h_sizes = self.recurrence_out.carry[-1] if out.h_sizes is None else out.h_sizes
         sizes = check.measure(layer, self.inputs.evidence, h_sizes, place.member, place.sequence, shared)
         redo = check.must_redo(layer, sizes, saves=bool(out.h)) | stalled
+        if gates := self.inputs.gates:
+            if tape := self.recurrence_out.tape:
+                gates = gates._replace(values=tape.gates)
+            length = self._length(place.sequence < layer.batch)
+            redo |= saturation.must_redo(layer, gates, place.member, place.sequence, length)
         if self.inputs.evidence.stale is not None:
             redo |= place.load_flag(self.inputs.evidence.stale)
         writes = (place.sequence < layer.batch) & (place.rank == 0)
@@ -183,12 +201,11 @@ class _Forward(Redo):
 
     def between_turns(self, chosen: Lanes, number: Step, messages: Ref) -> None:
         """Saves the h that step `number` starts from, or zeros if that follows a reset."""
-        place, layer, (_, lengths, resets) = self.place, self.layer, self.inputs
+        place, layer, resets = self.place, self.layer, self.inputs.resets
         own = (chosen >> place.warp) & 1 != 0
 
         def save(direction: Any) -> None:
-            length = layer.steps if lengths is None else ptx.load(lengths, place.member, place.sequence, when=own)[0]
-            timeline = Timeline(layer, place.member, direction, place.sequence, length, own)
+            timeline = Timeline(layer, place.member, direction, place.sequence, self._length(own), own)
             row, live = timeline.row(number), timeline.live(number)
             read = live
             if resets is not None:
@@ -201,6 +218,12 @@ class _Forward(Redo):
 
         if self.out.h:
             place.share_out(layer.directions, save)
+
+    def _length(self, when: Lanes) -> Lanes:
+        """That of the warp's sequence, or zero."""
+        if self.inputs.lengths is None:
+            return jnp.where(when, jnp.int32(self.layer.steps), 0)
+        return ptx.load(self.inputs.lengths, self.place.member, self.place.sequence, when=when)[0]
 
     def finish(self, chosen: Lanes) -> None:
         """Converts an output that is handed over."""

@@ -35,9 +35,14 @@ ARITHMETIC = {
     "shl": np.left_shift,
     "shr": np.right_shift,
     "sub": np.subtract,
-    "tanh": np.tanh,
+    "tanh": lambda x: _to_15_bits(np.tanh(x)),  # a model of the hardware's, whose error is about 1e-5
     "xor": np.bitwise_xor,
 }
+
+
+def _to_15_bits(value):
+    mantissa, exponent = np.frexp(value)
+    return np.ldexp(np.round(mantissa * 2**15) / 2**15, exponent)
 
 
 def run(warpgroup, assembly, operands):
