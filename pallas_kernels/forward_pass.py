@@ -124,7 +124,7 @@ def finish(
 ) -> Forward[Saved]:
     """After the recurrence: redoes the sequences that need it, and the `stale` ones."""
     (x, w, measured), options = projected.operands, layer.options
-    halved = None if projected.inv_scales is None else projected[:2]
+    halved = None if projected.inv_scales is None else projected
     has_float16_gates = halved or (out.tape and options.stores_float16)
     biases = [each.reshape(-1, 1) for each in arguments.weights.b if has_float16_gates]
     evidence = Evidence(x.inv_scale, w.inv_scale, measured, biases, stale)

@@ -28,7 +28,7 @@ class Projected(NamedTuple):
     """The input's share of the gates: for each member its `front_padding`, and its rows.
 
     Column `(direction * whole_groups(hidden) + unit) * slots + gate`. Float16 gates come with an inverse scale for
-    each row of each tile. There are none where the recurrence projects its input itself.
+    each row of each tile. A recurrence that projects its own input has only the `operands`.
     """
 
     gates: Float[Array, "rows columns"] | None

@@ -51,6 +51,7 @@ def must_redo(layer: Layer, gates: Gates, member: Lanes, sequence: Lanes, length
         return [total + each for total, each in zip(totals, excesses, strict=True)]
 
     def add_lanes(bit: Lanes, totals: Sequence[Lanes]) -> list[Lanes]:
+        """In a loop, so that each shuffle is traced once. `shuffle_xor` needs a distance that is a constant."""
         other = lane ^ 1 << bit
         return [total + ptx.shuffle(total, other) for total in totals]
 

@@ -15,6 +15,7 @@ from pallas_kernels.indexing import divide_up
 from pallas_kernels.kernel import AnyRows, bind
 from pallas_kernels.layer import Arguments, Layer
 from pallas_kernels.matmul.operands import convert_row, load_piece
+from pallas_kernels.matmul.projection import Projected
 from pallas_kernels.ptx import WARP, Lanes, Ref, splat
 from pallas_kernels.recurrence import check, saturation, spin
 from pallas_kernels.recurrence.constants import Constants
@@ -72,11 +73,11 @@ def redo_forward(
     evidence: check.Evidence,
     out: Outputs,
     report: spin.Report | None,
-    halved: tuple[Float[Array, "rows columns"], Float[Array, "scales 1"]] | None = None,
+    halved: Projected | None = None,
 ) -> tuple[Outputs, Redone]:
     """Mends the outputs of a pass. Without `h_sizes`, that was a single step, and its h is its own evidence.
 
-    `halved` has the projected gates and their inverse scales, if those were float16.
+    `halved` is the pass's projection, if its gates were float16.
     """
     layer, values = layer.for_redo, StepValues.of(layer, arguments)
     x, w = jax.tree.map(
@@ -105,12 +106,12 @@ def redo_forward(
     )
 
 
-def _gates(layer: Layer, constants: Constants, tape: Tape | None, halved: Any) -> saturation.Gates | None:
+def _gates(layer: Layer, constants: Constants, tape: Tape | None, halved: Projected | None) -> saturation.Gates | None:
     """Those that may be saturated, if any. A tape's are among the kernel's results, so their values are left out."""
     options = layer.options
     if tape and not options.highest and (options.stores_float16 or options.cell.tanh_gates):
         return saturation.Gates(None, None, constants.biases)
-    return saturation.Gates(AnyRows(halved[0]), AnyRows(halved[1]), constants.biases) if halved else None
+    return saturation.Gates(AnyRows(halved.gates), AnyRows(halved.inv_scales), constants.biases) if halved else None
 
 
 class RedoForward(RedoTeam):

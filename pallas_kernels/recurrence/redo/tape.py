@@ -77,8 +77,10 @@ def _centred(gained: Lanes) -> Lanes:
 
 
 def _encode_gate(cell: Cell, slot: int, gate: Lanes, bias: Lanes) -> Lanes:
-    whole = gate + bias if cell.gains[slot] == 1 else _centred(gate + bias)
+    whole = gate + bias
     if slot in cell.sigmoid_gates:
+        if cell.gains[slot] != 1:  # the sigmoid takes it with nothing added
+            whole = _centred(whole)
         return _SIGMOID.encode(jnp.abs(whole)) | _sign(whole)
     is_large = jnp.abs(bias) >= _LARGE_BIAS
     biased = is_large & (jnp.abs(whole) < jnp.abs(gate))
