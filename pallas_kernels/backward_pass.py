@@ -103,7 +103,7 @@ def finish(
     wanted = coded if stale is None else coded | stale
     if out.dz.gate_sizes is not None:
         read = saved.operands.inv_scales(layer, arguments)
-        wanted |= lost_sequences(layer, out.dz.gate_sizes, read, wanted != 0, parts)
+        wanted = lost_sequences(layer, out.dz.gate_sizes, read, wanted, parts)
     target = jax.ShapeDtypeStruct((layer.ensemble * layer.rows, x.shape[3]), x.dtype) if dx is None else dx
     out, (redone, mended) = redo_backward(layer, weights, inputs, coded, wanted, out, target, report)
     inv_scales = out.dz.scales_by_rows(layer)

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+from jax import lax
 from jax.experimental import pallas as pl
 from jaxtyping import Array, Float, Int
 
@@ -16,7 +17,7 @@ from pallas_kernels.indexing import divide, divide_up
 from pallas_kernels.kernel import AnyRows
 from pallas_kernels.layer import Layer
 from pallas_kernels.matmul.chips import rescaled_shape, tiles_for
-from pallas_kernels.matmul.history import Cotangents, box_corner, exponents, for_boxes, groups_of, largest_group
+from pallas_kernels.matmul.history import Cotangents, box_corner, for_boxes, groups_of, largest_group
 from pallas_kernels.matmul.order import Number
 from pallas_kernels.matmul.tiles import TILE_K, Block, Box, Stage, Sums, Tiles, Window, span
 from pallas_kernels.ptx import Lanes, Ref
@@ -84,7 +85,7 @@ def _kernel(tiles: Tiles, scratch: Any, layer: Layer, inputs: _Inputs, out: Ref)
         member, first, column = locate(n)
         inside = (member * rows + jnp.maximum(first + each, 0) for each in tiles.thread_rows())
         largest = [ptx.load(inputs.row_inv_scales, row, 0)[0] for row in inside]
-        sums = multiply(rescale=_ToRowScale(tiles, list(map(scaling.exponent, largest))))
+        sums = multiply(rescale=_ToRowScale(tiles, list(map(scaling.invert, largest))))
         sums *= tiles.stretch(tiles.load_vector(inputs.w_inv_scales.at[member, span(column, tiles.columns)], 1), 1)
         start = column * tiles.columns + 2 * (ptx.thread_index() & 3)
         for row, inv_scale, values in zip(tiles.thread_rows(), largest, ptx.from_tile(sums), strict=True):
@@ -95,10 +96,10 @@ def _kernel(tiles: Tiles, scratch: Any, layer: Layer, inputs: _Inputs, out: Ref)
 
 
 class _ToRowScale:
-    """A `Rescale` with no state. `largest` is the exponent of each of the thread's rows' largest inverse scale."""
+    """A `Rescale` with no state. `scales` has that of the largest group in each of the thread's rows."""
 
-    def __init__(self, tiles: Tiles, largest: Sequence[Lanes]) -> None:
-        self._tiles, self._rows, self._largest = tiles, tiles.thread_rows(), largest
+    def __init__(self, tiles: Tiles, scales: Sequence[Lanes]) -> None:
+        self._tiles, self._rows, self._scales = tiles, tiles.thread_rows(), scales
 
     def begin(self) -> None:
         return None
@@ -106,8 +107,8 @@ class _ToRowScale:
     def stage(self, stage: Stage, state: None, use: Callable[[int, Block], None]) -> None:
         def factor(group: int, n: int) -> Lanes:
             word = stage.read(0, (group * self._tiles.rows + self._rows[n]) >> 1)
-            own, _ = exponents(word >> 16 * (self._rows[0] & 1))
-            return ptx.pack([scaling.power_of_two(jnp.minimum(own - self._largest[n], 0))] * 2)[0]
+            own = lax.bitcast_convert_type(word << 16 * (~self._rows[0] & 1) & -(1 << 16), jnp.float32)
+            return ptx.pack([own * self._scales[n]] * 2)[0]
 
         groups, eighths = self._tiles.boxes[0][0], self._tiles.stage_k // 8
         factors = [

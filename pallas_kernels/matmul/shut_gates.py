@@ -20,7 +20,7 @@ from pallas_kernels.kernel import AnyRows, Kernel, bind, cluster_index
 from pallas_kernels.layer import Layer
 from pallas_kernels.matmul.history import Cotangents, CutSums, StepOperands, groups_of, largest_group
 from pallas_kernels.matmul.order import Number, share
-from pallas_kernels.matmul.step_scales import NOTHING, or_nothing
+from pallas_kernels.matmul.step_scales import NOTHING, maxima, or_nothing
 from pallas_kernels.ptx import WARP, WARPGROUP, Lanes, splat
 
 _MOST_SPREAD = 20  # the exponents from a gate's largest term to that of all gates, within which it keeps its bits
@@ -31,30 +31,32 @@ def lost_sequences(
     layer: Layer,
     gate_sizes: Float[Array, "time sizes"],
     read: Float[Array, "ensemble _ _ operands"],
-    redone: Bool[Array, "ensemble batch"],
+    redone: Int[Array, "ensemble batch"],
     parts: int,
-) -> Bool[Array, "ensemble batch"]:
-    """Those that need a redo. `read` has the inverse scales of x and each h. The `redone` ones' sizes are garbage."""
+) -> Int[Array, "ensemble batch"]:
+    """Adds those to the `redone` ones, whose sizes are garbage. `read` has the inverse scales of x and each h."""
     cell, shape = layer.options.cell, (layer.steps, layer.ensemble, layer.directions, layer.batch, -1)
     sizes = largest_group(gate_sizes.reshape(-1, layer.stored_hidden // GROUP, layer.batch * cell.slots)).reshape(shape)
-    sizes = or_nothing(scaling.exponent(jnp.where(redone[:, None, :, None], 0.0, sizes)))
+    sizes = or_nothing(scaling.exponent(jnp.where(redone[:, None, :, None] != 0, 0.0, sizes)))
     others = or_nothing(scaling.exponent(jnp.moveaxis(read, layer.time_axis, 0))).swapaxes(2, 3)[..., None]
 
     # The cotangent of h, and so that of the first state, comes from one step's recurrent gates alone.
     recurrent = functools.reduce(jnp.maximum, (sizes[..., gate, None] for gate in cell.recurrent_gates))
     cut_off = jnp.where(recurrent > NOTHING, sizes - recurrent, 0)
     terms = sizes, sizes + others[:, :, :1], sizes + others[:, :, 1:], cut_off
-    *largest, cut_off = lax.reduce(terms, (jnp.int32(NOTHING),) * 4, lambda *both: tuple(map(jnp.maximum, *both)), [0])
+    by_set = layer.ensemble, layer.directions, parts, -1, cell.slots
+    *largest, cut_off = (each.reshape(by_set) for each in maxima(terms, 0))
 
-    by_set = jnp.stack(largest).reshape(3, layer.ensemble, layer.directions, parts, -1, cell.slots)
-    in_set = (lax.optimization_barrier(_is_lost(by_set.max(axis=4, keepdims=True))) & (by_set > NOTHING // 2)).any(
-        axis=0
-    )
-    return (in_set.reshape(cut_off.shape) | _is_lost(largest[0]) | (cut_off > _MOST_SPREAD)).any(axis=(1, 3))
+    lost = _is_lost(largest[0]) | (cut_off > _MOST_SPREAD)
+    for own, of_set in zip(largest, maxima(largest, 3), strict=True):
+        lost |= _is_lost(of_set)[:, :, :, None] & (own > NOTHING // 2)
+    return jnp.maximum(lost.reshape(shape[1:]), redone[:, None, :, None]).max(axis=(1, 3))
 
 
 def _is_lost(largest: Int[Array, "*sums slots"]) -> Bool[Array, "*sums slots"]:
-    return (largest > NOTHING // 2) & (largest < largest.max(axis=-1, keepdims=True) - _MOST_SPREAD)
+    """XLA would give a reduction over the slots a launch of its own."""
+    of_all = functools.reduce(jnp.maximum, jnp.unstack(largest[..., None], axis=-2))
+    return (largest > NOTHING // 2) & (largest < of_all - _MOST_SPREAD)
 
 
 def add_redone(

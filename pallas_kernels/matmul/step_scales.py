@@ -52,8 +52,7 @@ class StepScales(NamedTuple):
         """The operands are x, and each direction's h."""
         own = or_nothing(exponent(dz.astype(jnp.float32))).reshape(len(dz), read.shape[1] - 1, -1, dz.shape[2])
         others = or_nothing(exponent(read))[:, :, None]
-        terms, least = (own + others[:, :1], own + others[:, 1:], own), (np.int32(NOTHING // 2),) * 3
-        largest = lax.reduce(terms, least, lambda *both: tuple(map(jnp.maximum, *both)), [3])
+        largest = maxima((own + others[:, :1], own + others[:, 1:], own), 3)
         return cls(
             AnyRows(for_boxes(dz)), AnyRows(for_boxes(read, spare=0)), [each.reshape(dz.shape[:2]) for each in largest]
         )
@@ -68,6 +67,12 @@ class StepScales(NamedTuple):
 
         operand = place.operand * (1 + direction)
         return box(self.dz, self.largest[0].shape[1], place.group), box(self.read, 1 + directions, operand)
+
+
+def maxima(exponents: Sequence[Int[Array, "*all"]], axis: int) -> Sequence[Int[Array, "*rest"]]:
+    """In one launch, where XLA would take several for each. Those of nothing but zeros are half of `NOTHING`."""
+    least = (np.int32(NOTHING // 2),) * len(exponents)
+    return lax.reduce(tuple(exponents), least, lambda *both: tuple(map(jnp.maximum, *both)), [axis])
 
 
 def or_nothing(exponent: Int[Array, "*steps"]) -> Int[Array, "*steps"]:
