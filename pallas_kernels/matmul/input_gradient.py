@@ -106,9 +106,10 @@ class _ToRowScale:
 
     def stage(self, stage: Stage, state: None, use: Callable[[int, Block], None]) -> None:
         def factor(group: int, n: int) -> Lanes:
+            """A group past the last has zeros, and another row's scale. Its factor must stay finite."""
             word = stage.read(0, (group * self._tiles.rows + self._rows[n]) >> 1)
             own = lax.bitcast_convert_type(word << 16 * (~self._rows[0] & 1) & -(1 << 16), jnp.float32)
-            return ptx.pack([own * self._scales[n]] * 2)[0]
+            return ptx.pack([jnp.minimum(own * self._scales[n], 1.0)] * 2)[0]
 
         groups, eighths = self._tiles.boxes[0][0], self._tiles.stage_k // 8
         factors = [

@@ -50,7 +50,7 @@ def lost_sequences(
     lost = _is_lost(largest[0]) | (cut_off > _MOST_SPREAD)
     for own, of_set in zip(largest, maxima(largest, 3), strict=True):
         lost |= _is_lost(of_set)[:, :, :, None] & (own > NOTHING // 2)
-    return jnp.maximum(lost.reshape(shape[1:]), redone[:, None, :, None]).max(axis=(1, 3))
+    return jnp.where(lost.reshape(shape[1:]), 1, redone[:, None, :, None]).max(axis=(1, 3))
 
 
 def _is_lost(largest: Int[Array, "*sums slots"]) -> Bool[Array, "*sums slots"]:

@@ -80,8 +80,7 @@ def breaches(problem, results, references=references):
         for part in (..., *range(len(want) * (path[0].idx in (0, 2)))):
             size, theirs = np.linalg.norm(want[part]), np.linalg.norm(rounded[part] - want[part])
             ours = np.fmin(*(np.linalg.norm(got[part] - each[part]) for each in (want, other)))
-            in_range = np.abs([want[part], other[part]]).max() < 1e37
-            if in_range and not ours <= max(3e-3 * size, 5 * theirs, 1e-33):
+            if not ours <= max(3e-3 * size, 5 * theirs, 1e-33) and np.abs([want[part], other[part]]).max() < 1e37:
                 found[jax.tree_util.keystr(path), part] = f"{ours / size:.1e}, TF32 {theirs / size:.1e}"
     return found
 
@@ -95,6 +94,7 @@ def breaches_on_gpu(problem, results):
     rows = np.unique([part for _, part in found if part is not ...])
     if not rows.size:
         return found
+    rows = np.resize(rows, 1 << max(2, (rows.size - 1).bit_length()))  # each count is compiled anew
     (y, dweights, dx, dcarry), (weights, x, dy, carry, lengths, resets) = jax.device_get(results), problem.arguments
     carry, dcarry = jax.tree.map(lambda state: state[:, rows], (carry, dcarry))
     few = Problem(weights, x[rows], dy[rows], carry, lengths[rows], resets[rows])

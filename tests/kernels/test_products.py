@@ -61,6 +61,12 @@ def test_tiles_reach_past_the_edges_of_a_member_and_not_into_the_next(card, widt
     assert all(error < 1e-3 for error in case.errors([first], results, redone=None).values())
 
 
+@both_tiles
+def test_the_group_that_fills_up_a_stage_has_no_effect_on_rows_of_padding(card):
+    """Its scales are those of other rows, which are far larger."""
+    check(Case(BLOCK, hidden=8, batch=64, steps=8, width=5, direction="forward", device=KNOWN[card]))
+
+
 @pytest.mark.parametrize(
     ("card", "batch", "steps", "halved"),
     [("H100", 64, 1000, True), ("H100", 64, 10, False), ("H100", 4, 16_000, False), ("A100", 4, 16_000, True)],

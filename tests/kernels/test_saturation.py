@@ -12,7 +12,7 @@ from schedules import DEVICE
 
 from pallas_kernels import device
 from pallas_kernels.geometry import RegisterGeometry
-from reference import random_array, reference_lstm, relative_error
+from reference import random_array, reference_gradients, reference_lstm, relative_error
 
 BLOCK = RegisterGeometry("block", 1, 1)
 PLAIN = Case(BLOCK, hidden=32, batch=8, steps=6, masked=False, direction="forward")
@@ -40,6 +40,19 @@ def test_only_the_sequence_whose_input_shuts_a_gate_is_redone(backward):
     weights, x, masks, _ = problem[1]
     _, expected = reference_lstm(weights, x, time_major=True, **masks)
     assert relative_error(results[0].ys[0][1, :, 3], expected[:, 3]) < 1e-4
+
+
+@pytest.mark.parametrize("size", [14, 35, 70])
+def test_the_redo_keeps_a_shut_gate_finely(size):
+    """Every gradient has the output gate's error. With one step, no recurrent product adds to it."""
+    case = Case(BLOCK, hidden=32, batch=8, steps=1, width=4, masked=False, direction="forward")
+    problem, ((layer, x),) = editable(case)
+    x[..., 0], layer.w[..., 0], layer.w[:, 3 * case.hidden :, 0] = 1, 0, -size
+    ((weights, x, _, (dcarry, dy)),) = problem
+    dcarry[0][...] = 0
+    _, back = interpreted(case, problem, redone=True)
+    (expected,) = reference_gradients(weights, x, (dcarry, dy))[0].layers
+    assert relative_error(back.weights.w[0, 0], expected.w) < (7e-4 if size < 38 else 1e-3)
 
 
 @pytest.mark.parametrize("size", [5, 20, 60, 1000])

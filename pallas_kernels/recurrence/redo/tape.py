@@ -8,7 +8,8 @@ small values and one more bit from 8 to 64. That is of the gate with or without 
 bit says which.
 
 A sigmoid needs no small values at all, and where it is shut it is an exponential. So its gate, with the bias, has a
-third code, whose steps stay under 0.008 up to 120.
+third code, whose steps stay under 0.008 up to 120. If the sigmoid takes that with nothing added, the side on which it
+shuts is known, and gets most of the codes: its steps there are half as large.
 """
 
 import functools
@@ -56,6 +57,9 @@ class _Code:
 _USUAL = _Code({-65: 8, -8: 10, 7: 8, 9: 4, 127: 0}, _SIGN)
 _BESIDE_BIAS = _Code({-3: 10, 3: 11, 6: 9, 9: 4, 127: 0}, _BIASED, even=True)
 _SIGMOID = _Code({3: 13, 4: 12, 5: 13, 7: 10, 9: 4, 127: 0}, _SIGN, even=True)
+_OPEN_CODES = 13 << 10  # they count down, and those of the shut side follow
+_OPEN = _Code({3: 13, 4: 12, 5: 0, 127: 0}, _OPEN_CODES, even=True)
+_SHUT = _Code({3: 13, 5: 14, 7: 11, 8: 0, 127: 0}, 2 * _SIGN - _OPEN_CODES, even=True)
 
 
 def _clip(value: Lanes, most: int) -> Lanes:
@@ -72,15 +76,14 @@ def _signed(size: Lanes, code: Lanes) -> Lanes:
 
 def _centred(gained: Lanes) -> Lanes:
     """Near one, a range of gates gives a sigmoid the same bits. The range's middle still does once it is coded."""
-    middle = ptx.approximate("lg2", (1.0 + ptx.approximate("ex2", gained)) - 1.0)
-    return jnp.where(gained < 0, middle, gained)
+    return ptx.approximate("lg2", (1.0 + ptx.approximate("ex2", gained)) - 1.0)
 
 
 def _encode_gate(cell: Cell, slot: int, gate: Lanes, bias: Lanes) -> Lanes:
     whole = gate + bias
+    if cell.gains[slot] != 1:
+        return _OPEN_CODES + jnp.where(whole < 0, -_OPEN.encode(jnp.abs(_centred(whole))), _SHUT.encode(jnp.abs(whole)))
     if slot in cell.sigmoid_gates:
-        if cell.gains[slot] != 1:  # the sigmoid takes it with nothing added
-            whole = _centred(whole)
         return _SIGMOID.encode(jnp.abs(whole)) | _sign(whole)
     is_large = jnp.abs(bias) >= _LARGE_BIAS
     biased = is_large & (jnp.abs(whole) < jnp.abs(gate))
@@ -92,6 +95,9 @@ def _encode_gate(cell: Cell, slot: int, gate: Lanes, bias: Lanes) -> Lanes:
 def _decode_gate(cell: Cell, slot: int, code: Lanes, bias: Lanes) -> Lanes:
     """From the low half of a word."""
     usual = code & (_SIGN - 1)
+    if cell.gains[slot] != 1:
+        steps = (code & (2 * _SIGN - 1)) - _OPEN_CODES
+        return _SHUT.decode(steps) - _OPEN.decode(-steps) - bias
     if slot in cell.sigmoid_gates:
         return _signed(_SIGMOID.decode(usual), code) - bias
     is_large, beside = jnp.abs(bias) >= _LARGE_BIAS, _BESIDE_BIAS.decode(code & (_BIASED - 1))
