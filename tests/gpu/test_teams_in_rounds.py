@@ -1,9 +1,10 @@
 """Steps of several rounds on each family of teams, with this card's source and with the A100's."""
 
 import contextlib
+import functools
 
 import jax
-import numpy as np
+import jax.numpy as jnp
 import pytest
 from calls import TF32, another_kernel_running
 from in_rounds import families, padded
@@ -30,18 +31,26 @@ def check(case, results, problem, redone=False):
     assert all(error < (1e-5 if case.highest else TF32) for error in errors.values()), errors
 
 
+@jax.jit
+def and_equal(same, results, others):
+    """On the device: with thousands of copies to the host under way, JAX can abort."""
+    equal = jax.tree.map(functools.partial(jnp.array_equal, equal_nan=True), results, others)
+    return same & jnp.stack(jax.tree.leaves(equal)).all()
+
+
 @pytest.mark.parametrize(("label", "case"), list(cases()))
 def test_results_match_float64_and_repeat_bit_for_bit(label, case, pytestconfig, tmp_path_factory):
     problem, repeats = case.problem(), pytestconfig.getoption("repeats")
     with other_gpus.emulate(label) if label else contextlib.nullcontext():
         run = jax.jit(case.run).lower(*problem).compile()
     arguments = jax.device_put(problem)
-    check(case, first := jax.device_get(run(*arguments)), problem)
+    first, same = run(*arguments), jnp.bool(True)
+    check(case, jax.device_get(first), problem)
+    jax.block_until_ready(and_equal(same, first, first))  # compiled before the other kernel starts
     with another_kernel_running(tmp_path_factory.getbasetemp().parent) if repeats > 1 else contextlib.nullcontext():
-        others = [run(*arguments) for _ in range(repeats - 1)]
-        jax.block_until_ready(others)
-    for results in jax.device_get(others):
-        jax.tree.map(np.testing.assert_array_equal, results, first)
+        for _ in range(repeats - 1):
+            same = and_equal(same, run(*arguments), first)
+        assert same
 
 
 @pytest.mark.parametrize(
