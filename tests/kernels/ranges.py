@@ -191,11 +191,14 @@ def _exact_in_tf32(p):
     p.x[...], p.weights.layers[0].w[...] = _to_tf32(p.x), _to_tf32(p.weights.layers[0].w)
 
 
-def a_gate_that_its_input_shuts(p, rng):
-    """An LSTM's output gate, and a GRU's update gate."""
-    gate, sign = (3, -1) if p.weights.config.cell == "lstm" else (1, 1)
+def a_gate_that_its_input_shuts(p, rng, update=(10.2, 11)):
+    """An LSTM's output gate, and a GRU's update gate.
+
+    Past 11, one minus that has so few bits that two float32 programs break the rule on each other in some rows.
+    """
+    gate, sizes = (3, (-13, -15)) if p.weights.config.cell == "lstm" else (1, update)
     p.x[..., 0], p.weights.layers[0].w[..., 0] = 1, 0
-    p.gate("w", gate)[..., 0] = sign * rng.uniform(13, 15, p.gate("b", gate).shape)
+    p.gate("w", gate)[..., 0] = np.interp(rng.random(p.gate("b", gate).shape), (0, 1), sizes)
     _exact_in_tf32(p)
 
 

@@ -42,17 +42,18 @@ def test_only_the_sequence_whose_input_shuts_a_gate_is_redone(backward):
     assert relative_error(results[0].ys[0][1, :, 3], expected[:, 3]) < 1e-4
 
 
-@pytest.mark.parametrize("size", [14, 35, 70])
-def test_the_redo_keeps_a_shut_gate_finely(size):
-    """Every gradient has the output gate's error. With one step, no recurrent product adds to it."""
+@pytest.mark.parametrize("size", [9, -14, -35, -70])
+def test_the_redo_keeps_a_saturated_sigmoid_finely(size):
+    """The output gate's weights have its error in their gradient. With one step, no recurrent product adds to it."""
     case = Case(BLOCK, hidden=32, batch=8, steps=1, width=4, masked=False, direction="forward")
     problem, ((layer, x),) = editable(case)
-    x[..., 0], layer.w[..., 0], layer.w[:, 3 * case.hidden :, 0] = 1, 0, -size
+    x[..., 0], layer.w[..., 0], layer.w[:, 3 * case.hidden :, 0] = 1, 0, size
     ((weights, x, _, (dcarry, dy)),) = problem
     dcarry[0][...] = 0
     _, back = interpreted(case, problem, redone=True)
     (expected,) = reference_gradients(weights, x, (dcarry, dy))[0].layers
-    assert relative_error(back.weights.w[0, 0], expected.w) < (7e-4 if size < 38 else 1e-3)
+    error = relative_error(*(w[:, 3 * case.hidden :] for w in (back.weights.w[0, 0], expected.w)))
+    assert error < (7e-4 if size > -38 else 1e-3)
 
 
 @pytest.mark.parametrize("size", [5, 20, 60, 1000])

@@ -152,6 +152,10 @@ def units_that_the_projection_ignores(p, rng):
     p.weights.layers[0].proj[..., ::2] *= np.float32(1e-30)
 
 
+def an_update_gate_within_a_few_roundings_of_one(p, rng):
+    ranges.a_gate_that_its_input_shuts(p, rng, update=(13, 15))
+
+
 def a_shut_reset_gate(p, rng):
     p.gate("b", 0)[...] = -30
 
@@ -176,6 +180,7 @@ def shut_reset_and_update_gates(p, rng):
         ("lstm", large_exact_products_in_shut_gates),
         ("gru", a_large_bias_within_the_spread_of_a_candidate),
         ("gru", ranges.a_gate_that_its_input_shuts),
+        ("gru", an_update_gate_within_a_few_roundings_of_one),
         ("gru", both_parts_of_a_candidate_past_float16),
         pytest.param("proj_size", ranges.units_far_apart, marks=slow),
         pytest.param("proj_size", a_projection_that_makes_up_for_units_of_1e_minus_25, marks=slow),

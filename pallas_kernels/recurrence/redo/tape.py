@@ -8,8 +8,8 @@ small values and one more bit from 8 to 64. That is of the gate with or without 
 bit says which.
 
 A sigmoid needs no small values at all, and where it is shut it is an exponential. So its gate, with the bias, has a
-third code, whose steps stay under 0.008 up to 120. If the sigmoid takes that with nothing added, the side on which it
-shuts is known, and gets most of the codes: its steps there are half as large.
+third code, whose steps stay under 0.008 up to 120. If the sigmoid takes that with nothing added, it is one from 24 on.
+The codes that this frees halve the steps from 8 on, on both sides.
 """
 
 import functools
@@ -58,7 +58,7 @@ _USUAL = _Code({-65: 8, -8: 10, 7: 8, 9: 4, 127: 0}, _SIGN)
 _BESIDE_BIAS = _Code({-3: 10, 3: 11, 6: 9, 9: 4, 127: 0}, _BIASED, even=True)
 _SIGMOID = _Code({3: 13, 4: 12, 5: 13, 7: 10, 9: 4, 127: 0}, _SIGN, even=True)
 _OPEN_CODES = 13 << 10  # they count down, and those of the shut side follow
-_OPEN = _Code({3: 13, 4: 12, 5: 0, 127: 0}, _OPEN_CODES, even=True)
+_OPEN = _Code({3: 12, 4: 13, 5: 0, 127: 0}, _OPEN_CODES, even=True)
 _SHUT = _Code({3: 13, 5: 14, 7: 11, 8: 0, 127: 0}, 2 * _SIGN - _OPEN_CODES, even=True)
 
 
