@@ -34,7 +34,10 @@ def lost_sequences(
     redone: Int[Array, "ensemble batch"],
     parts: int,
 ) -> Int[Array, "ensemble batch"]:
-    """Adds those to the `redone` ones, whose sizes are garbage. `read` has the inverse scales of x and each h."""
+    """Flags the sequences that lost a gate, and those that are `redone` anyway, whose sizes are garbage.
+
+    `read` has the inverse scales of x and each h.
+    """
     cell, shape = layer.options.cell, (layer.steps, layer.ensemble, layer.directions, layer.batch, -1)
     sizes = largest_group(gate_sizes.reshape(-1, layer.stored_hidden // GROUP, layer.batch * cell.slots)).reshape(shape)
     sizes = or_nothing(scaling.exponent(jnp.where(redone[:, None, :, None] != 0, 0.0, sizes)))

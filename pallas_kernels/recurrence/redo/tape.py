@@ -8,8 +8,8 @@ small values and one more bit from 8 to 64. That is of the gate with or without 
 bit says which.
 
 A sigmoid needs no small values at all, and where it is shut it is an exponential. So its gate, with the bias, has a
-third code, whose steps stay under 0.008 up to 120. If the sigmoid takes that with nothing added, it is one from 24 on.
-The codes that this frees halve the steps from 8 on, on both sides.
+third code, whose steps stay under 0.008 up to 120. A gate with a gain goes straight into its sigmoid, whose result is
+exactly one below -24. So it needs few codes there, and has a fourth code, whose steps are half as large past 8.
 """
 
 import functools
