@@ -7,7 +7,6 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
-from jax import lax
 from jax.experimental import pallas as pl
 from jaxtyping import Array, Float, Int
 
@@ -108,7 +107,7 @@ class _ToRowScale:
         def factor(group: int, n: int) -> Lanes:
             """A group past the last has zeros, and another row's scale. Its factor must stay finite."""
             word = stage.read(0, (group * self._tiles.rows + self._rows[n]) >> 1)
-            own = lax.bitcast_convert_type(word << 16 * (~self._rows[0] & 1) & -(1 << 16), jnp.float32)
+            own, _ = ptx.unpack([word >> 16 * (self._rows[0] & 1)], jnp.bfloat16)
             return ptx.pack([jnp.minimum(own * self._scales[n], 1.0)] * 2)[0]
 
         groups, eighths = self._tiles.boxes[0][0], self._tiles.stage_k // 8

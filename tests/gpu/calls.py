@@ -7,6 +7,7 @@ import itertools
 import threading
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
@@ -63,6 +64,13 @@ def torch_gradients(module, x, dy):
     x, dy = (torch.tensor(np.asarray(array)).to(module.weight_hh_l0) for array in (x, dy))
     y = module(x.requires_grad_())[0]
     return [each.detach().cpu().numpy() for each in (y, *torch.autograd.grad(y, [x, module.weight_hh_l0], dy))]
+
+
+@jax.jit
+def and_equal(same, results, others):
+    """On the device: with thousands of copies to the host under way, JAX can abort."""
+    equal = jax.tree.map(functools.partial(jnp.array_equal, equal_nan=True), results, others)
+    return same & jnp.stack(jax.tree.leaves(equal)).all()
 
 
 @contextlib.contextmanager

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from calls import another_kernel_running
+from calls import and_equal, another_kernel_running
 from layers import Case
 from schedules import family, kind, schedules, with_fewest_blocks
 from tracing import empty_redos
@@ -65,23 +65,22 @@ def cases():
 def test_results_match_float64_and_repeat_bit_for_bit(label, case, pytestconfig, tmp_path_factory):
     problem, run = case.problem(), jax.jit(case.run)
 
-    def again(arguments, before, count):
-        """The results, and how often they have differed from those before."""
+    def again(arguments, before, same):
+        """The results, and whether they have always been those before."""
         results = run(*arguments)
-        differ = jax.tree.leaves(jax.tree.map(lambda a, b: (a != b).any(), results, before))
-        return results, count + jnp.stack(differ).any()
+        return results, and_equal(same, results, before)
 
-    repeats, zero = pytestconfig.getoption("repeats"), jnp.int32(0)
+    repeats, same = pytestconfig.getoption("repeats"), jnp.bool(True)
     # No sequence may be redone here, and a redo would take a quarter of the time to compile.
     with other_gpus.emulate(label) if label else contextlib.nullcontext(), empty_redos():
         shapes = run.eval_shape(*problem)
-        compiled = jax.jit(again).lower(problem, shapes, zero).compile()
+        compiled = jax.jit(again).lower(problem, shapes, same).compile()
     arguments, blank = jax.device_put((problem, jax.tree.map(lambda like: np.zeros(like.shape, like.dtype), shapes)))
-    state = compiled(arguments, blank, zero)[0], zero
+    state = compiled(arguments, blank, same)[0], same
     with another_kernel_running(tmp_path_factory.getbasetemp().parent) if repeats > 1 else contextlib.nullcontext():
         for _ in range(repeats - 1):
             state = compiled(arguments, *state)
-        results, differences = jax.device_get(state)
+        results, same = jax.device_get(state)
     errors = case.errors(problem, results)
     assert all(error < (2e-6 if case.highest else 2e-3) for error in errors.values()), errors
-    assert differences == 0
+    assert same

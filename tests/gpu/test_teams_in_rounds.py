@@ -1,12 +1,11 @@
 """Steps of several rounds on each family of teams, with this card's source and with the A100's."""
 
 import contextlib
-import functools
 
 import jax
 import jax.numpy as jnp
 import pytest
-from calls import TF32, another_kernel_running
+from calls import TF32, and_equal, another_kernel_running
 from in_rounds import families, padded
 from tracing import giving_up_after
 
@@ -29,13 +28,6 @@ def cases():
 def check(case, results, problem, redone=False):
     errors = case.errors(problem, results, redone)
     assert all(error < (1e-5 if case.highest else TF32) for error in errors.values()), errors
-
-
-@jax.jit
-def and_equal(same, results, others):
-    """On the device: with thousands of copies to the host under way, JAX can abort."""
-    equal = jax.tree.map(functools.partial(jnp.array_equal, equal_nan=True), results, others)
-    return same & jnp.stack(jax.tree.leaves(equal)).all()
 
 
 @pytest.mark.parametrize(("label", "case"), list(cases()))
