@@ -2,7 +2,7 @@
 
 import ctypes
 import threading
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, as_completed
 
 import jax
 import numpy as np
@@ -59,7 +59,8 @@ def test_two_at_once(shape):
 
     together = threading.Barrier(2)
     with ThreadPoolExecutor(2) as pool:
-        assert all(error < TF32 for error in pool.map(repeat, range(2)))
+        # A thread that fails ends first. The other then reports only a broken barrier.
+        assert all(each.result() < TF32 for each in as_completed(pool.submit(repeat, seed) for seed in range(2)))
     assert sum(overlaps) >= 10, "one call ended before the other began"
 
 
